@@ -1,0 +1,90 @@
+"""One virtual environment per framework, made on demand and kept in the tests' cache.
+
+    python = environments.python("torch-2.8")     # runs like any interpreter, for any user
+
+The frameworks are the real CUDA builds. NVIDIA's libraries, several GB that only run kernels, are left
+out, and `stand_ins` takes their place. The driver and the runtime come from `tests.simgpu`.
+
+`python -m tests.frameworks.environments [NAME...]` makes environments ahead of the tests.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.cache import cache_dir
+
+SYSTEM_PYTHON = "/usr/bin/python3"  # job users cannot read an interpreter in someone's home
+
+
+class Recipe(NamedTuple):
+    alone: str  # installed without their dependencies, which would bring NVIDIA's libraries
+    whole: str
+    imports: str  # run once by the owner: job users cannot write the byte code themselves
+
+
+def _torch(version):
+    return Recipe(
+        f"torch=={version}",
+        "filelock fsspec jinja2 networkx numpy sympy typing-extensions",
+        "torch, torch.distributed.run",
+    )
+
+
+RECIPES = {
+    "torch-2.4": _torch("2.4.1"),
+    "torch-2.8": _torch("2.8.0"),
+    "torch-2.9": _torch("2.9.1"),
+    "torch-2.10": _torch("2.10.0"),
+    "torch-2.14": _torch("2.14.1"),
+    "jax": Recipe("", "jax==0.10.2 jax-cuda13-plugin==0.10.2", "jax"),
+    "tensorflow": Recipe("", "tensorflow==2.21.0", "tensorflow"),
+    "cupy": Recipe("", "cupy-cuda12x==12.3.0 numpy<2", "cupy"),
+    "cuda-bindings": Recipe("", "cuda-bindings==13.5.1", "cuda.bindings.driver"),
+}
+OLD_TORCH, NEW_TORCH = "torch-2.8", "torch-2.14"
+_ALWAYS = (OLD_TORCH, NEW_TORCH, "jax", "tensorflow", "cuda-bindings")
+
+
+def selected(*prefixes):
+    """The names to parametrise over: all of them under SHARDGUARD_TEST_FRAMEWORKS=all."""
+    names = RECIPES if os.environ.get("SHARDGUARD_TEST_FRAMEWORKS") == "all" else _ALWAYS
+    return [name for name in names if name.startswith(prefixes or "")]
+
+
+def _install(venv, recipe):
+    shutil.rmtree(venv, ignore_errors=True)
+    subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet"]
+    pip += ["--no-compile", "--no-cache-dir"]
+    subprocess.run([*pip, *recipe.whole.split()], check=True, umask=0o022)
+    if recipe.alone:
+        subprocess.run([*pip, "--no-deps", *recipe.alone.split()], check=True, umask=0o022)
+
+
+def _once(stamp, inputs, make):
+    """Runs `make` unless it has run to its end with these inputs."""
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if not stamp.exists() or stamp.read_text() != digest:
+        stamp.unlink(missing_ok=True)
+        make()
+        stamp.write_text(digest)
+
+
+def python(name):
+    """The path of an interpreter that has this framework."""
+    recipe, venv = RECIPES[name], cache_dir("frameworks") / name
+    with open(venv.with_name(name + ".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _once(venv / "installed", (recipe.alone, recipe.whole), lambda: _install(venv, recipe))
+    return str(venv / "bin/python")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or selected():
+        print(name, python(name), flush=True)

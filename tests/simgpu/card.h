@@ -1,0 +1,54 @@
+/* The simulated cards: one file, beside the libraries, that every process maps. cards.py mirrors its layout. */
+#ifndef SIMGPU_CARD_H
+#define SIMGPU_CARD_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define API __attribute__((visibility("default")))
+#define UNUSED __attribute__((unused))
+
+enum { MAX_CARDS = 16, MAX_CLIENTS = 16384 };
+enum { LISTED_COMPUTE = 1, LISTED_GRAPHICS = 2, LISTED_MPS = 4 };
+enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8 };
+
+struct card {
+	uint64_t total;
+	_Atomic uint64_t peak;
+	uint32_t mig;
+	_Atomic uint32_t nvml_faults;
+	char uuid[48];
+	char name[96];
+};
+
+/* A process. It is alive for as long as the byte at its index in the file is locked for writing. */
+struct client {
+	_Atomic uint32_t pid;
+	_Atomic uint32_t pretended; /* entered by a test, and alive until the test removes it */
+	_Atomic uint8_t listed[MAX_CARDS];
+	_Atomic uint64_t used[MAX_CARDS];
+};
+
+struct machine {
+	uint32_t count;
+	_Atomic uint32_t clients_seen; /* no client at or past this index was ever used */
+	_Atomic uint64_t frees;
+	_Atomic uint64_t nvml_calls;
+	uint64_t context_bytes;
+	struct card cards[MAX_CARDS];
+	struct client clients[MAX_CLIENTS];
+};
+
+/* NULL where the file is missing, which stands for a machine without the kernel driver. */
+struct machine *machine(void);
+/* Gives the memory of dead processes back. */
+void machine_reap(void);
+
+/* `card` is an index into machine()->cards, not a CUDA ordinal. None of these waits for another process. */
+bool card_take(int card, uint64_t bytes);
+void card_give(int card, uint64_t bytes);
+uint64_t card_used(int card);
+/* Whether NVML lists this process on the card. */
+void card_list_process(int card, bool listed);
+
+#endif

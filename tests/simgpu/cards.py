@@ -1,0 +1,149 @@
+"""The tests' side of the simulated cards: makes them, reads their use, and injects faults into NVML."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import shutil
+import struct
+import uuid
+from pathlib import Path
+
+from tests.simgpu import build
+
+MIB = 1 << 20
+MAX_CARDS, MAX_CLIENTS = 16, 16384
+LISTS = {"compute": 1, "graphics": 2, "mps": 4}
+FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8}
+
+
+class _Card(ctypes.Structure):
+    _fields_ = (
+        ("total", ctypes.c_uint64),
+        ("peak", ctypes.c_uint64),
+        ("mig", ctypes.c_uint32),
+        ("nvml_faults", ctypes.c_uint32),
+        ("uuid", ctypes.c_char * 48),
+        ("name", ctypes.c_char * 96),
+    )
+
+
+class _Client(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_uint32),
+        ("pretended", ctypes.c_uint32),
+        ("listed", ctypes.c_uint8 * MAX_CARDS),
+        ("used", ctypes.c_uint64 * MAX_CARDS),
+    )
+
+
+class _Machine(ctypes.Structure):
+    _fields_ = (
+        ("count", ctypes.c_uint32),
+        ("clients_seen", ctypes.c_uint32),
+        ("frees", ctypes.c_uint64),
+        ("nvml_calls", ctypes.c_uint64),
+        ("context_bytes", ctypes.c_uint64),
+        ("cards", _Card * MAX_CARDS),
+        ("clients", _Client * MAX_CLIENTS),
+    )
+
+
+def _lock(file, index, kind):
+    """Locks a client's byte, as card.c does. False if a live process holds it."""
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, index, 1, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+class SimulatedGpus:
+    """A machine's GPUs, in a folder that the users of them must be able to reach.
+
+    Card i has NVML index i and minor number i. Each context takes `context_mib` of its card. `mig` lists
+    the cards in MIG mode, and `cc` is the compiler, with flags, for a sanitized or foreign build.
+    """
+
+    def __init__(self, folder, memory_mib=(16384,), *, context_mib=0, names=None, mig=(), cc=("cc",)):
+        self.folder = Path(folder).absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.chmod(0o755)
+        self.memory_mib = list(memory_mib)
+        self.uuids = [f"GPU-{uuid.uuid4()}" for _ in self.memory_mib]
+        # The libraries find the cards beside themselves, so one variable is enough to use them.
+        for library in build.driver_and_nvml(cc).glob("*.so.1"):
+            shutil.copy(library, self.folder)
+            (self.folder / library.stem).symlink_to(library.name)
+        self._path = self.folder / "cards"
+        with self._path.open("w+b") as file:
+            file.truncate(ctypes.sizeof(_Machine))
+            self._machine = _Machine.from_buffer(mmap.mmap(file.fileno(), 0))
+        self._path.chmod(0o666)
+        self._machine.count = len(self.uuids)
+        self._machine.context_bytes = context_mib * MIB
+        self._cards = [self._machine.cards[i] for i in range(len(self.uuids))]
+        for i, card in enumerate(self._cards):
+            card.total, card.mig, card.uuid = self.memory_mib[i] * MIB, i in mig, self.uuids[i].encode()
+            card.name = (names[i] if names else "Simulated GPU").encode()
+
+    def env(self):
+        """The variables that make a process see these GPUs."""
+        return {"LD_LIBRARY_PATH": str(self.folder)}
+
+    def processes(self, gpu=0):
+        """Bytes by process id, for the live processes that have a context or memory on this card."""
+        with self._path.open("r+b") as file:
+            return {
+                client.pid: client.used[gpu]
+                for i, client in enumerate(self._machine.clients[: self._machine.clients_seen])
+                if (client.listed[gpu] or client.used[gpu])
+                and (client.pretended or not _lock(file, i, fcntl.F_RDLCK))
+            }
+
+    def used(self, gpu=0):
+        """The bytes that live processes hold now."""
+        return sum(self.processes(gpu).values())
+
+    def peak(self, gpu=0):
+        """The most bytes that were held at once, since `reset_peaks`."""
+        return self._cards[gpu].peak
+
+    def reset_peaks(self):
+        for gpu, card in enumerate(self._cards):
+            card.peak = self.used(gpu)
+
+    @property
+    def nvml_calls(self):
+        """A count, over all processes, that rises with every NVML call."""
+        return self._machine.nvml_calls
+
+    def set_nvml_faults(self, *faults, gpu=None):
+        """Replaces the faults of one card, or of all, in running processes too.
+
+        hang: nvmlInit and calls about the card block until the fault is lifted. init: nvmlInit fails.
+        use_unknown: usedGpuMemory is not available. lost: calls about the card give GPU_IS_LOST.
+        """
+        for card in self._cards if gpu is None else [self._cards[gpu]]:
+            card.nvml_faults = sum(FAULTS[fault] for fault in set(faults))
+
+    @contextlib.contextmanager
+    def pretend(self, pid, mib, gpu=0, lists=("compute",)):
+        """Meanwhile `pid` holds this memory, and is on these of NVML's lists: compute, graphics, mps."""
+        client = self._claim(pid)
+        client.used[gpu], client.listed[gpu] = mib * MIB, sum(LISTS[name] for name in lists)
+        try:
+            yield
+        finally:
+            client.used[gpu] = client.listed[gpu] = client.pid = client.pretended = 0
+
+    def _claim(self, pid):
+        machine = self._machine
+        with self._path.open("r+b") as file:
+            for i in range(machine.clients_seen, MAX_CLIENTS):
+                client = machine.clients[i]
+                if _lock(file, i, fcntl.F_WRLCK) and not client.pid:
+                    client.pretended, client.pid = 1, pid
+                    machine.clients_seen = max(machine.clients_seen, i + 1)
+                    return client
+        raise RuntimeError(f"the simulated GPUs have room for {MAX_CLIENTS} processes")
