@@ -1,0 +1,1 @@
+"""The ways to enforce a cap: one module for each framework's variables. `apply.py` lists them."""

@@ -1,0 +1,27 @@
+"""JAX: a fraction of the GPU, taken as it is needed. Runs on Python 3.6."""
+
+from .target import number, set_limit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..record import Edits
+    from .target import Target
+
+# Every JAX knows the old name. With both set, even to the same value, JAX falls back to the CPU.
+OLD, NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+UNCAPPED_ALLOCATORS = ("platform", "cuda_async")
+
+
+def apply(edits: "Edits", target: "Target") -> None:
+    kept, dropped = (NEW, OLD) if NEW in edits.env else (OLD, NEW)
+    if dropped in edits.env:
+        if (number(edits.env[dropped]) or 2) < (number(edits.env[kept]) or 2):
+            kept, dropped = dropped, kept
+        edits.set(dropped, None)
+    set_limit(edits, kept, target.cap.text, target.cap, number)
+    edits.set_default(PREALLOCATE, "false")
+    allocator = (edits.get(ALLOCATOR) or "").lower()
+    if allocator in UNCAPPED_ALLOCATORS and "driver" not in target.layers:
+        edits.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")

@@ -1,0 +1,62 @@
+"""What a framework's module is asked to write, and the rule for a limit that the user has set too.
+
+Runs on Python 3.6.
+"""
+
+from ..text import quote
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..plan import Cap
+    from ..record import Edits
+
+    # Bytes as an int, a fraction of the GPU as a float; 0 for no limit, None for text that is no limit.
+    Limit = int | float | None
+
+
+class Target:
+    def __init__(self, cap: "Cap", layers: "tuple[str, ...]", expandable_segments: bool = False) -> None:
+        self.cap = cap
+        self.layers = layers
+        self.expandable_segments = expandable_segments
+
+
+def number(text: str) -> "float | None":
+    """A finite number that is not negative."""
+    try:
+        value = float(text) if len(text) < 64 else -1
+    except ValueError:
+        return None
+    return value if 0 <= value < 1e30 else None
+
+
+def percentage(text: str) -> "float | None":
+    """'12.5%' gives 0.125."""
+    value = number(text[:-1]) if text.endswith("%") else None
+    return value / 100 if value is not None and value <= 100 else None
+
+
+def whole_number(text: str) -> "int | None":
+    digits = text.strip()
+    return int(digits) if 0 < len(digits) < 30 and not digits.strip("0123456789") else None
+
+
+def is_within(limit: "Limit", cap: "Cap") -> bool:
+    """Whether a user's limit is known to be no more than the cap."""
+    return limit is not None and 0 < limit <= (cap.fraction if isinstance(limit, float) else cap.size or 0)
+
+
+def set_limit(edits: "Edits", name: str, value: str, cap: "Cap", parse: "Callable[[str], Limit]") -> None:
+    """Sets the variable to `value`, unless the user's own limit there is lower."""
+    text = edits.get(name)
+    if text:
+        limit = parse(text)
+        if is_within(limit, cap):
+            return
+        if limit is None:
+            edits.warn(f"{name}={quote(text)} is not a valid limit; using {value}")
+        elif limit and isinstance(limit, int) and not cap.size:
+            edits.warn(f"{name}={quote(text)} may exceed the share of a GPU of unknown size; using {value}")
+    edits.set(name, value)

@@ -1,0 +1,114 @@
+"""A step's shares of its GPUs, and the caps that follow from them.
+
+The plan travels in `SHARDGUARD_PLAN` to the start-up hook and the driver layer:
+
+    step=0 headroom=536870912 procs=auto gpu=0,GPU-8f6e…,17179869184,4,2,1,1
+
+Each `gpu=` holds the fields of `Gpu`, in order. Readers skip keys that they do not know.
+The hook loads this module into jobs, so it runs on Python 3.6.
+"""
+
+VARIABLE = "SHARDGUARD_PLAN"
+MIB = 1 << 20
+
+
+def decimal(numerator: int, denominator: int) -> str:
+    """A positive ratio, rounded down to six significant digits: (7, 32) gives '0.21875'.
+
+    It is never 0, and has neither an exponent nor a locale's comma.
+    """
+    places = 0
+    while 0 < numerator * 10**places < denominator * 100000:
+        places += 1
+    whole, rest = divmod(numerator * 10**places // denominator, 10**places)
+    return f"{whole}.{rest:0{places or 1}d}".rstrip("0").rstrip(".")
+
+
+class Gpu:
+    """What a step holds of one GPU."""
+
+    def __init__(self, id: str, uuid: str, memory: int, total: int, job: int, step: int, procs: int) -> None:
+        self.id = id  # its entry in CUDA_VISIBLE_DEVICES at launch, or ""
+        self.uuid = uuid  # or ""
+        self.memory = memory  # bytes, or 0 where unknown
+        self.total = total  # the GPU's shards
+        self.job = job  # the job's shards on it
+        self.step = step  # the step's shards on it
+        self.procs = procs  # how many processes divide the step's share
+
+    def encode(self) -> str:
+        return f"{self.id},{self.uuid},{self.memory},{self.total},{self.job},{self.step},{self.procs}"
+
+    @classmethod
+    def decode(cls, text: str) -> "Gpu":
+        id, uuid, *counts = text.split(",")
+        memory, total, job, step, procs = map(_count, counts[:5])
+        if not (0 < step <= total and 0 < job <= total and procs):
+            raise ValueError(f"impossible shard counts in {text!r}")
+        return cls(id, uuid, memory, total, job, step, procs)
+
+
+def _count(text: str) -> int:
+    if not 0 < len(text) < 20 or text.strip("0123456789"):
+        raise ValueError(f"{text[:40]!r} is not a count")
+    return int(text)
+
+
+class Cap:
+    """One process's limit: a fraction of the GPU, and bytes where the GPU's memory is known."""
+
+    def __init__(self, numerator: int, denominator: int, size: "int | None") -> None:
+        self.text = decimal(numerator, denominator)
+        self.fraction = float(self.text)
+        self.percent = decimal(100 * numerator, denominator) + "%"
+        self.size = size
+        self.mib = max(size // MIB, 1) if size else None  # 0 means "unlimited" to some frameworks
+        self._ratio = numerator, denominator
+
+    @classmethod
+    def smallest(cls, caps: "list[Cap]") -> "Cap":
+        """The cap that is within each of these, for a variable that applies to every GPU."""
+        numerator, denominator = min(caps, key=lambda cap: cap.fraction)._ratio
+        return cls(numerator, denominator, min(cap.size or 0 for cap in caps) or None)
+
+
+class Plan:
+    """The GPUs of one task, in the order of CUDA_VISIBLE_DEVICES at its launch."""
+
+    def __init__(self, step: str, headroom: int, procs_given: bool, gpus: "list[Gpu]") -> None:
+        self.step = step
+        self.headroom = headroom
+        self.procs_given = procs_given
+        self.gpus = gpus
+
+    def cap(self, gpu: Gpu, memory: int = 0, workers: int = 1) -> Cap:
+        """The cap of one process on `gpu`.
+
+        `memory` serves where the plan does not know the GPU's. `workers` divide the task's part further.
+        """
+        memory = gpu.memory or memory
+        parts = gpu.total * gpu.procs * workers
+        if not memory:
+            return Cap(gpu.step, parts, None)
+        part = gpu.step * memory // parts
+        size = max(part - self.headroom, part // 2, 1)
+        return Cap(size, memory, size)
+
+    def smallest_cap(self) -> Cap:
+        return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
+
+    def encode(self) -> str:
+        procs = "given" if self.procs_given else "auto"
+        gpus = " ".join("gpu=" + gpu.encode() for gpu in self.gpus)
+        return f"step={self.step} headroom={self.headroom} procs={procs} {gpus}"
+
+    @classmethod
+    def decode(cls, text: str) -> "Plan":
+        """Raises ValueError for anything but a whole plan."""
+        pairs = [word.partition("=")[::2] for word in text.split()]
+        gpus = [Gpu.decode(value) for key, value in pairs if key == "gpu"]
+        if not gpus:
+            raise ValueError(f"{VARIABLE} names no GPU")
+        values = dict(pairs)
+        headroom = _count(values.get("headroom", "0"))
+        return cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)

@@ -1,0 +1,15 @@
+"""Other people's text, made safe for one line of a message or a log. Runs on Python 3.6."""
+
+SHOWN = 80
+
+
+def quote(text: str) -> str:
+    """`text` in quotes, cut short, with control characters and undecodable bytes escaped."""
+    return repr(text[:SHOWN]) + ("..." if len(text) > SHOWN else "")
+
+
+def word(text: str) -> str:
+    """`text` as it is where that is one plain word, and otherwise quoted and without spaces or '='."""
+    if 0 < len(text) <= SHOWN and all(c.isalnum() or c in "_-.,:/+@%" for c in text):
+        return text
+    return quote(text).replace(" ", r"\x20").replace("=", r"\x3d")
