@@ -1,9 +1,9 @@
 """One virtual environment per framework, made on demand and kept in the tests' cache.
 
-    python = environments.python("torch-2.8")     # runs like any interpreter, for any user
+    subprocess.run([environments.python("torch-2.8"), "train.py"], env=gpus.env())     # as any user
 
 The frameworks are the real CUDA builds. NVIDIA's libraries, several GB that only run kernels, are left
-out, and `stand_ins` takes their place. The driver and the runtime come from `tests.simgpu`.
+out, and `tests.simgpu.stand_ins` takes their place. The driver comes with the `SimulatedGpus`.
 
 `python -m tests.frameworks.environments [NAME...]` makes environments ahead of the tests.
 """
@@ -14,10 +14,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.cache import cache_dir
+from tests.simgpu import SimulatedGpus, stand_ins
 
 SYSTEM_PYTHON = "/usr/bin/python3"  # job users cannot read an interpreter in someone's home
 
@@ -26,6 +28,7 @@ class Recipe(NamedTuple):
     alone: str  # installed without their dependencies, which would bring NVIDIA's libraries
     whole: str
     imports: str  # run once by the owner: job users cannot write the byte code themselves
+    opens: str = ""  # NVIDIA's libraries that it loads by name
 
 
 def _torch(version):
@@ -42,8 +45,14 @@ RECIPES = {
     "torch-2.9": _torch("2.9.1"),
     "torch-2.10": _torch("2.10.0"),
     "torch-2.14": _torch("2.14.1"),
-    "jax": Recipe("", "jax==0.10.2 jax-cuda13-plugin==0.10.2", "jax"),
-    "tensorflow": Recipe("", "tensorflow==2.21.0", "tensorflow"),
+    "jax": Recipe("", "jax==0.10.2 jax-cuda13-plugin==0.10.2", "jax.numpy", "libcudart.so.13"),
+    "tensorflow": Recipe(
+        "",
+        "tensorflow==2.21.0",
+        "tensorflow",
+        "libcudart.so.12 libcublas.so.12 libcublasLt.so.12 libcudnn.so.9 libcufft.so.11 libcusolver.so.11"
+        " libcusparse.so.12",
+    ),
     "cupy": Recipe("", "cupy-cuda12x==12.3.0 numpy<2", "cupy"),
     "cuda-bindings": Recipe("", "cuda-bindings==13.5.1", "cuda.bindings.driver"),
 }
@@ -67,6 +76,13 @@ def _install(venv, recipe):
         subprocess.run([*pip, "--no-deps", *recipe.alone.split()], check=True, umask=0o022)
 
 
+def _simulate(venv, recipe):
+    stand_ins.install(next(venv.glob("lib/python*/site-packages")), recipe.opens.split())
+    with tempfile.TemporaryDirectory() as folder:
+        command = [venv / "bin/python", "-c", f"import {recipe.imports}"]
+        subprocess.run(command, env=SimulatedGpus(folder).env(), cwd=folder, check=True, umask=0o022)
+
+
 def _once(stamp, inputs, make):
     """Runs `make` unless it has run to its end with these inputs."""
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
@@ -82,9 +98,11 @@ def python(name):
     with open(venv.with_name(name + ".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _once(venv / "installed", (recipe.alone, recipe.whole), lambda: _install(venv, recipe))
+        simulator = [path.read_bytes() for path in stand_ins.INPUTS]
+        _once(venv / "simulated", (recipe, simulator), lambda: _simulate(venv, recipe))
     return str(venv / "bin/python")
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or selected():
-        print(name, python(name), flush=True)
+    with ThreadPoolExecutor(3) as pool:
+        print(*pool.map(python, sys.argv[1:] or selected()), sep="\n")

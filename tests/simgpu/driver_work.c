@@ -52,6 +52,11 @@ SUCCEEDS(cuStreamWaitEvent)
 
 REFUSES(cuGetExportTable)
 
+/* PyTorch wants these to exist before it calls any other. */
+REFUSES(cuMemExportToShareableHandle)
+REFUSES(cuMemImportFromShareableHandle)
+REFUSES(cuStreamWriteValue32)
+
 API CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
 {
 	*least = 0;

@@ -1,0 +1,90 @@
+"""Puts the simulated runtime, and empty stand-ins for NVIDIA's other libraries, into a virtual environment.
+
+A stand-in has the name, the symbols and the symbol versions that the environment's own libraries ask for.
+Each of its functions answers "not supported"; with SIMGPU_TRACE=1 it prints its name too.
+"""
+
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+
+from tests.simgpu import build
+
+INPUTS = [build.SOURCES / name for name in ("runtime.c", "preload.py", "stand_ins.py")]
+_NVIDIA = re.compile(r"lib(cu(?!da\.)|nv(?!idia)|nccl)")
+# Where a symbol has no version to name its library. Driver calls that are not simulated go with the runtime.
+_HOMES = [
+    (r"cu[A-Z](?!ile)", "libcudart"),
+    (r"cuFile", "libcufile"),
+    (r"cusparseLt", "libcusparseLt"),
+    (r"cutensor", "libcutensor"),
+    (r"nccl", "libnccl"),
+    (r"nvtx", "libnvToolsExt"),
+]
+_REFUSAL = """
+#include <stdio.h>
+#include <stdlib.h>
+__attribute__((unused)) static int refuse(const char *name)
+{
+	if (getenv("SIMGPU_TRACE"))
+		fprintf(stderr, "not simulated: %s\\n", name);
+	return 801;
+}
+#define REFUSES(name) __attribute__((weak, visibility("default"))) int name(void) { return refuse(#name); }
+"""
+
+
+def _wanted(site_packages):
+    """{soname: {symbol: its version or None}} for the NVIDIA libraries that are linked but not there."""
+    libraries = [path for path in site_packages.rglob("*.so*") if re.search(r"\.so(\.\d+)*$", path.name)]
+    present = {path.name for path in libraries}
+    wanted = defaultdict(dict)
+    for path in libraries:
+        headers = subprocess.run(["objdump", "-p", path], capture_output=True, text=True).stdout
+        needed = [n for n in re.findall(r"NEEDED +(\S+)", headers) if _NVIDIA.match(n) and n not in present]
+        if not needed:
+            continue
+        owners = {
+            version: soname
+            for soname, lines in re.findall(r"required from (\S+):\n((?: +0x.*\n)+)", headers)
+            for version in re.findall(r"(\S+)\n", lines)
+        }
+        for soname in needed:
+            wanted.setdefault(soname, {})
+        for entry in build.symbols([path], "--dynamic", "--undefined-only", "--with-symbol-versions"):
+            symbol, _, version = entry.partition("@")
+            home = next((home for pattern, home in _HOMES if re.match(pattern, symbol)), None)
+            for soname in needed:
+                if owners.get(version) == soname or (not version and soname.startswith(f"{home}.")):
+                    wanted[soname][symbol] = version or None
+    return wanted
+
+
+def _build(folder, soname, symbols):
+    source = folder / f"{soname}.c"
+    source.write_text(_REFUSAL + "".join(f"REFUSES({symbol})\n" for symbol in symbols))
+    by_version = defaultdict(str, {soname: ""})
+    for symbol, version in symbols.items():
+        if version:
+            by_version[version] += f"{symbol}; "
+    script = folder / f"{soname}.map"
+    script.write_text("".join(f"{version} {{ {names}}};\n" for version, names in by_version.items()))
+    options = ["-O0", "-g0", f"-Wl,--version-script={script}"]
+    if soname.startswith("libcudart."):
+        options += [build.SOURCES / "runtime.c", f"-DCUDART_MAJOR={soname.split('.')[-1]}"]
+    build.link(folder, soname, [source], *options)
+
+
+def install(site_packages, opened=()):
+    """`opened` names the libraries that the framework finds by dlopen, which no file lists."""
+    folder = site_packages / "simulated_cuda"
+    shutil.rmtree(folder, ignore_errors=True)
+    wanted = _wanted(site_packages)
+    folder.mkdir()
+    for soname in {*wanted, *opened}:
+        _build(folder, soname, wanted[soname])
+    shutil.copy(build.SOURCES / "preload.py", folder / "__init__.py")
+    (site_packages / "simulated_cuda.pth").write_text("import simulated_cuda\n")
+    for path in (folder, *folder.iterdir(), site_packages / "simulated_cuda.pth"):
+        path.chmod(0o755)
