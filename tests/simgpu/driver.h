@@ -23,7 +23,20 @@ typedef unsigned long long CUdeviceptr;
 typedef struct context *CUcontext;
 typedef void *CUstream;
 
+typedef struct pool *CUmemoryPool;
+
 enum { DRIVER_VERSION = 13020 };
+enum { LOCATION_DEVICE = 1 };
+
+struct location {
+	int type, id;
+};
+
+/* How both CUmemAllocationProp and CUmemPoolProps begin. */
+struct properties {
+	int type, handle_types;
+	struct location location;
+};
 
 struct context {
 	CUdevice device;
@@ -37,6 +50,9 @@ struct context {
 			return result_;      \
 	} while (0)
 
+/* Opens each call that a test may fail, delay or stop through simgpu_interfere. */
+#define ENTER() TRY(interference ? interference(__func__) : CUDA_SUCCESS)
+
 /* A second exported name for a function. */
 #define ALIAS(name, target) API extern __typeof__(target) name __attribute__((alias(#target)))
 
@@ -46,10 +62,30 @@ CUresult check_device(CUdevice device);
 int card_of(CUdevice device);
 
 /* driver_context.c */
+extern CUresult (*interference)(const char *call);
 CUresult current_context(CUcontext *context);
 
 /* driver_memory.c */
+/* Memory that belongs to the current context. */
+CUresult allocate(CUdeviceptr *address, size_t bytes);
+/* An address for memory that a pool, or with NULL a graph, accounts for. */
+CUdeviceptr place_in_pool(CUmemoryPool pool, size_t bytes);
+CUresult free_address(CUdeviceptr address, CUstream stream);
 void free_memory_of(CUcontext context);
+
+/* driver_memory_pools.c. `stream` is NULL where the memory is free at once. */
+void pool_take_back(CUmemoryPool pool, size_t bytes, CUstream stream);
+void pools_synchronize(void);
+
+/* driver_memory_virtual.c */
+bool find_mapping(CUdeviceptr address, CUdeviceptr *start, size_t *bytes);
+
+/* driver_stream.c */
+#define LEGACY_STREAM ((CUstream)1)
+#define PER_THREAD_DEFAULT_STREAM ((CUstream)2)
+CUresult stream_context(CUstream stream, CUcontext *context);
+/* False unless the stream is being captured, in which case its graph will need these bytes. */
+bool capture_allocation(CUstream stream, size_t bytes);
 
 /* Every exported function, sorted by name. build.py writes the table from the compiled files. */
 struct entry_point {

@@ -12,6 +12,14 @@ static int live_contexts[MAX_CARDS];
 static __thread CUcontext stack[STACK_DEPTH];
 static __thread int depth;
 
+CUresult (*interference)(const char *call);
+
+/* `hook` runs first in the calls about contexts and memory. Its answer, unless 0, is the call's. */
+API void simgpu_interfere(CUresult (*hook)(const char *call))
+{
+	interference = hook;
+}
+
 static CUresult retain(CUcontext context, CUdevice device)
 {
 	CUresult result = CUDA_SUCCESS;
@@ -54,6 +62,7 @@ CUresult current_context(CUcontext *context)
 
 API CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
+	ENTER();
 	TRY(check_device(device));
 	TRY(retain(&primaries[device], device));
 	*context = &primaries[device];
@@ -62,12 +71,14 @@ API CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 
 API CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
 {
+	ENTER();
 	TRY(check_device(device));
 	return release(&primaries[device], false);
 }
 
 API CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
 {
+	ENTER();
 	TRY(check_device(device));
 	release(&primaries[device], true);
 	return CUDA_SUCCESS;
@@ -75,6 +86,7 @@ API CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
 
 API CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
 {
+	ENTER();
 	TRY(check_device(device));
 	pthread_mutex_lock(&mutex);
 	*flags = 0;
@@ -111,6 +123,7 @@ API CUresult cuCtxSetCurrent(CUcontext context)
 
 API CUresult cuCtxGetCurrent(CUcontext *context)
 {
+	ENTER();
 	TRY(check_started());
 	*context = depth ? stack[depth - 1] : NULL;
 	return CUDA_SUCCESS;
@@ -118,6 +131,7 @@ API CUresult cuCtxGetCurrent(CUcontext *context)
 
 API CUresult cuCtxGetDevice(CUdevice *device)
 {
+	ENTER();
 	CUcontext context;
 	TRY(current_context(&context));
 	*device = context->device;
@@ -126,6 +140,7 @@ API CUresult cuCtxGetDevice(CUdevice *device)
 
 API CUresult cuCtxCreate_v2(CUcontext *created, unsigned flags UNUSED, CUdevice device)
 {
+	ENTER();
 	TRY(check_device(device));
 	CUcontext context = calloc(1, sizeof *context);
 	CUresult result = retain(context, device);
@@ -139,6 +154,7 @@ API CUresult cuCtxCreate_v2(CUcontext *created, unsigned flags UNUSED, CUdevice 
 
 API CUresult cuCtxDestroy_v2(CUcontext context)
 {
+	ENTER();
 	TRY(check_started());
 	if (!context)
 		return CUDA_ERROR_INVALID_VALUE;
@@ -146,4 +162,47 @@ API CUresult cuCtxDestroy_v2(CUcontext context)
 	depth -= depth && stack[depth - 1] == context;
 	free(context);
 	return CUDA_SUCCESS;
+}
+
+API CUresult cuCtxAttach(CUcontext *context, unsigned flags UNUSED)
+{
+	TRY(current_context(context));
+	return retain(*context, (*context)->device);
+}
+
+API CUresult cuCtxDetach(CUcontext context)
+{
+	return context && context->users > 1 ? release(context, false) : cuCtxDestroy_v2(context);
+}
+
+API CUresult cuCtxCreate_v3(CUcontext *created, void *affinity UNUSED, int count UNUSED, unsigned flags,
+			    CUdevice device)
+{
+	return cuCtxCreate_v2(created, flags, device);
+}
+
+API CUresult cuCtxCreate_v4(CUcontext *created, void *parameters UNUSED, unsigned flags, CUdevice device)
+{
+	return cuCtxCreate_v2(created, flags, device);
+}
+
+/* The first revisions. As in NVIDIA's driver, each has an address of its own. */
+API CUresult cuCtxCreate(CUcontext *created, unsigned flags, CUdevice device)
+{
+	return cuCtxCreate_v2(created, flags, device);
+}
+
+API CUresult cuCtxDestroy(CUcontext context)
+{
+	return cuCtxDestroy_v2(context);
+}
+
+API CUresult cuDevicePrimaryCtxRelease(CUdevice device)
+{
+	return cuDevicePrimaryCtxRelease_v2(device);
+}
+
+API CUresult cuDevicePrimaryCtxReset(CUdevice device)
+{
+	return cuDevicePrimaryCtxReset_v2(device);
 }

@@ -14,7 +14,9 @@ static const struct {
 } revisions[] = {
 	{"cuCtxCreate_v3", 11040},
 	{"cuCtxCreate_v4", 12050},
+	{"cuCtxDestroy_v2", 4000},
 	{"cuCtxGetDevice_v2", 13000},
+	{"cuCtxSynchronize_v2", 13000},
 	{"cuDeviceGetUuid_v2", 11040},
 	{"cuDevicePrimaryCtxRelease_v2", 11000},
 	{"cuDevicePrimaryCtxReset_v2", 11000},

@@ -1,4 +1,4 @@
-/* Plain and stream-ordered device memory. A device pointer is a host address whose pages are seldom touched. */
+/* Plain, pitched and managed memory. A device pointer is a host address whose pages are seldom touched. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -11,8 +11,8 @@ struct block {
 	struct block *next;
 	CUdeviceptr address;
 	size_t bytes;
-	CUdevice device;
-	CUcontext context; /* NULL: from a pool, which outlives contexts */
+	CUcontext context; /* NULL: from a pool or a graph, which outlive contexts */
+	CUmemoryPool pool;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -23,12 +23,8 @@ static struct block **bucket(CUdeviceptr address)
 	return &buckets[address * 0x9E3779B97F4A7C15u >> 49];
 }
 
-static CUresult allocate(CUdeviceptr *address, size_t bytes, CUdevice device, CUcontext context)
+static CUdeviceptr place(size_t bytes, CUcontext context, CUmemoryPool pool)
 {
-	if (!address || !bytes)
-		return CUDA_ERROR_INVALID_VALUE;
-	if (!card_take(card_of(device), bytes))
-		return CUDA_ERROR_OUT_OF_MEMORY;
 	/* Small blocks make no system call, which would drown what a benchmark measures beside them. */
 	bool small = bytes <= LARGEST_FROM_HEAP;
 	struct block *block = malloc(sizeof *block + (small ? ALIGNMENT + bytes : 0));
@@ -37,21 +33,41 @@ static CUresult allocate(CUdeviceptr *address, size_t bytes, CUdevice device, CU
 		start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	if (start == MAP_FAILED)
 		abort();
-	*address = ((uintptr_t)start + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+	CUdeviceptr address = ((uintptr_t)start + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 	pthread_mutex_lock(&mutex);
-	*block = (struct block){*bucket(*address), *address, bytes, device, context};
-	*bucket(*address) = block;
+	*block = (struct block){*bucket(address), address, bytes, context, pool};
+	*bucket(address) = block;
 	pthread_mutex_unlock(&mutex);
+	return address;
+}
+
+CUdeviceptr place_in_pool(CUmemoryPool pool, size_t bytes)
+{
+	return place(bytes, NULL, pool);
+}
+
+CUresult allocate(CUdeviceptr *address, size_t bytes)
+{
+	CUcontext context;
+	TRY(current_context(&context));
+	if (!address || !bytes)
+		return CUDA_ERROR_INVALID_VALUE;
+	if (!card_take(card_of(context->device), bytes))
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	*address = place(bytes, context, NULL);
 	return CUDA_SUCCESS;
 }
 
-static void discard(struct block **link)
+static void discard(struct block **link, CUstream stream)
 {
 	struct block *block = *link;
 	*link = block->next;
 	if (block->bytes > LARGEST_FROM_HEAP)
 		munmap((void *)block->address, block->bytes);
-	card_give(card_of(block->device), block->bytes);
+	if (block->context)
+		card_give(card_of(block->context->device), block->bytes);
+	if (block->pool)
+		pool_take_back(block->pool, block->bytes, stream);
 	free(block);
 }
 
@@ -61,20 +77,13 @@ void free_memory_of(CUcontext context)
 	for (size_t i = 0; i < BUCKETS; i++)
 		for (struct block **link = &buckets[i]; *link;)
 			if ((*link)->context == context)
-				discard(link);
+				discard(link, NULL);
 			else
 				link = &(*link)->next;
 	pthread_mutex_unlock(&mutex);
 }
 
-API CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes)
-{
-	CUcontext context;
-	TRY(current_context(&context));
-	return allocate(address, bytes, context->device, context);
-}
-
-API CUresult cuMemFree_v2(CUdeviceptr address)
+CUresult free_address(CUdeviceptr address, CUstream stream)
 {
 	TRY(check_started());
 	pthread_mutex_lock(&mutex);
@@ -83,13 +92,60 @@ API CUresult cuMemFree_v2(CUdeviceptr address)
 		link = &(*link)->next;
 	bool known = *link;
 	if (known)
-		discard(link);
+		discard(link, stream);
 	pthread_mutex_unlock(&mutex);
 	return known || !address ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+API CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes)
+{
+	ENTER();
+	return allocate(address, bytes);
+}
+
+/* Counted as if all of it had moved to the card. */
+API CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags UNUSED)
+{
+	ENTER();
+	return allocate(address, bytes);
+}
+
+/* The pitch is the driver's secret: for 16-byte elements this one is wider than any card's. */
+API CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height, unsigned element)
+{
+	ENTER();
+	size_t step = element == 16 ? 2 * ALIGNMENT : ALIGNMENT, bytes;
+	*pitch = (width + step - 1) / step * step;
+	return __builtin_mul_overflow(*pitch, height, &bytes) ? CUDA_ERROR_OUT_OF_MEMORY : allocate(address, bytes);
+}
+
+API CUresult cuMemFree_v2(CUdeviceptr address)
+{
+	ENTER();
+	return free_address(address, NULL);
+}
+
+API CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *bytes, CUdeviceptr address)
+{
+	struct block found = {0};
+	pthread_mutex_lock(&mutex);
+	for (size_t i = 0; i < BUCKETS; i++)
+		for (struct block *block = buckets[i]; block; block = block->next)
+			if (address - block->address < block->bytes)
+				found = *block;
+	pthread_mutex_unlock(&mutex);
+	if (!found.address && !find_mapping(address, &found.address, &found.bytes))
+		return CUDA_ERROR_NOT_FOUND;
+	if (start)
+		*start = found.address;
+	if (bytes)
+		*bytes = found.bytes;
+	return CUDA_SUCCESS;
+}
+
 API CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
+	ENTER();
 	CUcontext context;
 	TRY(current_context(&context));
 	int card = card_of(context->device);
@@ -99,16 +155,4 @@ API CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 	if (total_bytes)
 		*total_bytes = total;
 	return CUDA_SUCCESS;
-}
-
-API CUresult cuMemAllocAsync(CUdeviceptr *address, size_t bytes, CUstream stream UNUSED)
-{
-	CUcontext context;
-	TRY(current_context(&context));
-	return allocate(address, bytes, context->device, NULL);
-}
-
-API CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream UNUSED)
-{
-	return cuMemFree_v2(address);
 }
