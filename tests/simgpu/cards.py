@@ -61,7 +61,8 @@ def _lock(file, index, kind):
 class SimulatedGpus:
     """A machine's GPUs, in a folder that the users of them must be able to reach.
 
-    Card i has NVML index i and minor number i. Each context takes `context_mib` of its card. `mig` lists
+    Card i has NVML index i, minor number i, and the same UUID in every such machine.
+    Each context takes `context_mib` of its card. `mig` lists
     the cards in MIG mode, and `cc` is the compiler, with flags, for a sanitized or foreign build.
     """
 
@@ -70,7 +71,7 @@ class SimulatedGpus:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o755)
         self.memory_mib = list(memory_mib)
-        self.uuids = [f"GPU-{uuid.uuid4()}" for _ in self.memory_mib]
+        self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(i))}" for i in range(len(self.memory_mib))]
         # The libraries find the cards beside themselves, so one variable is enough to use them.
         for library in build.driver_and_nvml(cc).glob("*.so.1"):
             shutil.copy(library, self.folder)

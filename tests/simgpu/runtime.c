@@ -54,6 +54,14 @@ typedef uintptr_t word;
 		note(function ? function(WORDS(a, b, c, d)) : INSUFFICIENT_DRIVER);                     \
 	})
 
+/* False once the primary context has been reset. */
+static bool is_active(int device)
+{
+	int flags, active = 0;
+	DRIVER(cuDevicePrimaryCtxGetState, device, &flags, &active);
+	return active;
+}
+
 static int use_device(int device)
 {
 	static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -61,7 +69,8 @@ static int use_device(int device)
 	TRY(DRIVER(cuInit, 0));
 	TRY(DRIVER(cuDeviceGet, &device, device));
 	pthread_mutex_lock(&mutex);
-	int error = primaries[device] ? 0 : DRIVER(cuDevicePrimaryCtxRetain, &primaries[device], device);
+	bool ready = primaries[device] && is_active(device);
+	int error = ready ? 0 : DRIVER(cuDevicePrimaryCtxRetain, &primaries[device], device);
 	pthread_mutex_unlock(&mutex);
 	TRY(error);
 	chosen_device = device;

@@ -1,0 +1,65 @@
+"""This process's cap on each of its devices, which it may number otherwise than the plan does."""
+
+import os
+
+from ..layers.target import whole_number
+from ..plan import VARIABLE, Gpu, Plan
+from . import driver
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ..plan import Cap
+
+# How many workers were started on this node: by torchrun and Accelerate, DeepSpeed, Horovod, Open MPI, Hydra.
+LAUNCHERS = (
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "HOROVOD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+)
+
+
+def current_plan() -> "Plan | None":
+    return Plan.decode(os.environ[VARIABLE]) if os.environ.get(VARIABLE) else None
+
+
+def workers(plan: Plan, env: "Mapping[str, str]") -> int:
+    """How many of the task's workers share a GPU, taking them to be spread evenly over its GPUs."""
+    count = next(filter(None, (whole_number(env.get(name, "")) for name in LAUNCHERS)), 1)
+    # Scripts that give srun's own tasks a launcher's variables count processes that the plan has counted.
+    tasks = len(env.get("SLURM_GTIDS", "0").split(","))
+    if plan.procs_given or (count == tasks and "TORCHELASTIC_RUN_ID" not in env):
+        return 1
+    return -(-count // len(plan.gpus))
+
+
+def _planned(plan: Plan, ordinal: int) -> "Gpu | None":
+    if len(plan.gpus) == 1:
+        return plan.gpus[0]
+    uuid = driver.uuid(ordinal)
+    same_card = [gpu for gpu in plan.gpus if uuid and gpu.uuid == uuid]
+    if len(same_card) == 1:
+        return same_card[0]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entry = str(ordinal) if visible is None else "".join(visible.split(",")[ordinal : ordinal + 1]).strip()
+    for gpu in same_card or [gpu for gpu in plan.gpus if not (uuid and gpu.uuid.startswith("GPU-"))]:
+        if entry and (entry == gpu.id or ("-" in entry and gpu.uuid.startswith(entry))):
+            return gpu
+    return None
+
+
+def cap_of(plan: Plan, ordinal: int, memory: int = 0) -> "Cap":
+    """`memory` is the device's size, where the framework can tell it."""
+    gpu = _planned(plan, ordinal)
+    if gpu is None:
+        least = min(plan.gpus, key=lambda gpu: gpu.step / (gpu.total * gpu.procs))
+        gpu = Gpu("", "", 0, least.total, least.job, least.step, least.procs)
+    return plan.cap(gpu, gpu.memory or memory or driver.memory(ordinal), workers(plan, os.environ))
+
+
+def ordinals(plan: Plan) -> "list[int]":
+    """The devices that this process sees. With one GPU in the plan, the first stands for any others."""
+    return list(range(driver.count() or len(plan.gpus))) if len(plan.gpus) > 1 else [0]

@@ -1,0 +1,65 @@
+"""CuPy: keeps the limit of the memory pool in use, which a program can set at any time, within the cap."""
+
+import functools
+import sys
+
+from ..layers.cupy import VARIABLE, parse
+from . import variables
+from .caps import cap_of, current_plan
+from .faults import contained, escapes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+NAME = "CuPy"
+
+
+def _in_bytes(text: str, memory: int) -> int:
+    limit = parse(text) or 0
+    return int(limit * memory) if isinstance(limit, float) else limit
+
+
+def _capped_malloc(pool: "Any", runtime: "Any") -> "Any":
+    get_device, get_limit, pool_malloc = runtime.getDevice, pool.get_limit, pool.malloc
+    checked: "dict[int, int]" = {}
+
+    @contained(NAME)
+    def lower_limit(device: int, limit: int) -> None:
+        plan = current_plan()
+        if plan:
+            memory = runtime.memGetInfo()[1]
+            # Our own variable holds the least of the step's caps, which may be another GPU's.
+            if device not in checked and limit == _in_bytes(variables.ours(VARIABLE), memory):
+                limit = _in_bytes(variables.users(VARIABLE), memory)
+            cap = cap_of(plan, device, memory).size or memory
+            pool.set_limit(size=min(limit or cap, cap))
+
+    def malloc(size: int) -> "Any":
+        device = get_device()
+        if get_limit() != checked.get(device):
+            lower_limit(device, get_limit())
+            checked[device] = get_limit()
+        return pool_malloc(size)
+
+    malloc.__self__ = pool  # type: ignore[attr-defined]  # programs find the pool by get_allocator().__self__
+    return malloc
+
+
+@contained(NAME)
+def patch(cuda: "Any") -> None:
+    set_allocator = cuda.set_allocator
+
+    @functools.wraps(set_allocator)
+    def set_capped_allocator(allocator: "Any" = None) -> None:
+        with contained(NAME):
+            pool = getattr(allocator, "__self__", None)
+            if isinstance(pool, cuda.MemoryPool) and allocator.__name__ == "malloc":
+                allocator = _capped_malloc(pool, cuda.runtime)
+            else:
+                escapes(NAME, "the program has replaced its memory pool")
+        set_allocator(allocator)
+
+    cuda.set_allocator = set_capped_allocator
+    if hasattr(sys.modules["cupy"], "get_default_memory_pool"):  # its import is over
+        set_capped_allocator(cuda.get_allocator())

@@ -1,0 +1,62 @@
+"""Questions to the CUDA driver, none of which creates a context. Without a driver nothing is known.
+
+They start the driver, which a forked child then cannot use, so they wait until the framework starts it too.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ctypes import CDLL
+
+
+def _driver() -> "CDLL | None":
+    try:
+        import ctypes
+
+        driver = ctypes.CDLL("libcuda.so.1")
+    except (ImportError, OSError):
+        return None
+    return None if driver.cuInit(0) else driver
+
+
+def _ask(size: int, function: str, *arguments: int) -> bytes:
+    """What a call writes to its first argument; empty if it fails."""
+    driver = _driver()
+    if not driver:
+        return b""
+    from ctypes import create_string_buffer
+
+    answer = create_string_buffer(size)
+    return b"" if getattr(driver, function)(answer, *arguments) else answer.raw
+
+
+def count() -> int:
+    return int.from_bytes(_ask(4, "cuDeviceGetCount"), "little")
+
+
+def memory(ordinal: int) -> int:
+    return int.from_bytes(_ask(8, "cuDeviceTotalMem_v2", ordinal), "little")
+
+
+def uuid(ordinal: int) -> str:
+    """As NVML spells it. A MIG instance has its card's."""
+    digits = _ask(16, "cuDeviceGetUuid", ordinal).hex()
+    groups = ("GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])
+    return "-".join(groups) if digits else ""
+
+
+def has_context(ordinal: int) -> bool:
+    driver = _driver()
+    if not driver:
+        return False
+    from ctypes import byref, c_int
+
+    active = c_int()
+    driver.cuDevicePrimaryCtxGetState(ordinal, byref(c_int()), byref(active))
+    return bool(active.value)
+
+
+def destroy_context(ordinal: int) -> None:
+    """What cudaDeviceReset does. The runtime makes the primary context again when it needs it."""
+    driver = _driver()
+    if driver:
+        driver.cuDevicePrimaryCtxReset(ordinal)

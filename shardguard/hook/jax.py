@@ -1,0 +1,69 @@
+"""JAX: lowers the memory fraction that its GPU client is made with. A client has one for all of its GPUs."""
+
+import functools
+import os
+import sys
+
+from ..layers.jax import ALLOCATOR, NEW, OLD, PREALLOCATE, UNCAPPED_ALLOCATORS
+from ..layers.target import number
+from . import variables
+from .caps import cap_of, current_plan, ordinals
+from .faults import contained, escapes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+NAME = "JAX"
+PLATFORMS = ("cuda", "rocm")
+
+
+def _with_variables_mended(reader: "Callable[..., Any]") -> "Callable[..., Any]":
+    """With both fraction variables set, these functions raise, and JAX carries on without its GPU."""
+
+    @functools.wraps(reader)
+    def read(*args: "Any", **kwargs: "Any") -> "Any":
+        with contained(NAME):
+            variables.rewrite([OLD, NEW, PREALLOCATE])
+        return reader(*args, **kwargs)
+
+    return read
+
+
+def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
+    plan = current_plan()
+    if not plan:
+        return options
+    if options.get("allocator") in UNCAPPED_ALLOCATORS:
+        escapes(NAME, f"{ALLOCATOR}={options['allocator']} has no limit")
+    elif os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
+        escapes(NAME, "TF_FORCE_UNIFIED_MEMORY lifts its limit")
+    limits = [cap_of(plan, ordinal).fraction for ordinal in options.get("visible_devices") or ordinals(plan)]
+    limits += filter(None, (number(variables.users(name)) for name in (OLD, NEW)))
+    asked = number(str(options.get("memory_fraction")))
+    # Our own variable holds the least of the step's caps, which may be on a GPU that this client leaves out.
+    if asked and asked != number(variables.ours(OLD) or variables.ours(NEW)):
+        limits.append(asked)
+    return {**options, "memory_fraction": min(limits)}
+
+
+@contained(NAME)
+def patch(xla_client: "Any") -> None:
+    if set(PLATFORMS) & set(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())):
+        escapes(NAME, "it had started before shardguard was imported")
+    for name in ("generate_pjrt_gpu_plugin_options", "make_gpu_client"):
+        if hasattr(xla_client, name):
+            setattr(xla_client, name, _with_variables_mended(getattr(xla_client, name)))
+    if hasattr(xla_client, "make_gpu_client") and not hasattr(xla_client, "make_c_api_client"):
+        return  # from before plugins, when the variables were all there was
+    make_client = xla_client.make_c_api_client
+
+    @functools.wraps(make_client)
+    def make_capped_client(plugin_name: str, options: "Any" = None, *args: "Any", **kwargs: "Any") -> "Any":
+        if plugin_name in PLATFORMS:
+            with contained(NAME):
+                options = _capped(dict(options or {}))
+        return make_client(plugin_name, options, *args, **kwargs)
+
+    xla_client.make_c_api_client = make_capped_client

@@ -1,0 +1,59 @@
+# shardguard's start-up hook. Every Python in a capped job compiles this file, 2.7 included, so it only
+# waits: the rest of the hook is loaded when a framework is imported or one of our variables is defaulted.
+import os
+import sys
+
+_here = os.path.dirname(__file__)
+_wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
+
+
+class _Tripwire:
+    tripped = False
+
+    def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
+        if name in ("torch", "jaxlib", "tensorflow", "cupy"):
+            self.trip()
+
+    def trip(self):  # type: () -> bool
+        if self.tripped:
+            return False
+        self.tripped = True
+        try:
+            # Under a name of its own, because the job may have another version of shardguard.
+            package = sys.modules["_shardguard"] = type(sys)("_shardguard")
+            package.__path__ = [os.path.dirname(os.path.dirname(_here))]
+            __import__("_shardguard.hook").hook.install()
+        except Exception as error:
+            if sys.stderr:
+                sys.stderr.write("shardguard: this process is not capped: " + repr(error) + "\n")
+        return True
+
+
+def _setdefault(environ, key, value):  # type: (os._Environ[str], str, str) -> str
+    if isinstance(key, str) and " " + key + "=" in _wrote and _tripwire.trip():
+        return environ.setdefault(key, value)
+    return _plain_setdefault(environ, key, value)
+
+
+if sys.version_info >= (3, 6) and "SHARDGUARD_PLAN" in os.environ:
+    _tripwire = _Tripwire()
+    sys.meta_path.insert(0, _tripwire)
+    _plain_setdefault = os._Environ.setdefault
+    os._Environ.setdefault = _setdefault  # type: ignore
+
+if _here in sys.path and __name__ == "sitecustomize":
+    _place = sys.path.index(_here)
+    # A script's `$PYTHONPATH:/x` would have had an empty entry, the working directory, where ours is.
+    _unset = " PYTHONPATH=" in _wrote and "SHARDGUARD_WAS_PYTHONPATH" not in os.environ
+    del sys.path[_place]
+    if _unset and ":" in os.environ.get("PYTHONPATH", ""):
+        sys.path.insert(_place, __import__("site").makepath("")[0])
+    _self = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)  # the one that this file shadows
+    except ImportError as _error:
+        if getattr(_error, "name", __name__) != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, _self)
+        sys.path.insert(_place, _here)

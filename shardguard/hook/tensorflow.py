@@ -1,0 +1,99 @@
+"""TensorFlow: puts the cap into each ConfigProto on its way to the runtime.
+
+The settings that `tf.config` keeps are not touched, so a program can still make its own.
+"""
+
+import copy
+import functools
+import os
+
+from .caps import cap_of, current_plan, ordinals
+from .faults import contained, escapes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..plan import Cap
+
+NAME = "TensorFlow"
+
+
+def _fit(limits: "Any", cap: "Cap") -> None:
+    """Shrinks one GPU's logical devices, in proportion, to its cap. None stands for one that takes it all."""
+    if not cap.mib:
+        raise RuntimeError("logical devices need the GPU's size, which is unknown")
+    total = sum(limits)
+    if total > cap.mib or not limits:
+        limits[:] = [max(limit * cap.mib // total, 1) for limit in limits] or [cap.mib]
+
+
+@contained(NAME)
+def _cap(config: "Any") -> None:
+    plan = current_plan()
+    wanted = config.device_count.get("GPU")
+    if not plan or wanted == 0:
+        return
+    if os.environ.get("TF_GPU_ALLOCATOR") in ("cuda_malloc", "cuda_malloc_async"):
+        escapes(NAME, f"TF_GPU_ALLOCATOR={os.environ['TF_GPU_ALLOCATOR']} has no limit")
+    options = config.gpu_options
+    listed = [int(entry) for entry in options.visible_device_list.split(",") if entry]
+    caps = [cap_of(plan, ordinal) for ordinal in listed or ordinals(plan)][:wanted]
+    own = options.per_process_gpu_memory_fraction or 1.0
+    logical = options.experimental.virtual_devices
+    fractions = {min(own, cap.fraction) for cap in caps}
+    if logical:
+        for device, cap in zip(logical, caps):
+            _fit(device.memory_limit_mb, cap)
+    elif len(fractions) == 1 or not all(cap.mib for cap in caps):
+        options.per_process_gpu_memory_fraction = min(fractions)
+    else:
+        # The fraction is one for all GPUs, and may not be set beside logical devices.
+        options.ClearField("per_process_gpu_memory_fraction")
+        for cap in caps:
+            logical.add(memory_limit_mb=[max(int((cap.mib or 0) * min(own / cap.fraction, 1)), 1)])
+
+
+@contained(NAME)
+def patch_context(context: "Any") -> None:
+    started = context.context_safe()
+    if started and started._initialized and started.num_gpus():
+        escapes(NAME, "it had started before shardguard was imported")
+    build_config = context.Context.config.fget
+
+    @functools.wraps(build_config)
+    def config(self: "Any") -> "Any":
+        built = build_config(self)
+        _cap(built)
+        return built
+
+    context.Context.config = property(config)
+
+
+@contained(NAME)
+def patch_sessions(library: "Any") -> None:
+    """For `tf.compat.v1.Session(config=...)`."""
+    make_options = library.TF_NewSessionOptions
+
+    @functools.wraps(make_options)
+    def make_capped_options(target: "Any" = None, config: "Any" = None) -> "Any":
+        if config is not None:
+            config = copy.deepcopy(config)
+            _cap(config)
+        return make_options(target=target, config=config)
+
+    library.TF_NewSessionOptions = make_capped_options
+
+
+@contained(NAME)
+def patch_servers(library: "Any") -> None:
+    """For `tf.distribute.Server`."""
+    define = library._make_server_def
+
+    @functools.wraps(define)
+    def define_capped(*args: "Any", **kwargs: "Any") -> "Any":
+        definition = define(*args, **kwargs)
+        _cap(definition.default_session_config)
+        return definition
+
+    library._make_server_def = define_capped

@@ -1,0 +1,78 @@
+"""Keeps shardguard's variables from changing what a script's own use of them means."""
+
+import os
+
+from .. import record
+from ..layers import cupy, jax, julia, paddle, pytorch, tensorflow
+from ..layers.target import Target
+from .caps import current_plan
+from .faults import contained
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+_WRITERS: "dict[str, Callable[[record.Edits, Target], None]]" = {
+    pytorch.VARIABLE: pytorch.apply,
+    jax.OLD: jax.apply,
+    jax.PREALLOCATE: jax.apply,
+    cupy.VARIABLE: cupy.apply,
+    julia.VARIABLE: julia.apply,
+    paddle.VARIABLE: paddle.apply,
+    tensorflow.VARIABLE: tensorflow.apply,
+}
+
+
+def users(name: str) -> str:
+    """The variable as the user has set it; empty if they have not."""
+    return record.users_value(os.environ, name) or ""
+
+
+def ours(name: str) -> str:
+    """The variable if it is still as shardguard wrote it; otherwise empty."""
+    value = os.environ.get(name, "")
+    return value if value == record.written(os.environ).get(name) else ""
+
+
+def _take_back(env: "dict[str, str]", name: str) -> None:
+    value = record.users_value(env, name)
+    words = [word for word in env.get(record.WROTE, "").split() if word.partition("=")[0] != name]
+    for key, text in ((name, value), (record.WROTE, " ".join(words) or None), (record.WAS + name, None)):
+        env.pop(key, None)
+        if text is not None:
+            env[key] = text
+
+
+def rewrite(names: "Iterable[str]", **defaults: str) -> None:
+    """Decides these variables again, from the user's values as they are now and with these defaults."""
+    plan = current_plan()
+    if not plan:
+        return
+    before = dict(os.environ)
+    entries, env = record.written(before), dict(before)
+    for name in names:
+        _take_back(env, name)
+    env = {**defaults, **env}
+    edits = record.Edits(env)
+    for name in names:
+        if name in record.SEARCH_PATHS:
+            edits.prepend(name, entries[name] or "")
+        elif name in _WRITERS:
+            _WRITERS[name](edits, Target(plan.smallest_cap(), ("env", "python")))
+    os.environ.update((name, value) for name, value in env.items() if before.get(name) != value)
+    for name in before.keys() - env.keys():
+        del os.environ[name]
+
+
+def patch_setdefault() -> None:
+    """Makes `os.environ.setdefault` take effect, within the cap, on a variable that only we have set."""
+    plain = os._Environ.setdefault
+
+    def setdefault(environ: "os._Environ[str]", key: str, value: str) -> str:
+        known = environ is os.environ and (key in _WRITERS or key in record.SEARCH_PATHS)
+        if known and isinstance(value, str) and ours(key) and record.WAS + key not in environ:
+            with contained(key):
+                rewrite([key], **{key: value})
+        return plain(environ, key, value)
+
+    os._Environ.setdefault = setdefault  # type: ignore[assignment,method-assign]
