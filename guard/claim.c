@@ -1,0 +1,35 @@
+#include "claim.h"
+
+#include "pools.h"
+
+bool charge_or_make_room(struct gpu *gpu, uint64_t bytes)
+{
+	return budget_charge(gpu, bytes) || (pools_trim(gpu) && budget_charge(gpu, bytes));
+}
+
+bool claim_on(struct claim *claim, struct gpu *gpu, uint64_t bytes, const char *what)
+{
+	*claim = (struct claim){.gpu = gpu, .bytes = bytes};
+	if (!gpu || charge_or_make_room(gpu, bytes))
+		return true;
+	budget_refuse(gpu, bytes, what);
+	return false;
+}
+
+bool claim_in_context(struct claim *claim, uint64_t bytes)
+{
+	CUcontext context = NULL;
+	bool granted = claim_on(claim, bytes ? current_gpu(&context) : NULL, bytes, "");
+	claim->context = context;
+	return granted;
+}
+
+CUresult claim_close(const struct claim *claim, CUresult result, enum kind kind, uint64_t key)
+{
+	if (claim->gpu && result == CUDA_SUCCESS)
+		records_add(kind, (struct record){.key = key, .bytes = claim->bytes, .gpu = claim->gpu,
+						  .owner = (uintptr_t)claim->context});
+	else if (claim->gpu)
+		budget_credit(claim->gpu, claim->bytes);
+	return result;
+}

@@ -1,0 +1,169 @@
+/* The ways into the handlers: by linking, by dlsym and by cuGetProcAddress.
+ *
+ * A hook has two entries. The exported one passes the call to whatever the program would have been linked
+ * with, which may be another preloaded library. The one that lookups hand out passes it to the driver, so
+ * that such a library does not call itself when it looks the driver up. */
+#include "hooks.h"
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <string.h>
+
+#include "budget.h"
+#include "claim.h"
+#include "driver.h"
+#include "lock.h"
+#include "message.h"
+#include "pools.h"
+#include "records.h"
+#include "symbols.h"
+
+static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
+/* Set during a handler. A call that comes back here from further down is already counted. */
+static __thread bool handling;
+
+/* A child holds none of its parent's GPU memory. */
+static void start_child(void)
+{
+	records_forget();
+	contexts_forget();
+	pools_forget();
+	budget_forget();
+	unlock();
+}
+
+static void watch_forks(void)
+{
+	typedef void step(void);
+	static atomic_flag watching = ATOMIC_FLAG_INIT;
+	if (atomic_flag_test_and_set(&watching))
+		return;
+	int (*in_glibc)(step *, step *, step *, void *) = next_definition("__register_atfork");
+	int (*in_musl)(step *, step *, step *) = in_glibc ? NULL : next_definition("pthread_atfork");
+	if (in_glibc)
+		in_glibc(lock, unlock, start_child, NULL);
+	else if (in_musl)
+		in_musl(lock, unlock, start_child);
+}
+
+static void decide(void)
+{
+	watch_forks();
+	lock();
+	if (mode == UNDECIDED)
+		mode = budget_start() ? GUARDING : IDLE;
+	unlock();
+}
+
+static inline bool guarding(void)
+{
+	if (mode == UNDECIDED)
+		decide();
+	return mode == GUARDING;
+}
+
+#define ENTRY(entry, symbol, source, handler, parameters, arguments) \
+	static CUresult entry parameters                             \
+	{                                                            \
+		symbol##_fn *real = source;                          \
+		if (!real)                                           \
+			return CUDA_ERROR_NOT_FOUND;                 \
+		if (handling || !guarding())                         \
+			return real arguments;                       \
+		handling = true;                                     \
+		CUresult result = handler(real AND arguments);       \
+		handling = false;                                    \
+		return result;                                       \
+	}
+
+#define LOOKED_UP(name, suffix, version, handler, parameters, arguments)                              \
+	ENTRY(name##suffix##_looked_up, name##suffix, driver_functions[name##suffix##_index], handler, \
+	      parameters, arguments)
+#define EXPORTED(name, suffix, version, handler, parameters, arguments)                                     \
+	ENTRY(name##suffix##_exported, name##suffix, driver_next(name##suffix##_index), handler, parameters, \
+	      arguments)                                                                                    \
+	EXPORT extern name##suffix##_fn name##suffix __attribute__((alias(#name #suffix "_exported")));
+HOOKS(LOOKED_UP)
+EXPORTED_HOOKS(EXPORTED)
+
+#define ROW(name, suffix, version, ...) {#name, version, name##suffix##_looked_up},
+static const struct {
+	const char *name;
+	int version;
+	void *looked_up;
+} hooks[HOOK_COUNT] = {HOOKS(ROW)};
+
+#define ADDRESS(name, suffix, ...) name##suffix##_exported,
+static void *const exported[HOOK_COUNT] = {EXPORTED_HOOKS(ADDRESS)};
+
+int hook_named(const char *symbol)
+{
+	for (int i = 0; i < HOOK_COUNT; i++)
+		if (!strcmp(symbol, driver_symbols[i]))
+			return i;
+	return -1;
+}
+
+void *look_up_hooked(void *handle, const char *symbol)
+{
+	int hook = hook_named(symbol);
+	/* First, so that dlerror is about the program's own search. */
+	bool loaded = driver_bind();
+	/* Volatile, or the last search would be a tail call, with RTLD_NEXT counted from the program. */
+	void *volatile found = next_dlsym()(handle, symbol);
+	if (!found)
+		return NULL;
+	if (found == exported[hook] && !(loaded && driver_functions[hook]))
+		found = next_dlsym()(RTLD_NEXT, symbol);
+	else if (found == driver_functions[hook] && guarding())
+		found = hooks[hook].looked_up;
+	return found;
+}
+
+/* What the driver answers for the revision that a hook was written for. */
+static void *known_revision(int hook)
+{
+	cuuint64_t flags = strstr(driver_symbols[hook], "_ptsz") ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
+								 : CU_GET_PROC_ADDRESS_LEGACY_STREAM;
+	void *found = NULL;
+	return DRIVER(cuGetProcAddress, hooks[hook].name, &found, hooks[hook].version, flags) ? NULL : found;
+}
+
+/* Only a pointer whose ABI is known is replaced. NVIDIA's driver hands out its exports; one in two layers,
+ * as under WSL, hands out those of the inner layer. */
+static void *replacement(const char *name, void *found, int version)
+{
+	bool revised = false;
+	for (int i = 0; i < HOOK_COUNT; i++)
+		if (found == driver_functions[i] && !strcmp(name, hooks[i].name))
+			return hooks[i].looked_up;
+	for (int i = 0; i < HOOK_COUNT; i++) {
+		if (!driver_functions[i] || version < hooks[i].version || strcmp(name, hooks[i].name))
+			continue;
+		if (found == known_revision(i))
+			return hooks[i].looked_up;
+		revised = true;
+	}
+	if (revised)
+		SAY_ONCE("the driver layer does not know %s of CUDA %d.%d, and does not count what it does", name,
+			 version / 1000, version % 1000 / 10);
+	return found;
+}
+
+static CUresult replace(CUresult result, const char *name, void **found, int version)
+{
+	if (result == CUDA_SUCCESS && name && found && *found)
+		*found = replacement(name, *found, version);
+	return result;
+}
+
+CUresult get_proc_address(cuGetProcAddress_fn *real, const char *name, void **found, int version, cuuint64_t flags)
+{
+	return replace(real(name, found, version, flags), name, found, version);
+}
+
+CUresult get_proc_address_v2(cuGetProcAddress_v2_fn *real, const char *name, void **found, int version,
+			     cuuint64_t flags, CUdriverProcAddressQueryResult *status)
+{
+	return replace(real(name, found, version, flags, status), name, found, version);
+}

@@ -1,0 +1,11 @@
+#ifndef GUARD_HOOKS_H
+#define GUARD_HOOKS_H
+
+#include <stdbool.h>
+
+/* The index of the hook for this symbol, or -1. */
+int hook_named(const char *symbol);
+/* dlsym, for a symbol that has a hook. */
+void *look_up_hooked(void *handle, const char *symbol);
+
+#endif

@@ -1,0 +1,235 @@
+/* Each process writes one slot per GPU and reads the others, so nobody waits for anybody.
+ *
+ * A slot is alive while the byte at its index is locked. The lock belongs to an open file description that
+ * only the process's mapping keeps open, and a child does not inherit that mapping. So it lasts exactly as
+ * long as the address space, and the GPU memory with it, and no process id is needed.
+ *
+ * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
+ * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */
+#include "ledger.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "message.h"
+#include "sizes.h"
+
+/* Linux 3.15 has these. The headers of glibc 2.17 do not. */
+#ifndef F_OFD_SETLK
+#define F_OFD_GETLK 36
+#define F_OFD_SETLK 37
+#endif
+
+enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
+
+struct slot {
+	_Atomic uint64_t turn; /* odd while it is taken; rises with each change of hands */
+	_Atomic uint64_t gpu, step, held;
+};
+
+struct ledger {
+	_Atomic uint64_t extent; /* no slot from here on was ever taken */
+	uint64_t unused[3];
+	struct slot slots[SLOTS];
+};
+
+static char path[PATH_MAX];
+
+void ledger_locate(const char *given)
+{
+	if (given && strlen(given) < sizeof path)
+		strcpy(path, given);
+}
+
+static uint32_t extent(const struct ledger *ledger)
+{
+	return (uint32_t)least(ledger->extent, SLOTS);
+}
+
+/* Touching a page that the file no longer has is fatal, so the kernel is asked to touch it: a wait of no
+ * time at all on a futex there. */
+static bool backed(const struct ledger *ledger, size_t offset)
+{
+	const char *word = (const char *)ledger + offset;
+	return !syscall(SYS_futex, word, FUTEX_WAIT_HERE, 0x5ca1ab1e, &(struct timespec){0}) || errno != EFAULT;
+}
+
+static bool ask_lock(int fd, int command, struct flock *byte, uint32_t index)
+{
+	*byte = (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
+	return syscall(SYS_fcntl, fd, command, byte) == 0;
+}
+
+/* Takes no lock, so a process that is stopped here holds nothing up. */
+static void strike_out_ended(struct ledger *ledger, int fd)
+{
+	for (uint32_t i = 0; i < extent(ledger); i++) {
+		uint64_t turn = ledger->slots[i].turn;
+		struct flock byte;
+		if (turn % 2 && ask_lock(fd, F_OFD_GETLK, &byte, i) && byte.l_type == F_UNLCK)
+			atomic_compare_exchange_strong(&ledger->slots[i].turn, &turn, turn + 1);
+	}
+}
+
+/* The functions that join give NULL, or the reason why they could not. */
+static const char *take_slot(struct seat *seat, struct ledger *ledger, int fd)
+{
+	strike_out_ended(ledger, fd);
+	for (uint32_t i = 0; i < SLOTS; i++) {
+		struct slot *slot = &ledger->slots[i];
+		struct flock byte;
+		if (slot->turn % 2 && i < extent(ledger))
+			continue;
+		if (!ask_lock(fd, F_OFD_SETLK, &byte, i)) {
+			if (errno != EAGAIN && errno != EACCES)
+				return strerror(errno);
+			continue;
+		}
+		slot->held = 0;
+		slot->gpu = seat->gpu;
+		slot->step = seat->step;
+		slot->turn = seat->turn = (slot->turn | 1) + 2;
+		for (uint64_t seen = ledger->extent; seen <= i;)
+			if (atomic_compare_exchange_weak(&ledger->extent, &seen, i + 1))
+				break;
+		slot->held = seat->held;
+		seat->index = i;
+		return NULL;
+	}
+	return "it is full";
+}
+
+/* Every page is allocated now, because a full filesystem would be fatal later. */
+static const char *allocate_file(int fd, const struct stat *file)
+{
+	const off_t size = sizeof(struct ledger);
+	struct rlimit limit;
+	if (file->st_size < size && !getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < (rlim_t)size)
+		return "the limit on file sizes is too low";
+	long failed;
+	while ((failed = syscall(SYS_fallocate, fd, 0, (off_t)0, size)) && errno == EINTR)
+		;
+	if (failed && (errno == EOPNOTSUPP || errno == ENOSYS))
+		failed = file->st_size < size ? syscall(SYS_ftruncate, fd, size) : 0;
+	return failed ? strerror(errno) : NULL;
+}
+
+static const char *map_file(struct seat *seat, int fd)
+{
+	struct stat file;
+	if (syscall(SYS_fstat, fd, &file) || !S_ISREG(file.st_mode) || file.st_uid != syscall(SYS_geteuid))
+		return "it is not a plain file of this user's";
+	const char *fault = allocate_file(fd, &file);
+	if (fault)
+		return fault;
+	struct ledger *ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (ledger == MAP_FAILED)
+		return strerror(errno);
+	if (madvise(ledger, sizeof *ledger, MADV_DONTFORK))
+		fault = strerror(errno);
+	for (size_t offset = 0; !fault && offset < sizeof *ledger; offset += SMALLEST_PAGE)
+		if (!backed(ledger, offset))
+			fault = "it is cut short";
+	if (fault || (fault = take_slot(seat, ledger, fd))) {
+		munmap(ledger, sizeof *ledger);
+		return fault;
+	}
+	seat->ledger = ledger;
+	seat->device = file.st_dev;
+	seat->inode = file.st_ino;
+	return NULL;
+}
+
+static int open_file(void)
+{
+	return (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+}
+
+static void join(struct seat *seat)
+{
+	if (seat->ledger)
+		munmap(seat->ledger, sizeof *seat->ledger);
+	seat->ledger = NULL;
+	int fd = *path ? open_file() : -1;
+	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(seat, fd);
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	if (fault)
+		SAY_ONCE("cannot use the job's ledger (SHARDGUARD_LEDGER=%.300s): %s; "
+			 "this process holds itself to the budget without counting the others",
+			 path, fault);
+}
+
+static bool intact(const struct seat *seat)
+{
+	const struct slot *slot = &seat->ledger->slots[seat->index];
+	return backed(seat->ledger, sizeof *seat->ledger - sizeof(uint32_t)) && seat->index < extent(seat->ledger) &&
+	       slot->turn == seat->turn && slot->gpu == seat->gpu && slot->step == seat->step &&
+	       slot->held == seat->held;
+}
+
+/* The check costs a system call, so it is made once per tick of the kernel's clock, a few milliseconds.
+ * A process on its own tries again once a second. */
+void ledger_check(struct seat *seat)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+	now.tv_sec++; /* never equal to a new seat's */
+	if (now.tv_sec == seat->checked.tv_sec && (now.tv_nsec == seat->checked.tv_nsec || !seat->ledger))
+		return;
+	seat->checked = now;
+	if (!seat->ledger || !intact(seat))
+		join(seat);
+}
+
+void ledger_publish(struct seat *seat, uint64_t held)
+{
+	/* Of two processes that each publish a rise and then read, at least one must see the other's. */
+	if (seat->ledger && held > seat->held)
+		atomic_store(&seat->ledger->slots[seat->index].held, held);
+	else if (seat->ledger)
+		atomic_store_explicit(&seat->ledger->slots[seat->index].held, held, memory_order_release);
+	seat->held = held;
+}
+
+struct use ledger_use(const struct seat *seat)
+{
+	struct use use = {seat->held, seat->held};
+	for (uint32_t i = 0, end = seat->ledger ? extent(seat->ledger) : 0; i < end; i++) {
+		const struct slot *slot = &seat->ledger->slots[i];
+		if (i == seat->index || slot->turn % 2 == 0 || slot->gpu != seat->gpu)
+			continue;
+		uint64_t held = slot->held;
+		use.job = plus(use.job, held);
+		if (slot->step == seat->step)
+			use.step = plus(use.step, held);
+	}
+	return use;
+}
+
+void ledger_reap(struct seat *seat)
+{
+	if (!seat->ledger || ledger_use(seat).job == seat->held)
+		return;
+	struct stat file;
+	int fd = open_file();
+	if (fd < 0 && (errno == EMFILE || errno == ENFILE))
+		return;
+	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && file.st_dev == seat->device &&
+		    file.st_ino == seat->inode && file.st_size >= (off_t)sizeof *seat->ledger;
+	if (same)
+		strike_out_ended(seat->ledger, fd);
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	/* Without the file nobody could tell the dead from the living any more. */
+	if (!same)
+		join(seat);
+}

@@ -1,0 +1,33 @@
+/* The file in which a job's processes on a node show each other what they hold. The caller holds the lock. */
+#ifndef GUARD_LEDGER_H
+#define GUARD_LEDGER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <time.h>
+
+/* This process's place in the ledger for one GPU. Set `gpu` and `step`, and zero the rest. */
+struct seat {
+	uint64_t gpu, step; /* digests of the UUID and of the step's name */
+	uint64_t held; /* the truth, of which the ledger has a copy */
+	struct ledger *ledger; /* NULL: the process is on its own */
+	uint32_t index;
+	uint64_t turn, device, inode;
+	struct timespec checked;
+};
+
+struct use {
+	uint64_t job, step;
+};
+
+/* `path` may be NULL. */
+void ledger_locate(const char *path);
+/* Comes before the others, each time that the lock is taken. Joins the ledger, or mends it. */
+void ledger_check(struct seat *seat);
+void ledger_publish(struct seat *seat, uint64_t held);
+/* What all processes hold of the seat's GPU, this one included. */
+struct use ledger_use(const struct seat *seat);
+/* Strikes out the processes that have ended. */
+void ledger_reap(struct seat *seat);
+
+#endif

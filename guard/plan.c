@@ -1,0 +1,175 @@
+#include "plan.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "sizes.h"
+
+#define SPACES " \t\n\v\f\r"
+
+enum { LONGEST_COUNT = 19 };
+
+struct span {
+	const char *start;
+	size_t length;
+};
+
+/* FNV-1a */
+uint64_t digest(const void *bytes, size_t length)
+{
+	uint64_t hash = 0xcbf29ce484222325u;
+	for (size_t i = 0; i < length; i++)
+		hash = (hash ^ ((const unsigned char *)bytes)[i]) * 0x100000001b3u;
+	return hash;
+}
+
+static bool is(struct span span, const char *text)
+{
+	return span.length == strlen(text) && !memcmp(span.start, text, span.length);
+}
+
+/* Takes what stands before the separator, and the separator, off the front of `rest`. */
+static struct span cut(struct span *rest, char separator)
+{
+	const char *end = memchr(rest->start, separator, rest->length);
+	struct span front = {rest->start, end ? (size_t)(end - rest->start) : rest->length};
+	size_t taken = front.length + (end != NULL);
+	*rest = (struct span){rest->start + taken, rest->length - taken};
+	return front;
+}
+
+static bool read_count(struct span digits, uint64_t *count)
+{
+	*count = 0;
+	if (!digits.length || digits.length > LONGEST_COUNT)
+		return false;
+	for (size_t i = 0; i < digits.length; i++) {
+		if (digits.start[i] < '0' || digits.start[i] > '9')
+			return false;
+		*count = *count * 10 + (uint64_t)(digits.start[i] - '0');
+	}
+	return true;
+}
+
+/* One that is too long for any GPU's names none. */
+static void read_name(struct span text, char name[NAME_SIZE])
+{
+	size_t length = text.length < NAME_SIZE ? text.length : 0;
+	memcpy(name, text.start, length);
+	name[length] = '\0';
+}
+
+static const char *read_share(struct span fields, struct share *share)
+{
+	read_name(cut(&fields, ','), share->id);
+	read_name(cut(&fields, ','), share->uuid);
+	uint64_t *counts[] = {&share->memory, &share->total, &share->job, &share->step, &share->procs};
+	for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
+		if (!read_count(cut(&fields, ','), counts[i]))
+			return "a gpu= is not ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS";
+	if (!share->job || !share->step || !share->procs || share->job > share->total || share->step > share->total)
+		return "a gpu= has impossible counts";
+	return NULL;
+}
+
+const char *plan_parse(const char *text, struct plan *plan)
+{
+	struct span headroom = {"0", 1};
+	plan->count = 0;
+	plan->step = digest("", 0);
+	while (*(text += strspn(text, SPACES))) {
+		struct span value = {text, strcspn(text, SPACES)};
+		text += value.length;
+		struct span key = cut(&value, '=');
+		if (is(key, "step")) {
+			plan->step = digest(value.start, value.length);
+		} else if (is(key, "headroom")) {
+			headroom = value;
+		} else if (is(key, "gpu")) {
+			const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs"
+								    : read_share(value, &plan->shares[plan->count++]);
+			if (fault)
+				return fault;
+		}
+	}
+	if (!read_count(headroom, &plan->headroom))
+		return "headroom= is not a count of bytes";
+	return plan->count ? NULL : "it names no GPU";
+}
+
+/* Whether the name is "GPU-" or "MIG-" and the UUID, which CUDA allows to be cut short. */
+static bool spells(const char *name, const unsigned char uuid[UUID_SIZE])
+{
+	if (strncmp(name, "GPU-", 4) && strncmp(name, "MIG-", 4))
+		return false;
+	int digits = 0;
+	for (name += 4; *name; name++) {
+		if (*name == '-')
+			continue;
+		if (digits == 2 * UUID_SIZE)
+			return false;
+		int nibble = (digits % 2 ? uuid[digits / 2] : uuid[digits / 2] >> 4) & 15;
+		if (*name != "0123456789abcdef"[nibble] && *name != "0123456789ABCDEF"[nibble])
+			return false;
+		digits++;
+	}
+	return digits > 0;
+}
+
+static struct span entry_at(const char *list, int ordinal)
+{
+	struct span rest = {list, strlen(list)}, entry = cut(&rest, ',');
+	while (ordinal-- > 0)
+		entry = cut(&rest, ',');
+	while (entry.length && entry.start[0] == ' ')
+		entry = (struct span){entry.start + 1, entry.length - 1};
+	while (entry.length && entry.start[entry.length - 1] == ' ')
+		entry.length--;
+	return entry;
+}
+
+static const struct share *match(const struct plan *plan, const struct device *device, const char *visible)
+{
+	const struct share *end = plan->shares + plan->count;
+	for (const struct share *share = plan->shares; share < end; share++)
+		if (spells(*share->uuid ? share->uuid : share->id, device->uuid))
+			return share;
+	char number[16];
+	snprintf(number, sizeof number, "%d", device->ordinal);
+	struct span id = visible ? entry_at(visible, device->ordinal) : entry_at(number, 0);
+	for (const struct share *share = plan->shares; share < end; share++)
+		if (id.length && is(id, share->id))
+			return share;
+	return NULL;
+}
+
+static const struct share *smallest(const struct plan *plan)
+{
+	const struct share *best = plan->shares;
+	for (const struct share *share = best; share < plan->shares + plan->count; share++) {
+		unsigned __int128 own = (unsigned __int128)share->step * best->total;
+		unsigned __int128 other = (unsigned __int128)best->step * share->total;
+		if (own < other || (own == other && (unsigned __int128)share->job * best->total <
+							    (unsigned __int128)best->job * share->total))
+			best = share;
+	}
+	return best;
+}
+
+static uint64_t portion(uint64_t memory, uint64_t shards, uint64_t total)
+{
+	return (uint64_t)((unsigned __int128)memory * shards / total);
+}
+
+struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible)
+{
+	const struct share *matched = match(plan, device, visible), *share = matched ? matched : smallest(plan);
+	uint64_t memory = matched && matched->memory ? matched->memory : device->memory;
+	struct limits limits = {.share = share, .job = portion(memory, share->job, share->total)};
+	limits.step = least(portion(memory, share->step, share->total), limits.job);
+	/* A context and a framework at its cap make up a process's part, also once the cap is in whole pages. */
+	uint64_t part = limits.step / share->procs, cap = part - least(plan->headroom, part / 2);
+	limits.context = minus(part, round_up(cap, GPU_PAGE));
+	return limits;
+}

@@ -1,0 +1,47 @@
+/* SHARDGUARD_PLAN, as shardguard/plan.py writes it, and the budgets that follow. Pure: no effects, no state.
+ *
+ *     step=0 headroom=536870912 procs=auto gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
+ */
+#ifndef GUARD_PLAN_H
+#define GUARD_PLAN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_GPUS = 64, NAME_SIZE = 80, UUID_SIZE = 16 };
+
+struct share {
+	char id[NAME_SIZE], uuid[NAME_SIZE];
+	uint64_t memory; /* 0: unknown */
+	uint64_t total, job, step; /* shards */
+	uint64_t procs;
+};
+
+struct plan {
+	uint64_t step; /* a digest of its name */
+	uint64_t headroom;
+	int count;
+	struct share shares[MAX_GPUS];
+};
+
+/* A device as the driver shows it to this process. */
+struct device {
+	int ordinal;
+	unsigned char uuid[UUID_SIZE];
+	uint64_t memory;
+};
+
+struct limits {
+	const struct share *share;
+	uint64_t job, step; /* budgets */
+	uint64_t context; /* the charge for one */
+};
+
+/* NULL, or what is wrong with the text. */
+const char *plan_parse(const char *text, struct plan *plan);
+/* `visible` is CUDA_VISIBLE_DEVICES as the driver read it, or NULL where it was unset. */
+struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible);
+
+uint64_t digest(const void *bytes, size_t length);
+
+#endif

@@ -1,0 +1,143 @@
+/* Hash tables with linear probing. Their memory is mapped, because a program's malloc may itself call CUDA. */
+#include "records.h"
+
+#include <sys/mman.h>
+
+#include "budget.h"
+#include "lock.h"
+#include "message.h"
+
+enum { FIRST_BITS = 8 };
+
+static struct table {
+	struct record *places;
+	size_t capacity, count;
+	int bits;
+} tables[KINDS];
+
+static _Atomic uint64_t last_serial;
+
+uint64_t records_mark(void)
+{
+	return last_serial;
+}
+
+static size_t home(const struct table *table, uint64_t key)
+{
+	return key * 0x9e3779b97f4a7c15u >> (64 - table->bits);
+}
+
+/* The key's record, or the vacant place where it would go. */
+static struct record *place_for(const struct table *table, uint64_t key)
+{
+	size_t i = home(table, key);
+	while (table->places[i].serial && table->places[i].key != key)
+		i = (i + 1) & (table->capacity - 1);
+	return &table->places[i];
+}
+
+static void release(struct table *table)
+{
+	if (table->places)
+		munmap(table->places, table->capacity * sizeof *table->places);
+	*table = (struct table){0};
+}
+
+static bool grow(struct table *table)
+{
+	struct table larger = {.bits = table->bits ? table->bits + 1 : FIRST_BITS, .count = table->count};
+	larger.capacity = (size_t)1 << larger.bits;
+	larger.places = mmap(NULL, larger.capacity * sizeof *larger.places, PROT_READ | PROT_WRITE,
+			     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (larger.places == MAP_FAILED)
+		return false;
+	for (size_t i = 0; i < table->capacity; i++)
+		if (table->places[i].serial)
+			*place_for(&larger, table->places[i].key) = table->places[i];
+	release(table);
+	*table = larger;
+	return true;
+}
+
+static void settle(const struct record *record)
+{
+	if (record->end)
+		record->end(record);
+	else
+		budget_exchange(record->gpu, record->bytes, 0);
+}
+
+static void end(struct table *table, struct record *record)
+{
+	settle(record);
+	size_t mask = table->capacity - 1, hole = (size_t)(record - table->places);
+	for (size_t i = (hole + 1) & mask; table->places[i].serial; i = (i + 1) & mask) {
+		if (((i - home(table, table->places[i].key)) & mask) >= ((i - hole) & mask)) {
+			table->places[hole] = table->places[i];
+			hole = i;
+		}
+	}
+	table->places[hole].serial = 0;
+	table->count--;
+}
+
+void records_add(enum kind kind, struct record record)
+{
+	struct table *table = &tables[kind];
+	lock();
+	record.serial = last_serial + 1;
+	record.references = 1;
+	atomic_store_explicit(&last_serial, record.serial, memory_order_release);
+	bool room = table->count < table->capacity / 2 || grow(table);
+	if (room) {
+		struct record *place = place_for(table, record.key);
+		if (place->serial)
+			settle(place);
+		else
+			table->count++;
+		*place = record;
+	} else {
+		settle(&record);
+	}
+	unlock();
+	if (!room)
+		SAY_ONCE("the driver layer is out of host memory, and some GPU memory goes uncounted");
+}
+
+struct record *records_find(enum kind kind, uint64_t key)
+{
+	struct record *record = tables[kind].count ? place_for(&tables[kind], key) : NULL;
+	return record && record->serial ? record : NULL;
+}
+
+bool records_drop_locked(enum kind kind, uint64_t key, uint64_t mark)
+{
+	struct record *record = records_find(kind, key);
+	if (!record || record->serial > mark)
+		return false;
+	if (!--record->references)
+		end(&tables[kind], record);
+	return true;
+}
+
+bool records_drop(enum kind kind, uint64_t key, uint64_t mark)
+{
+	lock();
+	bool found = records_drop_locked(kind, key, mark);
+	unlock();
+	return found;
+}
+
+void records_sweep(enum kind kind, uint64_t mark, bool chosen(const struct record *, const void *), const void *how)
+{
+	struct table *table = &tables[kind];
+	for (struct record *record = table->places; table->count && record < table->places + table->capacity; record++)
+		while (record->serial && record->serial <= mark && chosen(record, how))
+			end(table, record); /* which may move a later record here */
+}
+
+void records_forget(void)
+{
+	for (int kind = 0; kind < KINDS; kind++)
+		release(&tables[kind]);
+}

@@ -1,0 +1,36 @@
+/* What the process holds, by the address or handle that the driver gave for it.
+ *
+ * A record goes only after the driver has freed its object, and by then another thread may have been given
+ * the same key for a new one. So a thread takes a mark before it calls the driver and then touches no record
+ * made since, and a new record ends any old one with its key. */
+#ifndef GUARD_RECORDS_H
+#define GUARD_RECORDS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum kind { ADDRESSES, ARRAYS, CONTEXTS, HANDLES, MAPPINGS, KINDS };
+
+struct record {
+	uint64_t key, bytes;
+	struct gpu *gpu;
+	uint64_t owner; /* the context, the pool or, for a mapping, the handle */
+	void (*end)(const struct record *); /* settles its account, with the lock held; NULL: a credit of its bytes */
+	uint64_t serial; /* 0: a vacant place */
+	uint64_t references;
+};
+
+uint64_t records_mark(void);
+/* With one reference. */
+void records_add(enum kind kind, struct record record);
+/* Drops a reference to the record, if there is one from before the mark. Says whether there was. */
+bool records_drop(enum kind kind, uint64_t key, uint64_t mark);
+
+/* With the lock held. */
+struct record *records_find(enum kind kind, uint64_t key);
+bool records_drop_locked(enum kind kind, uint64_t key, uint64_t mark);
+/* Ends each record from before the mark that `chosen` picks. */
+void records_sweep(enum kind kind, uint64_t mark, bool chosen(const struct record *, const void *), const void *how);
+void records_forget(void);
+
+#endif
