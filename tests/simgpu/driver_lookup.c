@@ -109,3 +109,9 @@ API CUresult cuGetErrorString(CUresult code, const char **text)
 {
 	return describe(code, false, text);
 }
+
+/* A function's own address, past anything that is preloaded. */
+API void *simgpu_export(const char *symbol)
+{
+	return exported(symbol, "");
+}

@@ -5,8 +5,6 @@
 
 #include "driver.h"
 
-#define WEAK __attribute__((weak))
-
 struct graph {
 	CUdevice device;
 	size_t bytes;
@@ -53,7 +51,7 @@ bool capture_allocation(CUstream handle, size_t bytes)
 	return stream && stream->capture;
 }
 
-API WEAK CUresult cuStreamCreate(CUstream *handle, unsigned flags UNUSED)
+API CUresult cuStreamCreate(CUstream *handle, unsigned flags UNUSED)
 {
 	CUcontext context;
 	TRY(current_context(&context));
@@ -65,14 +63,14 @@ API WEAK CUresult cuStreamCreate(CUstream *handle, unsigned flags UNUSED)
 	return CUDA_SUCCESS;
 }
 
-API WEAK CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
+API CUresult cuStreamGetCtx(CUstream stream, CUcontext *context)
 {
 	ENTER();
 	return stream_context(stream, context);
 }
 
 #define SYNCHRONIZES(name)               \
-	API WEAK CUresult name(void)          \
+	API CUresult name(void)          \
 	{                                \
 		ENTER();                 \
 		pools_synchronize();     \
@@ -85,14 +83,14 @@ SYNCHRONIZES(cuEventSynchronize)
 SYNCHRONIZES(cuStreamSynchronize)
 SYNCHRONIZES(cuStreamSynchronize_ptsz)
 
-API WEAK CUresult cuStreamIsCapturing(CUstream handle, int *status)
+API CUresult cuStreamIsCapturing(CUstream handle, int *status)
 {
 	ENTER();
 	*status = capture_allocation(handle, 0);
 	return CUDA_SUCCESS;
 }
 
-API WEAK CUresult cuThreadExchangeStreamCaptureMode(int *mode)
+API CUresult cuThreadExchangeStreamCaptureMode(int *mode)
 {
 	static __thread int current;
 	int earlier = current;
@@ -140,7 +138,7 @@ API CUresult cuGraphLaunch(struct graph *graph, CUstream stream UNUSED)
 	return fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-API WEAK CUresult cuDeviceGetGraphMemAttribute(CUdevice device, int attribute UNUSED, uint64_t *bytes)
+API CUresult cuDeviceGetGraphMemAttribute(CUdevice device, int attribute UNUSED, uint64_t *bytes)
 {
 	ENTER();
 	TRY(check_device(device));
@@ -150,7 +148,7 @@ API WEAK CUresult cuDeviceGetGraphMemAttribute(CUdevice device, int attribute UN
 	return CUDA_SUCCESS;
 }
 
-API WEAK CUresult cuDeviceGraphMemTrim(CUdevice device)
+API CUresult cuDeviceGraphMemTrim(CUdevice device)
 {
 	ENTER();
 	TRY(check_device(device));

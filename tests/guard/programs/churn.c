@@ -1,0 +1,112 @@
+/* Part of the probe: threads that take and give back memory of every kind at random. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+enum { MAX_THREADS = 16, KEPT = 8, PAGE = 2 << 20, OUT_OF_MEMORY = 2 };
+enum way { PLAIN, ASYNC, OWN_POOL, MAPPED, WAYS };
+
+typedef uint64_t word;
+typedef int function(word, word, word, word, word);
+
+static void *driver;
+
+/* Each place looks its function up once, as the runtime does. */
+#define CALL(name, ...) CALL_WITH_FIVE(name, __VA_ARGS__, 0, 0, 0, 0)
+#define CALL_WITH_FIVE(name, a, b, c, d, e, ...)                               \
+	({                                                                     \
+		static function *_Atomic found;                                \
+		if (!found)                                                    \
+			found = (function *)dlsym(driver, #name);              \
+		found((word)(a), (word)(b), (word)(c), (word)(d), (word)(e));  \
+	})
+
+struct worker {
+	pthread_t thread;
+	void *context;
+	long rounds;
+	size_t largest;
+	unsigned seed;
+	int errors;
+};
+
+struct piece {
+	word address, bytes;
+	enum way way;
+};
+
+static int take(struct piece *piece, word stream)
+{
+	const int on_device_0[22] = {1, 0, 1, 0};
+	word handle;
+	int result;
+	switch (piece->way) {
+	case PLAIN:
+		return CALL(cuMemAlloc_v2, &piece->address, piece->bytes);
+	case ASYNC:
+		return CALL(cuMemAllocAsync, &piece->address, piece->bytes, stream);
+	case OWN_POOL:
+		if ((result = CALL(cuMemPoolCreate, &handle, on_device_0)))
+			return result;
+		result = CALL(cuMemAllocFromPoolAsync, &piece->address, piece->bytes, handle, stream);
+		return CALL(cuMemPoolDestroy, handle) ?: result;
+	default:
+		piece->bytes = (piece->bytes + PAGE - 1) / PAGE * PAGE;
+		if ((result = CALL(cuMemCreate, &handle, piece->bytes, on_device_0)))
+			return result;
+		return CALL(cuMemAddressReserve, &piece->address, piece->bytes) ?:
+		       CALL(cuMemMap, piece->address, piece->bytes, 0, handle) ?: CALL(cuMemRelease, handle);
+	}
+}
+
+static int give(struct piece *piece, word stream)
+{
+	word address = piece->address;
+	piece->address = 0;
+	if (!address)
+		return 0;
+	if (piece->way == MAPPED)
+		return CALL(cuMemUnmap, address, piece->bytes) ?: CALL(cuMemAddressFree, address, piece->bytes);
+	return piece->way == PLAIN ? CALL(cuMemFree_v2, address) : CALL(cuMemFreeAsync, address, stream);
+}
+
+static void *work(void *argument)
+{
+	struct worker *worker = argument;
+	struct piece pieces[KEPT] = {{0}};
+	word stream = 0;
+	size_t available, total;
+	worker->errors += CALL(cuCtxSetCurrent, worker->context) || CALL(cuStreamCreate, &stream, 1);
+	for (long round = 0; round != worker->rounds; round++) {
+		struct piece *piece = &pieces[rand_r(&worker->seed) % KEPT];
+		worker->errors += give(piece, stream) != 0;
+		*piece = (struct piece){0, 1 + rand_r(&worker->seed) % worker->largest, rand_r(&worker->seed) % WAYS};
+		int result = take(piece, stream);
+		worker->errors += result && result != OUT_OF_MEMORY;
+		if (round % 16 == 0)
+			worker->errors += CALL(cuStreamSynchronize, stream) || CALL(cuMemGetInfo_v2, &available, &total);
+	}
+	for (int i = 0; i < KEPT; i++)
+		worker->errors += give(&pieces[i], stream) != 0;
+	worker->errors += CALL(cuStreamSynchronize, stream) != 0;
+	return NULL;
+}
+
+/* Gives the number of errors other than refusals. With fewer than 0 rounds it never ends. */
+int churn(void *context, int threads, long rounds, size_t largest, unsigned seed)
+{
+	struct worker workers[MAX_THREADS];
+	int errors = 0;
+	driver = dlopen("libcuda.so.1", RTLD_NOW);
+	for (int i = 0; i < threads; i++) {
+		workers[i] = (struct worker){.context = context, .rounds = rounds, .largest = largest, .seed = seed + i};
+		pthread_create(&workers[i].thread, NULL, work, &workers[i]);
+	}
+	for (int i = 0; i < threads; i++) {
+		pthread_join(workers[i].thread, NULL);
+		errors += workers[i].errors;
+	}
+	return errors;
+}

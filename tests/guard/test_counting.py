@@ -1,0 +1,259 @@
+"""What is charged to the budget, and when it comes back. The job has 1024 MiB, and a context costs 128."""
+
+import struct
+
+import pytest
+
+from tests.guard import ways
+from tests.guard.probe import (
+    INVALID_CONTEXT,
+    INVALID_VALUE,
+    MIB,
+    OUT,
+    ROUTES,
+    UNKNOWN,
+    DriverError,
+    RefusedError,
+)
+from tests.guard.ways import HOST, HOST_NUMA, WAYS, located, shape
+
+ROOM = 1024 - 128
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_allocate_stops_at_the_budget_and_gives_it_back(job, gpus, way, route):
+    process, frees = job.start(route=route), []
+    assert process.fill(128, lambda mib: frees.append(way(process, mib))) == ROOM
+    assert gpus.peak() == ROOM * MIB
+    assert process.free_mib() == 0
+    for free in frees:
+        free()
+    assert job.start().free_mib() == ROOM - 128
+    assert gpus.used() == 0
+
+
+def test_the_first_refusal_tells_the_budget_and_later_ones_are_silent(job):
+    process = job.start()
+    assert process.fill(256) == 768
+    assert process.fill(200) == 0
+    assert process.messages == [
+        "shardguard: refused 256 MiB on GPU 0: this job's budget there is 1 GiB (1 of 4 shards), "
+        "and its processes hold 896 MiB, counting 128 MiB for each CUDA context"
+    ]
+
+
+def test_a_process_within_its_budget_hears_nothing(job):
+    process = job.start()
+    process.allocate(ROOM)
+    assert process.messages == []
+
+
+def test_free_memory_is_what_is_left_of_the_budget_and_totals_stay_true(job):
+    process = job.start()
+    process.allocate(100)
+    assert process.cuMemGetInfo_v2(OUT, OUT) == [(ROOM - 100) * MIB, 4096 * MIB]
+    assert process.cuDeviceTotalMem_v2(OUT, 0) == 4096 * MIB
+    assert process.cuMemGetInfo_v2(0, OUT) == 4096 * MIB
+
+
+def test_free_memory_is_never_more_than_the_card_has(job):
+    job.start(SHARDGUARD_PLAN=None).allocate(4000)
+    assert job.start().free_mib() == 96
+
+
+def test_all_that_is_reported_free_can_be_had_in_one_piece(job):
+    process = job.start()
+    process.cuMemAlloc_v2(OUT, 1000)
+    process.allocate(process.free_mib())
+    assert process.free_mib() == 0
+
+
+@pytest.mark.parametrize(("size", "count"), [(MIB, 896), (MIB + 1, 448), (3 * MIB, 224)])
+def test_an_allocation_of_more_than_a_mebibyte_costs_whole_pages(job, size, count):
+    process = job.start()
+    assert process.fill(1, lambda _: process.cuMemAlloc_v2(OUT, size)) == count
+
+
+def test_a_wider_pitch_than_usual_is_charged_as_the_driver_chose_it(job, gpus):
+    process = job.start()
+    rows = 300 * MIB // 1024
+    assert process.fill(300, lambda _: process.cuMemAllocPitch_v2(OUT, OUT, 16, rows, 16)) == 600
+    assert (process.free_mib(), gpus.used()) == (ROOM - 600, 600 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("description", "levels", "mib"),
+    [
+        (shape(4096, 4096, form=0x01), 1, 16),
+        (shape(4096, 4096, form=0x10, channels=2), 1, 64),
+        (shape(4096, 4096), 2, 80),
+        (shape(4096, 4096), 13, 86),
+        (shape(256, 256, 256), 2, 72),
+        (shape(1024, 1024, 16, flags=0x01), 2, 80),  # layers do not shrink with the level
+        (shape(1024, 1024, 6, flags=0x04), 2, 30),  # nor do a cube's faces
+        (shape(1, 32768), 1, 2),  # a row takes at least 64 bytes
+        (shape(16384, 16384, flags=0x40), 1, 0),  # sparse
+        (shape(16384, 16384, flags=0x80), 1, 0),  # mapped later
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_an_array_is_charged_by_its_shape(job, description, levels, mib):
+    process = job.start()
+    process.cuMipmappedArrayCreate(OUT, description, levels)
+    assert process.free_mib() == ROOM - mib
+
+
+def test_virtual_memory_is_held_until_its_last_handle_and_its_last_mapping_go(job, gpus):
+    process, size = job.start(), 256 * MIB
+    handle = process.cuMemCreate(OUT, size, located(), 0)
+    address = process.cuMemAddressReserve(OUT, 2 * size, 0, 0, 0)
+    for step in (
+        lambda: process.cuMemMap(address, size, 0, handle, 0),
+        lambda: process.cuMemMap(address + size, size, 0, handle, 0),
+        lambda: process.cuMemRelease(handle),
+        lambda: process.cuMemUnmap(address, size),
+        lambda: process.cuMemRetainAllocationHandle(OUT, address + size + 100),
+        lambda: process.cuMemUnmap(address + size, size),
+    ):
+        step()
+        assert (process.free_mib(), gpus.used()) == (ROOM - 256, size)
+    process.cuMemRelease(handle)
+    assert (process.free_mib(), gpus.used()) == (ROOM, 0)
+
+
+@pytest.mark.parametrize("between", ["nothing", "a gap", "host memory"])
+def test_one_call_unmaps_many_mappings_and_no_neighbour(job, between):
+    process, size = job.start(), 64 * MIB
+    address = process.cuMemAddressReserve(OUT, 5 * size, 0, 0, 0)
+    middle = {"nothing": located(), "a gap": None, "host memory": located(HOST_NUMA)}[between]
+    for i, properties in enumerate([located(), located(), middle, located(), located()]):
+        if properties:
+            handle = process.cuMemCreate(OUT, size, properties, 0)
+            process.cuMemMap(address + i * size, size, 0, handle, 0)
+            process.cuMemRelease(handle)
+    process.cuMemUnmap(address + size, 3 * size)
+    assert process.free_mib() == ROOM - 128
+
+
+def test_virtual_memory_needs_no_context_and_is_charged_where_it_lies(job):
+    process = job.process()
+    process.cuInit(0)
+    assert process.fill(512, lambda mib: process.cuMemCreate(OUT, mib * MIB, located(index=1), 0)) == 4096
+    assert process.start(0).free_mib() == ROOM
+
+
+@pytest.mark.parametrize("kind", [HOST, HOST_NUMA])
+def test_host_memory_is_not_charged(job, kind):
+    process = job.start()
+    process.cuMemCreate(OUT, 2048 * MIB, located(kind), 0)
+    process.cuMemAllocFromPoolAsync(OUT, 2048 * MIB, process.cuMemPoolCreate(OUT, located(kind)), 0)
+    process.cuMemAllocHost_v2(OUT, 8 * MIB)
+    assert process.free_mib() == ROOM
+
+
+def test_a_free_is_credited_to_the_gpu_of_the_allocation(job):
+    process = job.start(0)
+    frees = [way(process, 64) for way in WAYS]
+    process.start(1).allocate(1024)
+    for free in frees:
+        free()
+    assert process.free_mib() == 4096 - 128 - 1024
+    assert process.start(0).free_mib() == ROOM
+
+
+@pytest.mark.parametrize("free", ["cuMemFree_v2", "cuMemFreeAsync"])
+def test_an_address_that_is_not_on_record_is_freed_by_the_driver(job, gpus, free):
+    process = job.start()
+    unguarded = process.call(process.dlsym(process.driver, "simgpu_export"), "cuMemAlloc_v2")[0]
+    address = struct.unpack("Q", process.call(unguarded, OUT, 64 * MIB)[1])[0]
+    assert (gpus.used(), process.free_mib()) == (64 * MIB, ROOM)
+    getattr(process, free)(address, 0)
+    assert (gpus.used(), process.free_mib()) == (0, ROOM)
+
+
+def test_a_second_free_is_the_drivers_error_and_earns_nothing(job):
+    process = job.start()
+    process.allocate(100)
+    free = ways.plain(process, 200)
+    free()
+    with pytest.raises(DriverError, match=f"{INVALID_VALUE},"):
+        free()
+    assert process.free_mib() == ROOM - 100
+
+
+def test_thousands_of_allocations_are_each_given_back(job):
+    process = job.start()
+    addresses = [process.cuMemAlloc_v2(OUT, 65536) for _ in range(2048)]
+    assert process.free_mib() == ROOM - 128
+    for address in addresses[::2] + addresses[:0:-2]:
+        process.cuMemFree_v2(address)
+    process.allocate(ROOM)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "error"),
+    [
+        ("cuMemAlloc_v2", (OUT, 0), INVALID_VALUE),
+        ("cuMemAlloc_v2", (0, MIB), INVALID_VALUE),
+        ("cuMemAllocAsync", (0, MIB, 0), INVALID_VALUE),
+        ("cuMemAllocFromPoolAsync", (OUT, MIB, 0, 0), INVALID_VALUE),
+        ("cuMemCreate", (OUT, 2 * MIB, 0, 0), INVALID_VALUE),
+        ("cuMemCreate", (OUT, 2 * MIB, located(index=7), 0), 101),
+        ("cuMemCreate", (OUT, 2 * MIB, located(index=-1), 0), 101),
+        ("cuMemPoolCreate", (OUT, 0), INVALID_VALUE),
+        ("cuArrayCreate_v2", (OUT, 0), INVALID_VALUE),
+        ("cuArray3DCreate_v2", (OUT, 0), INVALID_VALUE),
+        ("cuCtxCreate_v2", (OUT, 0, 1000), 101),
+        ("cuDevicePrimaryCtxRetain", (OUT, -1), 101),
+    ],
+)
+def test_a_wrong_call_gets_the_drivers_own_error(job, call, arguments, error):
+    process = job.start()
+    with pytest.raises(DriverError, match=f"{error},"):
+        getattr(process, call)(*arguments)
+    process.cuCtxSynchronize()
+    assert process.free_mib() == ROOM
+
+
+def test_without_a_context_the_error_is_the_drivers(job):
+    process = job.process()
+    process.cuInit(0)
+    with pytest.raises(DriverError, match=f"{INVALID_CONTEXT},"):
+        process.allocate(1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [
+        ("cuMemAlloc_v2", (OUT, 2**64 - 1)),
+        ("cuMemAllocManaged", (OUT, 2**64 - MIB, 1)),
+        ("cuMemAllocPitch_v2", (OUT, OUT, 2**32, 2**32, 4)),
+        ("cuMemAllocAsync", (OUT, 2**64 - 1, 0)),
+        ("cuMemCreate", (OUT, 2**64 - 2 * MIB, located(), 0)),
+        ("cuMipmappedArrayCreate", (OUT, shape(2**62, 2**62, 2**62), 2**32 - 1)),
+    ],
+)
+def test_a_size_that_would_overflow_is_refused(job, call, arguments):
+    process = job.start()
+    with pytest.raises(RefusedError):
+        getattr(process, call)(*arguments)
+    assert (process.free_mib(), len(process.messages)) == (ROOM, 1)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_whichever_driver_call_fails_the_charge_follows_what_is_really_held(job, gpus, way):
+    for skip in range(100):
+        process = job.start()
+        process.interfere(skip=skip, result=UNKNOWN)
+        try:
+            way(process, 256)()
+        except DriverError as error:
+            assert error.args[0] == UNKNOWN
+        struck = process.stop_interfering()
+        process.cuCtxSynchronize()
+        assert process.free_mib() == ROOM - gpus.used() / MIB, f"after call {skip} failed"
+        job.forget(process)
+        if not struck:
+            break
+    assert 2 <= skip < 99

@@ -1,0 +1,81 @@
+"""Builds the driver layer and the programs that test it, for this machine or another."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.simgpu import build
+
+GUARD = Path(__file__).parents[2] / "guard"
+PROGRAMS = Path(__file__).parent / "programs"
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+
+
+class Function(NamedTuple):
+    name: str
+    symbol: str
+    version: int
+    hooked: bool
+
+    @property
+    def flags(self):
+        """What asks cuGetProcAddress for this variant."""
+        return 2 if self.symbol.endswith("_ptsz") else 0
+
+
+FUNCTIONS = {
+    name + suffix: Function(name, name + suffix, int(version), after != "(")
+    for name, suffix, version, after in re.findall(
+        r"X\((cu\w+), (\w*), (\d+), (.)", (GUARD / "functions.h").read_text()
+    )
+}
+HOOKS = [function for function in FUNCTIONS.values() if function.hooked]
+
+
+def _sources(folder):
+    return [path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()]
+
+
+class Toolchain(NamedTuple):
+    name: str = "native"
+    cc: tuple = ("cc",)
+    guard_cc: tuple = ()  # where the library is built by another compiler than the programs
+    emulator: tuple = ()
+    env: tuple = ()
+
+    def library(self):
+        """The path of libshardguard.so, built by its own Makefile."""
+        cc = shlex.join(self.guard_cc or self.cc)
+
+        def make(folder):
+            subprocess.run(["make", "-s", "-C", GUARD, f"OUT={folder}", f"CC={cc}"], check=True)
+
+        return build.cached("guard", (cc, _sources(GUARD)), make) / "libshardguard.so"
+
+    def compile(self, output, sources, *options, with_driver=False):
+        """The path of a program or library made of files in programs/."""
+        driver = [build.driver_and_nvml(self.cc) / "libcuda.so.1"] if with_driver else []
+        command = [*self.cc, "-O1", "-g", *WARNINGS, f"-I{GUARD}", *(PROGRAMS / name for name in sources)]
+        command += [*options, *driver, "-ldl", "-lpthread", "-o", output]
+        inputs = (command, _sources(PROGRAMS), (GUARD / "functions.h").read_bytes())
+        make = lambda folder: subprocess.run(command, cwd=folder, check=True)  # noqa: E731
+        return build.cached(output, inputs, make) / output
+
+    def shared(self, output, source, *options):
+        return self.compile(output, [source], "-shared", "-fPIC", f"-Wl,-soname,{output}", *options)
+
+    def probe(self, linked=False):
+        return self.compile("probe", ["probe.c", "churn.c"], *["-DLINKED"] * linked, with_driver=linked)
+
+    def launch(self, program, env):
+        """The arguments and the environment that start a program. An emulator keeps the loader's apart."""
+        env = {**dict(self.env), **env}
+        if not self.emulator:
+            return [program], env
+        inside = [f"{name}={env.pop(name)}" for name in list(env) if name.startswith("LD_")]
+        return [*self.emulator, *(word for setting in inside for word in ("-E", setting)), program], env
+
+
+NATIVE = Toolchain()
