@@ -1,0 +1,72 @@
+PREFIX ?= /usr/local
+DESTDIR ?=
+# The Python to embed, and the prefix of a Slurm whose srun is not on PATH. Both are found if left empty.
+PYTHON ?=
+SLURM_PREFIX ?=
+# pip: bring the Python packages along. system: use the system's own, and no network.
+PACKAGES ?= pip
+BUILD ?= $(CURDIR)/build
+
+SYSTEM_PYTHON := $(or $(PYTHON),$(lastword python3 $(wildcard /usr/bin/python3 /usr/bin/python3.9 /usr/bin/python3.1[0-9])))
+VENV := .venv/bin
+PYTEST := $(VENV)/python -m pytest $(PYTEST_FLAGS)
+INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --packages '$(PACKAGES)' \
+	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
+
+.PHONY: all install setup demo test lint test-frameworks test-toolchains test-matrix test-gpu bench soak fuzz clean
+
+all:
+	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
+
+install:
+	@$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+
+setup:
+	@tools/setup.sh binutils procps
+
+.venv/ready: pyproject.toml
+	@echo "shardguard: installing the Python packages of pyproject.toml into .venv"
+	@$(SYSTEM_PYTHON) -m venv .venv
+	@$(VENV)/pip install --quiet --editable '.[test,lint]'
+	@touch $@
+
+demo: setup
+	@$(MAKE) -s .venv/ready
+	@$(VENV)/shardguard demo
+
+test: setup
+	@$(MAKE) -s .venv/ready
+	$(PYTEST)
+
+lint: .venv/ready
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
+
+FRAMEWORKS ?= all
+test-frameworks: setup .venv/ready
+	SHARDGUARD_TEST_FRAMEWORKS=$(FRAMEWORKS) $(PYTEST) tests/frameworks
+
+test-toolchains: .venv/ready
+	@tools/setup.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
+	$(PYTEST) tests/guard_toolchains
+
+RELEASES ?= bookworm trixie sid
+test-matrix: .venv/ready
+	@tools/setup.sh debootstrap
+	$(VENV)/python -m tests.matrix $(RELEASES)
+
+# With the Python on PATH, which should have pytest and the frameworks to check.
+test-gpu:
+	python3 -m pytest -rs $(PYTEST_FLAGS) tests/hardware
+
+BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py))))
+bench: setup .venv/ready
+	@missed=0; for name in $(BENCHMARKS); do $(VENV)/python -m tests.bench.$$name || missed=1; done; exit $$missed
+
+soak: setup .venv/ready
+	$(VENV)/python -m tests.soak
+
+clean:
+	rm -rf build dist .venv

@@ -1,0 +1,73 @@
+"""The one decision: a plan for a task, or the reason why it has none."""
+
+from __future__ import annotations
+
+from .plan import Gpu, Plan
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .option import Request
+    from .settings import Settings
+    from .slurm.allocation import Allocation
+    from .slurm.job import Job
+
+# The keys appear in slurmd's log and in JSON, where programs read them.
+REASONS = {
+    "no_shards": "the step holds no shards",
+    "slurm_enforces": "Slurm limits the GPU's memory itself",
+    "whole_gpu": "the step holds every shard of its GPUs",
+    "exempt_user": "the site exempts this user",
+    "exempt_account": "the site exempts this account",
+    "exempt_qos": "the site exempts this QOS",
+    "opted_out": "the user opted out",
+    "other_partition": "the site does not enforce caps on this partition",
+    "report_mode": "the site only reports what the cap would be",
+}
+ONLY_REPORTED = ("other_partition", "report_mode")
+
+
+class Decision:
+    def __init__(self, plan: Plan | None, reason: str, off_ignored: bool = False) -> None:
+        self.plan = plan  # also where the cap is only reported
+        self.reason = reason  # a key of REASONS, or "" where the task is capped
+        self.off_ignored = off_ignored
+
+
+def _exemption(job: Job, settings: Settings) -> str:
+    if job.user in settings.exempt_users or str(job.uid) in settings.exempt_users:
+        return "exempt_user"
+    # Slurm keeps these two in lower case, however they were typed.
+    if job.account.lower() in map(str.lower, settings.exempt_accounts):
+        return "exempt_account"
+    if job.qos.lower() in map(str.lower, settings.exempt_qos):
+        return "exempt_qos"
+    return ""
+
+
+def _reason(allocation: Allocation, settings: Settings, request: Request) -> str:
+    job = allocation.job  # without the controller's word, nobody is exempt
+    if not allocation.gpus:
+        return "no_shards"
+    if allocation.slurm_enforces:
+        return "slurm_enforces"
+    if allocation.whole:
+        return "whole_gpu"
+    if job and (exemption := _exemption(job, settings)):
+        return exemption
+    if request.off and settings.allow_off:
+        return "opted_out"
+    if job and settings.partitions and job.partition not in settings.partitions:
+        return "other_partition"
+    return "report_mode" if settings.mode == "report" else ""
+
+
+def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
+    reason = _reason(allocation, settings, request)
+    if reason and reason not in ONLY_REPORTED:
+        return Decision(None, reason)
+    gpus = [
+        Gpu(gpu.id, gpu.uuid, gpu.memory, gpu.total, gpu.job, gpu.step, request.procs or gpu.procs)
+        for gpu in allocation.gpus
+    ]
+    plan = Plan(allocation.step.name, settings.headroom, request.procs is not None, gpus)
+    return Decision(plan, reason, off_ignored=request.off)

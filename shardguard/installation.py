@@ -1,0 +1,23 @@
+"""Where the parts of an installation lie under its prefix."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+class Installation:
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        self.command = prefix / "bin/shardguard"
+        self.plugin = prefix / "lib/slurm/spank_shardguard.so"
+        self.conf = prefix / "share/shardguard/10-shardguard.conf"
+        self.library = prefix / "lib/shardguard"
+        self.manifest = self.library / "build.json"  # the Slurm and the Python that it was built for
+        self.policy = self.library / "policy.so"
+        self.guard = self.library / "libshardguard.so"
+        self.loopback = self.library / "sandbox_loopback.so"
+        self.packages = self.library / "python"
+        self.bindings = self.packages / "_shardguard_slurm.abi3.so"
+
+    def plugstack_line(self, settings: str = "") -> str:
+        return f"optional {self.plugin} {settings}".strip()

@@ -1,0 +1,1 @@
+"""The one recipe behind `make install` and `shardguard build`. It needs the standard library alone."""

@@ -1,0 +1,83 @@
+"""Writes the C bindings and the bundle of modules. A script, run by the Python that will be embedded.
+
+    generate.py OUT PACKAGE_FOLDER CFFI_FOLDER
+
+The bundle saves a launch from finding and checking two dozen files, and keeps the policy whole while
+an installation is being replaced.
+"""
+
+import __future__
+
+import ast
+import importlib
+import marshal
+import sys
+import types
+from pathlib import Path
+
+ENTRY = "shardguard.launch.server"
+
+DECLARATIONS = """
+typedef struct {
+    uint32_t user_id;
+    uint32_t gres_detail_cnt;
+    char **gres_detail_str;
+    char *account, *qos, *partition, *name;
+    ...;
+} job_info_t;
+typedef struct { uint32_t record_count; job_info_t *job_array; ...; } job_info_msg_t;
+
+int load_job(job_info_msg_t **, uint32_t);
+int load_jobs(job_info_msg_t **);
+int notify_job(uint32_t, char *);
+int cancel_job(uint32_t);
+uint32_t id_of(const job_info_t *);
+int holds_nodes(const job_info_t *);
+int node_position(const job_info_t *, const char *);
+void slurm_free_job_info_msg(job_info_msg_t *);
+char *slurm_strerror(int);
+"""
+
+
+def write_bindings(out: Path) -> None:
+    import cffi
+    from cffi import recompiler
+
+    ffi = cffi.FFI()
+    ffi.cdef(DECLARATIONS)
+    # FFI.emit_c_code would import setuptools, on some releases of cffi.
+    source = str(out / "bindings.c")
+    recompiler.make_c_source(ffi, "_shardguard_slurm", '#include "bindings.h"', source)  # type: ignore[no-untyped-call]
+
+
+def _compile(path: Path, name: str) -> types.CodeType:
+    """Without the import of `__future__`, which would be the only one from the standard library's files."""
+    tree = ast.parse(path.read_bytes())
+    tree.body = [node for node in tree.body if getattr(node, "module", None) != "__future__"]
+    return compile(tree, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True, optimize=2)
+
+
+def write_bundle(out: Path, package: Path) -> None:
+    # The package's own __init__ is for programs that import it in a job.
+    top = sys.modules["shardguard"] = types.ModuleType("shardguard")
+    top.__path__ = [str(package)]
+    importlib.import_module(ENTRY)
+
+    bundle: list[tuple[str, str, object, types.CodeType]] = []
+    bundle.append(("shardguard", "shardguard", "shardguard", compile("", "shardguard", "exec")))
+    # A module moves to the end of sys.modules when it has run, so these are in an order that works.
+    for name in [name for name in sys.modules if name.startswith("shardguard.")]:
+        module = sys.modules[name]
+        path = Path(str(module.__file__))
+        file = path.relative_to(package.parent)
+        folder = str(file.parent) if hasattr(module, "__path__") else None
+        bundle.append((name, str(module.__package__), folder, _compile(path, str(file))))
+    data, target = marshal.dumps(tuple(bundle)), out / "bundle.bin"  # type: ignore[arg-type]
+    if not target.exists() or target.read_bytes() != data:
+        target.write_bytes(data)
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, sys.argv[3])
+    write_bundle(Path(sys.argv[1]), Path(sys.argv[2]))
+    write_bindings(Path(sys.argv[1]))

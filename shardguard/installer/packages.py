@@ -1,0 +1,50 @@
+"""The Python packages that an installation needs, for the Python that it embeds."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from pathlib import Path
+
+from ..errors import SetupError
+from .toolchain import Python, run
+
+REQUIREMENTS = (
+    "cffi>=1.14",
+    "nvidia-ml-py>=12",
+    "prometheus-client>=0.16",
+    "rich>=13",
+)  # as in pyproject.toml
+
+
+def _pip(python: Python, work: Path) -> list[str | Path]:
+    try:
+        run([python.program, "-I", "-m", "pip", "--version"], "no pip")
+        return [python.program, "-I", "-m", "pip"]
+    except SetupError:
+        run(
+            [python.program, "-I", "-m", "venv", "--clear", work / "pip"],
+            "install python3-venv or python3-pip",
+        )
+        return [work / "pip/bin/python", "-I", "-m", "pip"]
+
+
+def fetch(python: Python, work: Path) -> Path:
+    """A folder with the packages in it, kept in `work` for the next build."""
+    key = hashlib.sha256(repr((python, REQUIREMENTS)).encode()).hexdigest()[:12]
+    folder, draft = work / f"packages-{key}", work / "packages-draft"
+    if not folder.exists():
+        shutil.rmtree(draft, ignore_errors=True)
+        failure = (
+            "pip cannot fetch the Python packages; to use the system's own, choose the packages `system`"
+        )
+        run([*_pip(python, work), "install", "--quiet", "--target", draft, *REQUIREMENTS], failure)
+        shutil.rmtree(draft / "bin", ignore_errors=True)
+        draft.rename(folder)
+    return folder
+
+
+def system_cffi(python: Python) -> Path:
+    """The folder of the system's own cffi, which an interpreter without `site` has to be told."""
+    ask = "import _cffi_backend; print(_cffi_backend.__file__)"
+    return Path(run([python.program, "-I", "-c", ask], "install python3-cffi").strip()).parent

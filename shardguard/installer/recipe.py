@@ -1,0 +1,136 @@
+"""Builds shardguard for this machine's Slurm, and installs it under a prefix."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import SetupError
+from ..installation import Installation
+from . import packages, tree
+from .toolchain import Python, Slurm, run
+
+PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel has spank/ and guard/ inside the package, and a checkout beside it.
+SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parent
+
+LAUNCHER = """\
+#!{python} -I
+import os
+import sys
+
+sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "lib/shardguard/python"))
+from shardguard.commands.main import main
+
+sys.exit(main())
+"""
+
+
+@dataclass(frozen=True)
+class Options:
+    prefix: Path
+    work: Path  # for intermediate files; a later build reuses them
+    destdir: Path | None = None
+    python: str | None = None
+    slurm_prefix: Path | None = None
+    system_packages: bool = False
+    strict: bool = False  # warnings are errors
+
+
+def _write(path: Path, text: str, mode: int = 0o644) -> Path:
+    """Leaves a file that is already right untouched, for make's sake."""
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Path) -> None:
+    paths = {
+        "LIBRARY_DIR": str(Installation(options.prefix).library),
+        "BUILT_FOR_SLURM": slurm.version,  # so that an upgrade of Slurm rebuilds everything
+        "PYTHON": python.program,
+        "PYTHON_HOME": python.home,
+        "PYTHON_STDLIB": python.stdlib,
+        "PYTHON_DYNLOAD": python.dynload,
+        "PYTHON_CFFI": str(cffi) if options.system_packages else "",
+    }
+    defines = (f"#define {name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in paths.items())
+    _write(out / "paths.h", "".join(defines))
+    generate = [python.program, "-I", "-B", str(PACKAGE / "installer/generate.py"), str(out), str(PACKAGE)]
+    run([*generate, str(cffi)], "cannot generate the bindings")
+
+    library = Path(python.library)
+    run_path = "" if python.home == "/usr" else f" -Wl,-rpath,{library.parent}"
+    make = ["make", "--silent", "-j2", f"OUT={out}", *(["WERROR=-Werror"] if options.strict else [])]
+    flags = [f"SLURM_CFLAGS={slurm.cflags}", f"PYTHON_CFLAGS=-isystem {python.include}"]
+    run(
+        [*make, "-C", SOURCES / "spank", *flags, f"PYTHON_LIBS={library}{run_path}"],
+        "cannot build the plugin",
+    )
+    run([*make, "-C", SOURCES / "guard"], "cannot build the driver layer")
+
+
+def _own_package(options: Options, python: Python) -> Path:
+    """A copy of this package with byte code for the embedded Python, since jobs cannot write any."""
+    copy = options.work / "package"
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "sources"))
+    for name in ("spank", "guard"):  # for `shardguard build` after a Slurm upgrade
+        shutil.copytree(SOURCES / name, copy / "sources" / name)
+    final = Installation(options.prefix).packages / "shardguard"
+    run([python.program, "-I", "-m", "compileall", "-q", "-d", final, copy], "cannot compile the package")
+    return copy
+
+
+def _files(options: Options) -> dict[Path, Path]:
+    """Builds each file, and gives it by the place where it will be used. The plugin comes last."""
+    python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
+    out, at = options.work / "objects", Installation(options.prefix)
+    out.mkdir(exist_ok=True)
+    cffi = packages.system_cffi(python) if options.system_packages else packages.fetch(python, options.work)
+    _compile(options, python, slurm, cffi, out)
+
+    files = {} if options.system_packages else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
+    own = tree.files_in(_own_package(options, python))
+    files.update({at.packages / "shardguard" / name: path for name, path in own.items()})
+    built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
+    built_for.update(libpython=python.library, stdlib=python.stdlib)
+    files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
+    files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
+    files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
+    files.update(
+        {path: out / path.name for path in (at.bindings, at.guard, at.loopback, at.policy, at.plugin)}
+    )
+    return files
+
+
+def install(options: Options) -> Installation:
+    """Gives the installation as it lies under `destdir`."""
+    for name, path in (("prefix", options.prefix), ("build folder", options.work)):
+        if not path.is_absolute() or re.search(r"[\s:#$,%;=\"'\\()&|<>*?]", str(path)):
+            raise SetupError(f"the {name} must be an absolute path without spaces or punctuation, not {path}")
+
+    def staged(path: Path) -> Path:
+        return Path(f"{options.destdir or ''}{path}")
+
+    try:
+        options.work.mkdir(parents=True, exist_ok=True)
+        with open(options.work / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            files = {staged(target): source for target, source in _files(options).items()}
+            for target, source in files.items():
+                tree.place(source, target)
+            installation = Installation(staged(options.prefix))
+            tree.prune(installation.library, set(files))
+    except OSError as error:
+        advice = "; run this as root, or choose another prefix" if os.geteuid() else ""
+        raise SetupError(
+            f"cannot install: {error}{advice if isinstance(error, PermissionError) else ''}"
+        ) from None
+    return installation

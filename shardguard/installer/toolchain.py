@@ -1,0 +1,112 @@
+"""The Python that the plugin embeds, and the Slurm that it is built for."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import stat
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import SetupError
+
+NEEDED = (
+    "on Debian or Ubuntu: gcc make libc6-dev libslurm-dev libpython3-dev python3-venv; "
+    "on EL or Fedora: gcc make slurm-devel python3-devel python3-pip"
+)
+SYSTEM_PYTHONS = ("/usr/bin/python3", *(f"/usr/bin/python3.{minor}" for minor in range(20, 8, -1)))
+
+ASK_PYTHON = """
+import json, os, sys, sysconfig
+get = sysconfig.get_config_var
+print(json.dumps({
+    "program": os.path.realpath(sys.executable), "version": sys.version_info[:2], "home": sys.base_prefix,
+    "stdlib": os.path.dirname(os.__file__), "dynload": get("DESTSHARED"), "include": get("INCLUDEPY"),
+    "library": os.path.join(get("LIBDIR"), get("INSTSONAME") or ""),
+}))
+"""
+
+
+def run(command: Sequence[str | Path], failure: str, stdin: str = "") -> str:
+    """Gives the command's output. `failure` starts the message of the SetupError if it fails."""
+    try:
+        result = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise SetupError(f"{failure}: cannot run {command[0]}: {error.strerror}") from None
+    if result.returncode != 0:
+        raise SetupError(f"{failure}:\n{(result.stdout + result.stderr).strip()[-4000:]}")
+    return result.stdout
+
+
+def hidden_from_users(path: Path) -> Path | None:
+    """The part of a path that keeps other users out, if there is one."""
+    real = path.resolve()
+    for part in reversed([real, *real.parents]):
+        if part.exists() and not part.stat().st_mode & (stat.S_IXOTH if part.is_dir() else stat.S_IROTH):
+            return part
+    return None
+
+
+@dataclass(frozen=True)
+class Python:
+    program: str
+    version: tuple[int, int]
+    home: str
+    stdlib: str
+    dynload: str
+    include: str
+    library: str
+
+    @classmethod
+    def find(cls, program: str | None = None) -> Python:
+        """The system's, unless another is named. Never the one that runs this: jobs may not be able to read it."""
+        for candidate in [program] if program else filter(os.path.exists, SYSTEM_PYTHONS):
+            facts = json.loads(run([candidate, "-I", "-S", "-c", ASK_PYTHON], "cannot inspect Python"))
+            python = cls(**{**facts, "version": tuple(facts["version"])})
+            if python.version >= (3, 9):
+                python.check()
+                return python
+        raise SetupError(f"the plugin needs Python 3.9 or later, which {program or '/usr/bin'} does not have")
+
+    def check(self) -> None:
+        for path in (self.program, self.stdlib, self.library):
+            if closed := hidden_from_users(Path(path)):
+                raise SetupError(f"jobs could not load {path}, since {closed} is closed to other users")
+        if not Path(self.include, "Python.h").exists() or not Path(self.library).is_file():
+            raise SetupError(f"{self.program} lacks its headers or its shared library; install, {NEEDED}")
+        if ".so" not in Path(self.library).name:
+            raise SetupError(f"{self.program} cannot be embedded: it was built without --enable-shared")
+
+
+@dataclass(frozen=True)
+class Slurm:
+    version: str  # of the headers
+    cflags: str
+    library: str  # libslurm, for the commands
+
+    @classmethod
+    def find(cls, prefix: Path | None = None) -> Slurm:
+        """The one under `prefix`, or else the one whose srun is on PATH."""
+        srun = shutil.which("srun")
+        if prefix and not (prefix / "include/slurm/spank.h").exists():
+            raise SetupError(f"there is no include/slurm/spank.h under {prefix}")
+        prefix = prefix or (Path(srun).resolve().parent.parent if srun else Path("/usr"))
+        cflags = [] if prefix == Path("/usr") else ["-isystem", str(prefix / "include")]
+        compiler = os.environ.get("CC", "cc").split()
+        source = "#include <slurm/spank.h>\n#include <slurm/slurm.h>\n"
+        macros = run(
+            [*compiler, *os.environ.get("CPPFLAGS", "").split(), *cflags, "-E", "-dM", "-"],
+            f"a C compiler and Slurm's headers are needed ({NEEDED})",
+            source,
+        )
+        found = re.search(r"#define SLURM_VERSION_NUMBER 0x(\w\w)(\w\w)(\w\w)", macros)
+        if not found:
+            raise SetupError("Slurm's headers do not define SLURM_VERSION_NUMBER")
+        major, minor, micro = (int(part, 16) for part in found.groups())
+        links = [*prefix.glob("lib*/libslurm.so"), *prefix.glob("lib/*-linux-*/libslurm.so")]
+        library = str(links[0].resolve()).removesuffix(".0.0") if links else "libslurm.so"
+        return cls(f"{major}.{minor:02d}.{micro}", " ".join(cflags), library)

@@ -1,0 +1,1 @@
+"""A node's GPUs by Slurm's index: shard count, type, memory and UUID."""

@@ -1,0 +1,78 @@
+"""One step on one node: gather the facts once, then run the policy for each task."""
+
+from __future__ import annotations
+
+import time
+
+from .. import messages, policy
+from ..errors import ShardguardError
+from ..inventory import store
+from ..layers.apply import Files
+from ..settings import Settings
+from ..slurm import allocation, gres
+from ..slurm.job import Step
+from . import devices
+from .query import JobQuery
+from .wire import Task
+
+
+class Server:
+    def __init__(self, library: str, facts: list[str], words: list[str]) -> None:
+        """`facts` come from spank/server.c, and `words` from the plugstack line."""
+        self._facts = dict(fact.split("=", 1) for fact in facts)
+        self._has_shards = self._facts["shards"] == "1"
+        self._step = Step(int(self._facts["job"]), self._facts["step"], int(self._facts["tasks"]))
+        ledger = self._facts["ledger"]
+        self._files = Files(f"{library}/python/shardguard", f"{library}/libshardguard.so", ledger)
+        self._fault = ""
+        try:
+            if self._has_shards:
+                self._gather(words)
+        except ShardguardError as error:
+            self._fault = str(error)
+
+    def _gather(self, words: list[str]) -> None:
+        start, node = time.monotonic(), self._facts["node"]
+        query = JobQuery(self._step.job_id, node)
+        self._settings = settings = Settings(words)
+        self._job = query.result(start + settings.timeout / 2)
+
+        def load() -> store.Inventory | None:
+            return store.load(settings.state_dir, node, int(self._facts["daemon_uid"]))
+
+        if self._needs_inventory():
+            deadline = start + settings.timeout * 0.9
+            self._devices = devices.wait_for(load, self._facts["stepd"], node, deadline)
+        else:
+            inventory = load()
+            self._devices = inventory.devices if inventory else []
+
+    def _needs_inventory(self) -> bool:
+        given = self._settings.shards_per_gpu
+        if not self._job:
+            return not given.every
+        held = gres.job_shards(self._job.detail).values()
+        return not all(shards.total or given.get(shards.type) for shards in held)
+
+    def answer(self, fd: int) -> None:
+        try:
+            task = Task(fd)
+            try:
+                self._decide(task)
+            except ShardguardError as error:
+                task.fail(str(error))
+        except ConnectionError:
+            pass  # the task was cancelled; the others still get their answers
+
+    def _decide(self, task: Task) -> None:
+        if not self._has_shards:
+            return task.reply(policy.without_cap(task.env), [], [])
+        if self._fault:
+            return task.fail(self._fault)
+        settings, job = self._settings, self._job
+        held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open)
+        outcome = policy.run(task.env, held, settings, self._facts["option"], self._files)
+        if task.local_id != 0:  # the first task speaks for the step
+            return task.reply(outcome.env, [], [])
+        user = job.user if job else task.env.get("SLURM_JOB_USER", "")
+        task.reply(outcome.env, outcome.lines, [messages.log_line(held, outcome.decision, settings, user)])

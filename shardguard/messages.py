@@ -1,0 +1,78 @@
+"""The user's notice and the admin's log line."""
+
+from __future__ import annotations
+
+from .sizes import describe
+from .text import word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .budget import Decision
+    from .plan import Plan
+    from .settings import Settings
+    from .slurm.allocation import Allocation, HeldGpu
+
+OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
+
+
+def _amount(size: int | None, fraction: float) -> str:
+    return describe(size) if size else f"{fraction * 100:.4g}% of the GPU's memory"
+
+
+def _holding(gpu: HeldGpu) -> str:
+    """'1 of 4 shards of a 16 GiB a100'."""
+    size = f"{describe(gpu.memory)} " if gpu.memory else ""
+    article = "an" if size.startswith("8") or size.split(" ")[0].split(".")[0] in ("11", "18") else "a"
+    name = word(gpu.type) if gpu.type else "GPU"
+    return f"{gpu.step} of {gpu.total} shards of {article if size else 'one'} {size}{name}"
+
+
+def _limits(plan: Plan, layers: tuple[str, ...], may: str) -> str:
+    """What the layers in use really hold. Where GPUs differ, it gives the smallest limit."""
+    cap = plan.smallest_cap()
+    least = min(plan.gpus, key=lambda gpu: gpu.step * (gpu.memory or 1) / gpu.total)
+    together = _amount(least.step * least.memory // least.total, least.step / least.total)
+    if layers == ("driver",):
+        return f"CUDA programs {may} {together} together"
+    names = "PyTorch, JAX, TensorFlow and CuPy" if "python" in layers else "PyTorch 2.10+, JAX and CuPy"
+    limits = f"{names} {may} {_amount(cap.size, cap.fraction)} per process"
+    return f"{limits}, and all CUDA programs {together} together" if "driver" in layers else limits
+
+
+def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings) -> str:
+    source = " and ".join(map(_holding, allocation.gpus))
+    if len(plan.gpus) > 1:
+        source = "the least of " + source
+    procs = max(gpu.procs for gpu in plan.gpus)
+    if procs > 1 and settings.layers != ("driver",):
+        source += f", divided among {procs} processes; --shardguard=procs=N changes that"
+    if decision.reason:
+        limits = _limits(plan, settings.layers, "would be held to")
+        return f"report mode, nothing is capped yet: {limits} ({source})"
+    line = f"{_limits(plan, settings.layers, 'may use')} ({source})"
+    if decision.off_ignored:
+        return f"{line}; {OFF_IGNORED}"
+    return f"{line}; opt out with --shardguard=off" if settings.allow_off else line
+
+
+def outcome(decision: Decision, settings: Settings) -> str:
+    """'cap=3584M fraction=0.21875 procs=1 layers=env,python', or 'cap=none reason=opted_out'."""
+    words = [f"cap=none reason={decision.reason}"] if decision.reason else []
+    if decision.plan:
+        cap = decision.plan.smallest_cap()
+        size = f"{cap.mib}M" if cap.mib else cap.percent
+        procs = max(gpu.procs for gpu in decision.plan.gpus)
+        words.append(f"{'would_cap' if decision.reason else 'cap'}={size} fraction={cap.text} procs={procs}")
+        words.append("layers=" + ",".join(settings.layers))
+    if decision.off_ignored:
+        words.append("off=ignored")
+    return " ".join(words)
+
+
+def log_line(allocation: Allocation, decision: Decision, settings: Settings, user: str) -> str:
+    step, gpus = allocation.step, allocation.gpus
+    shards = ",".join(f"{gpu.step}/{gpu.total}" for gpu in gpus) or "0"
+    line = f"job={step.job_id} step={step.name} user={word(user)} shards={shards}"
+    if gpus:
+        line += " gpus=" + ",".join(str(gpu.index) for gpu in gpus)
+    return f"{line} {outcome(decision, settings)}" + ("" if allocation.job else " controller=silent")

@@ -1,0 +1,270 @@
+"""Real munged, slurmctld and slurmd, with all their files in one temporary folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pwd
+import random
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import SetupError
+from ..installation import Installation
+from ..installer.toolchain import hidden_from_users
+from . import config, supervisor
+
+# What could lead a command to another cluster, or bring another job's state into this one.
+FOREIGN = ("SLURM", "_SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
+FOREIGN_TO_JOBS = ("SHARDGUARD", "CUDA_VISIBLE_DEVICES")
+LISTENING_CLIENTS = ("srun", "salloc", "sattach")
+START_TIMEOUT = 30.0
+
+
+def find_program(name: str) -> str:
+    found = shutil.which(name, path=os.environ.get("PATH", "") + ":/usr/local/sbin:/usr/sbin:/usr/bin")
+    if not found:
+        raise SetupError(
+            f"the sandbox needs {name}; install slurmd slurmctld slurm-client munge on Debian or Ubuntu, "
+            "or slurm slurm-slurmd slurm-slurmctld munge on EL or Fedora"
+        )
+    return found
+
+
+def public_folder(prefix: str) -> Path:
+    """A new temporary folder that the users who run the sandbox's jobs can enter."""
+    usual = Path(tempfile.gettempdir())
+    unfit = hidden_from_users(usual) or len(str(usual)) > 30 or not re.fullmatch(r"[\w/.-]+", str(usual))
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if unfit else usual))  # sockets' paths are short
+    folder.chmod(0o755)
+    return folder
+
+
+def _free_ports(count: int) -> list[int]:
+    """Below the range that the kernel hands out, so that no connection takes one in the meantime."""
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(range(20000, 32000), 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SetupError("the sandbox finds no free port on 127.0.0.1")
+
+
+class Cluster:
+    """Use it in a `with`. Under root, the daemons run as root and the jobs as `nobody`.
+
+    `settings` are those of the plugstack line; None leaves the plugin out. `slurm_conf` replaces or adds
+    settings of slurm.conf, and `daemon_env` adds to slurmd's environment.
+    """
+
+    def __init__(
+        self,
+        installation: Installation,
+        settings: str | None = "",
+        layouts: Sequence[config.Layout] = (config.TWO_A100,),
+        slurm_conf: Mapping[str, str] | None = None,
+        daemon_env: Mapping[str, str] | None = None,
+    ) -> None:
+        programs = ("munged", "slurmctld", "slurmd", "sinfo", *LISTENING_CLIENTS)
+        self._programs = {name: find_program(name) for name in programs}
+        self.installation = installation
+        self.user = "nobody" if os.geteuid() == 0 else pwd.getpwuid(os.geteuid()).pw_name
+        self.nodes = {f"n{number}": layout for number, layout in enumerate(layouts, 1)}
+        self.slurm_conf = dict(slurm_conf or {})
+        self._daemon_env = dict(daemon_env or {})
+        self._ports = _free_ports(1 + len(layouts))
+        self._clients: list[subprocess.Popen[Any]] = []
+
+        self.folder = public_folder("shardguard-")
+        self.etc, self.work, self.state_dir = self.folder / "etc", self.folder / "work", self.folder / "state"
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", "-S", supervisor.__file__, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C in a sandbox's shell is not for the daemons
+        )
+        try:
+            self._lay_out()
+            self.configure(settings)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _write(self, name: str, text: str, mode: int = 0o644) -> None:
+        draft = self.folder / f"{name}.new"
+        draft.write_text(text, errors="surrogateescape")
+        draft.chmod(mode)
+        draft.replace(self.folder / name)
+
+    def _lay_out(self) -> None:
+        for name in ("bin", "dev", "etc", "log", "munge", "spool", "work"):
+            (self.folder / name).mkdir()
+            (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
+        for number in range(config.STAND_INS):  # Slurm sets no GPU variables unless they are devices
+            (self.folder / f"dev/nvidia{number}").symlink_to("/dev/null")
+        preload = f"LD_PRELOAD={shlex.quote(str(self.installation.loopback))}${{LD_PRELOAD+:$LD_PRELOAD}}"
+        for name in LISTENING_CLIENTS:
+            program = shlex.quote(self._programs[name])
+            self._write(f"bin/{name}", f'#!/bin/sh\nexport {preload}\nexec {program} "$@"\n', 0o755)
+        self._write("munge/key", os.urandom(64).hex(), 0o600)
+        self._write("etc/slurm.conf", "")
+        version = subprocess.run([self._programs["slurmd"], "-V"], capture_output=True, text=True).stdout
+        major, minor = re.findall(r"\d+", version)[:2]
+        self.release = (int(major), int(minor))
+        self._write("etc/cgroup.conf", config.cgroup_conf(self.release))
+        self.write_slurm_conf()
+
+    def write_slurm_conf(self) -> None:
+        """From `nodes` and `slurm_conf`. Running daemons take it up when they are reconfigured."""
+        owner = pwd.getpwuid(os.geteuid()).pw_name
+        self._write("etc/gres.conf", config.gres_conf(self.folder, self.nodes))
+        text = config.slurm_conf(self.folder, owner, self._ports, self.nodes, self.slurm_conf)
+        self._write("etc/slurm.conf", text)
+
+    def configure(self, settings: str | None) -> None:
+        """Rewrites plugstack.conf, which every later step reads."""
+        own_state = "" if "state_dir=" in (settings or "") else f"state_dir={self.state_dir} "
+        line = "" if settings is None else self.installation.plugstack_line(own_state + settings)
+        self._write("etc/plugstack.conf", line + "\n")
+
+    def environment(self, user: str | None = None) -> dict[str, str]:
+        """What a command needs in order to reach this cluster, and no other."""
+        env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN + FOREIGN_TO_JOBS)}
+        # A folder that the job's user cannot enter would hide the programs that come after it.
+        path = [part for part in env.get("PATH", os.defpath).split(":") if not hidden_from_users(Path(part))]
+        slurm = os.path.dirname(self._programs["sinfo"])
+        env["PATH"] = ":".join([f"{self.folder}/bin", str(self.installation.command.parent), *path, slurm])
+        env.update(SLURM_CONF=f"{self.etc}/slurm.conf", HOME=str(self.work), PWD=str(self.work))
+        env.update(USER=user or self.user, LOGNAME=user or self.user)
+        env.pop("TMPDIR", None)
+        return env
+
+    def _spawn(self, name: str, command: list[str], extra: Mapping[str, str]) -> None:
+        assert self._supervisor.stdin and self._supervisor.stdout
+        env = {**self.environment(), "LD_PRELOAD": str(self.installation.loopback), **extra}
+        request = {"command": command, "env": env, "output": f"{self.folder}/log/{name}.out"}
+        print(json.dumps(request), file=self._supervisor.stdin, flush=True)
+        if not self._supervisor.stdout.readline():
+            raise SetupError(f"the sandbox cannot run {command[0]}")
+
+    def start_daemon(self, name: str) -> None:
+        """`name` is "slurmctld" or a node's. Returns once it listens."""
+        port = self._ports[["slurmctld", *self.nodes].index(name)]
+        if name == "slurmctld":
+            self._spawn(name, [self._programs[name], "-D", "-i"], {})
+        else:
+            self._spawn(name, [self._programs["slurmd"], "-D", "-N", name], self._daemon_env)
+        # Connecting to find out would put an error in the daemon's log.
+        listening = f" 0100007F:{port:04X} 00000000:0000 0A "
+        self._await(name, lambda: listening in Path("/proc/net/tcp").read_text())
+
+    def _await(self, name: str, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while not ready():
+            output = (self.folder / f"log/{name}.out").read_text(errors="replace")
+            if time.monotonic() > deadline or "fatal:" in output or "initialization failed" in output:
+                raise SetupError(f"the sandbox's {name} did not start:\n{output[-2000:].strip()}")
+            time.sleep(0.01)
+
+    def _all_idle(self) -> bool:
+        states = self.run("sinfo", "-h", "-N", "-p", "gpu", "-o", "%t %E", user="root").stdout.splitlines()
+        for state in states:
+            if state.startswith(("drain", "inval")):
+                raise SetupError(f"Slurm does not accept the sandbox's GPU layout: {state}")
+        return [state.split()[0] for state in states] == ["idle"] * len(self.nodes)
+
+    def __enter__(self) -> Cluster:
+        try:
+            munge = self.folder / "munge"
+            files = [f"--{name}-file={munge}/{name}" for name in ("key", "pid", "seed", "log")]
+            self._spawn(
+                "munged", [self._programs["munged"], "-F", "-f", f"--socket={munge}/socket", *files], {}
+            )
+            self._await("munged", (munge / "pid").exists)
+            for name in ("slurmctld", *self.nodes):
+                self.start_daemon(name)
+            self._await("slurmctld", self._all_idle)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def pid(self, name: str) -> int:
+        """That of "slurmctld" or of a node's slurmd."""
+        return int((self.folder / f"spool/{name}.pid").read_text())
+
+    def processes(self) -> list[int]:
+        """The daemons, and all that they have started."""
+        return supervisor.descendants(self._supervisor.pid)
+
+    def log(self, name: str = "n1") -> str:
+        return (self.folder / f"log/{name}.log").read_text(errors="replace")
+
+    def popen(
+        self,
+        *command: str | Path,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        **options: Any,
+    ) -> subprocess.Popen[str]:
+        """Starts a command in `work`, with `env` added and its output piped. Only root can choose a `user`."""
+        account = pwd.getpwnam(user or self.user) if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
+        if account.pw_uid != os.geteuid():
+            options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])
+        piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {
+            **piped,
+            "cwd": self.work,
+            "errors": "surrogateescape",
+            "start_new_session": True,
+            **options,
+        }
+        process = subprocess.Popen(
+            command, env={**self.environment(account.pw_name), **(env or {})}, **options
+        )
+        self._clients = [client for client in self._clients if client.poll() is None] + [process]
+        return process
+
+    def run(
+        self, *command: str | Path, timeout: float = 120, **options: Any
+    ) -> subprocess.CompletedProcess[str]:
+        """Like `popen`, but waits."""
+        process = self.popen(*command, **options)
+        try:
+            stdout, stderr = process.communicate(timeout=timeout)
+        except BaseException:
+            self._end(process)
+            raise
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    @staticmethod
+    def _end(client: subprocess.Popen[Any]) -> None:
+        if client.poll() is None:
+            for pid in [client.pid, *supervisor.descendants(client.pid)]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            client.wait()
+
+    def stop(self) -> None:
+        """Ends every process of the sandbox, and removes its folder."""
+        for client in self._clients:
+            self._end(client)
+        if self._supervisor.returncode is None:
+            self._supervisor.communicate()

@@ -1,0 +1,85 @@
+"""Slurm's C API, through the module that `shardguard.installer` compiles against the site's headers."""
+
+from __future__ import annotations
+
+import pwd
+
+from ..errors import SlurmError
+from .job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+class Api:
+    """Every call is one request to the controller, and blocks for up to its MessageTimeout and retries."""
+
+    def __init__(self, bindings: Any, node: str) -> None:
+        self._ffi = bindings.ffi
+        self._lib = bindings.lib
+        self._node = node.encode("utf-8", "surrogateescape")
+        self._users: dict[int, str] = {}
+
+    def job(self, job_id: int) -> Job:
+        answer = self._ffi.new("job_info_msg_t **")
+        self._check(self._lib.load_job(answer, job_id), f"load job {job_id}")
+        # An array's or a heterogeneous job's first id brings the other parts' records along.
+        for job in self._jobs_here(answer[0], job_id):
+            return job
+        raise SlurmError(f"the controller does not list job {job_id} on this node")
+
+    def running_jobs(self) -> list[Job]:
+        """The jobs that hold this node."""
+        answer = self._ffi.new("job_info_msg_t **")
+        self._check(self._lib.load_jobs(answer), "load the jobs")
+        return self._jobs_here(answer[0], None)
+
+    def notify(self, job_id: int, message: str) -> None:
+        """Shows `message` on the job's terminal or in its output file."""
+        self._check(self._lib.notify_job(job_id, message.encode("utf-8", "replace")), f"notify job {job_id}")
+
+    def cancel(self, job_id: int) -> None:
+        self._check(self._lib.cancel_job(job_id), f"cancel job {job_id}")
+
+    def _check(self, result: int, action: str) -> None:
+        if result != 0:
+            raise SlurmError(f"cannot {action}: {self._text(self._lib.slurm_strerror(self._ffi.errno))}")
+
+    def _text(self, pointer: Any) -> str:
+        return self._ffi.string(pointer).decode("utf-8", "surrogateescape") if pointer else ""
+
+    def _jobs_here(self, message: Any, job_id: int | None) -> list[Job]:
+        jobs = []
+        try:
+            for index in range(message.record_count):
+                record = message.job_array + index
+                wanted = self._lib.id_of(record) == job_id if job_id else self._lib.holds_nodes(record)
+                position = self._lib.node_position(record, self._node) if wanted else -1
+                if position >= 0:
+                    jobs.append(self._job(record, position))
+        finally:
+            self._lib.slurm_free_job_info_msg(message)
+        return jobs
+
+    def _job(self, record: Any, position: int) -> Job:
+        uid = record.user_id
+        if uid not in self._users:
+            self._users[uid] = _user_name(uid)
+        return Job(
+            id=self._lib.id_of(record),
+            uid=uid,
+            user=self._users[uid],
+            account=self._text(record.account),
+            qos=self._text(record.qos),
+            partition=self._text(record.partition),
+            name=self._text(record.name),
+            detail=self._text(record.gres_detail_str[position]) if position < record.gres_detail_cnt else "",
+        )

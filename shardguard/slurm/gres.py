@@ -1,0 +1,114 @@
+"""Slurm's GRES strings."""
+
+from __future__ import annotations
+
+from ..errors import ShareError
+from ..sizes import is_count
+from ..text import quote
+
+MOST_GPUS = 1024
+
+
+class Shards:
+    """A job's shards on one GPU."""
+
+    def __init__(self, held: int, total: int, type: str) -> None:
+        self.held = held
+        self.total = total  # 0 before Slurm 23.11.2, which does not say
+        self.type = type
+
+
+def _entries(text: str, name: str) -> list[tuple[list[str], str]]:
+    """The fields and the bracket of each entry of a name: 'shard:t4:2(S:0,1)' is (['t4', '2'], 'S:0,1')."""
+    entries: list[list[str]] = []
+    in_bracket = False
+    for piece in text.replace("(null)", "").split(","):
+        if in_bracket:
+            entries[-1].append(piece)
+        else:
+            entries.append([piece])
+        in_bracket = (in_bracket or "(" in piece) and ")" not in piece
+    parts = [",".join(pieces).partition("(") for pieces in entries]
+    return [(head.split(":")[1:], tail.rstrip(")")) for head, _, tail in parts if head.split(":")[0] == name]
+
+
+def _count(text: str) -> int:
+    """'96K' is 98304."""
+    power = "KMG".find(text[-1:] or "?") + 1
+    digits = text[:-1] if power else text
+    if not is_count(digits):
+        raise ValueError(text)
+    return int(digits) << 10 * power
+
+
+def _type(fields: list[str]) -> str:
+    return fields[0] if len(fields) > 1 else ""
+
+
+def _indices(ranges: str) -> list[int]:
+    """'0,2-3' is [0, 2, 3]."""
+    indices: list[int] = []
+    for span in filter(None, ranges.split(",")):
+        first, _, last = span.partition("-")
+        if max(len(indices), _count(last or first)) >= MOST_GPUS:
+            raise ValueError(span)
+        indices += range(_count(first), _count(last or first) + 1)
+    return indices
+
+
+def job_shards(detail: str) -> dict[int, Shards]:
+    """A job's shards on one node, by Slurm's GPU index. Empty for a job without any.
+
+    shard:a100:3(IDX:0),shard:t4:0(IDX:)             until 23.11.1
+    shard:a100:3(3/8,0/2),shard:t4:1(0/8,1/2)        later: held/total for each GPU of the node
+    """
+    found: dict[int, Shards] = {}
+    try:
+        for fields, bracket in _entries(detail, "shard"):
+            if bracket.startswith("IDX:"):
+                counts = [(index, _count(fields[-1]), 0) for index in _indices(bracket[4:])]
+            else:
+                pairs = [pair.partition("/") for pair in bracket.split(",")]
+                counts = [(index, _count(k), _count(n)) for index, (k, _, n) in enumerate(pairs)]
+            for index, held, total in counts:
+                if held:
+                    found.setdefault(index, Shards(0, total, _type(fields))).held += held
+    except (ValueError, IndexError):
+        raise ShareError(f"cannot read the job's shards from {quote(detail)}") from None
+    return found
+
+
+def node_shards(gres: str) -> list[tuple[str, int]]:
+    """The type and the shard count of each GPU of a node, judged from the node's totals.
+
+    gpu:a100:2(S:0-1),gpu:t4:1,shard:a100:16,shard:t4:2      gives a100 8, a100 8, t4 2
+
+    Slurm spreads a total evenly and gives the last GPUs the remainder. Where gres.conf gives GPUs of one
+    type different counts, or some none, this string does not show it, and the answer is wrong.
+    """
+    try:
+        # Some sites list their GPUs once more, as gpu:TYPE:TYPE:N.
+        cards = [fields for fields, _ in _entries(gres, "gpu") if len(fields) <= 2]
+        if sum(_count(fields[-1]) for fields in cards) > MOST_GPUS:
+            raise ValueError(gres)
+        types = [_type(fields) for fields in cards for _ in range(_count(fields[-1]))]
+        counts = [0] * len(types)
+        totals = {_type(fields): _count(fields[-1]) for fields, _ in _entries(gres, "shard")}
+    except (ValueError, IndexError):
+        raise ShareError(f"cannot read the node's shards from {quote(gres)}") from None
+    for shard_type, total in totals.items():
+        own = [index for index, name in enumerate(types) if shard_type and name == shard_type]
+        own = own or [index for index, name in enumerate(types) if not name or name not in totals]
+        for position, index in enumerate(own):
+            counts[index] += (total + position) // len(own)
+    return list(zip(types, counts))
+
+
+def shards_per_task(binding: str) -> int:
+    """The N of 'gres/shard:per_task:N' among a step's bindings, which '+' joins; otherwise 0."""
+    for entry in binding.split("+"):
+        name, _, rule = entry.partition(":")
+        for word in rule.split(",") if name in ("gres/shard", "shard") else ():
+            if word.startswith("per_task:") and is_count(word[9:]):
+                return int(word[9:])
+    return 0

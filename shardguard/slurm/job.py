@@ -1,0 +1,31 @@
+"""A job and a step, as plain values."""
+
+from __future__ import annotations
+
+
+class Job:
+    """The controller's record of a job, as seen from one node. Users cannot forge it."""
+
+    def __init__(
+        self, id: int, uid: int, user: str, account: str, qos: str, partition: str, name: str, detail: str
+    ) -> None:
+        self.id = id
+        self.uid = uid
+        self.user = user
+        self.account = account
+        self.qos = qos
+        self.partition = partition
+        self.name = name
+        self.detail = detail  # its GRES on this node; see `gres.job_shards`
+
+
+class Step:
+    def __init__(self, job_id: int, name: str, tasks: int) -> None:
+        self.job_id = job_id
+        self.name = name  # a number, "batch" or "interactive"
+        self.tasks = tasks  # on this node
+
+    @property
+    def is_whole_job(self) -> bool:
+        """Batch and interactive steps hold all that the job has on their node."""
+        return self.name in ("batch", "interactive")

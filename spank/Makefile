@@ -1,0 +1,25 @@
+# Called by shardguard/installer, which generates $(OUT)/paths.h, bundle.bin and bindings.c, and finds the flags.
+
+CFLAGS ?= -O2 -g
+WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 $(WERROR)
+HARDENING := -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -Wl,-z,relro,-z,noexecstack
+SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@
+
+PLUGIN := plugin.c client.c config.c node.c option.c server.c state.c step.c system.c task.c
+
+all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/sandbox_loopback.so
+
+# Slurm's symbols come from the program that loads these, so neither links to libslurm.
+$(OUT)/spank_shardguard.so: $(PLUGIN) $(wildcard *.h) exports.map $(OUT)/paths.h
+	$(SHARED) $(WARNINGS) -D_GNU_SOURCE -include $(OUT)/paths.h $(SLURM_CFLAGS) $(PLUGIN) \
+		-Wl,--version-script=exports.map -ldl
+
+$(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
+	$(SHARED) -Werror=implicit-function-declaration -I. $(PYTHON_CFLAGS) $(SLURM_CFLAGS) $<
+
+$(OUT)/policy.so: embed.c embed.h $(OUT)/paths.h $(OUT)/bundle.bin
+	$(SHARED) $(WARNINGS) -fvisibility=hidden -include $(OUT)/paths.h -Wa,-I$(OUT) $(PYTHON_CFLAGS) $< \
+		$(PYTHON_LIBS)
+
+$(OUT)/sandbox_loopback.so: sandbox_loopback.c
+	$(SHARED) $(WARNINGS) -U_FORTIFY_SOURCE -D_GNU_SOURCE $<

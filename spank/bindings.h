@@ -1,0 +1,51 @@
+/* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
+#include <signal.h>
+
+#include <slurm/slurm.h>
+#include <slurm/slurm_errno.h>
+
+/* 26.05 takes a step id where these took a job id, and keeps the old spelling as macros. */
+static int load_job(job_info_msg_t **answer, uint32_t id)
+{
+	return slurm_load_job(answer, id, SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
+}
+
+static int load_jobs(job_info_msg_t **answer)
+{
+	return slurm_load_jobs(0, answer, SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
+}
+
+static int notify_job(uint32_t id, char *message)
+{
+	return slurm_notify_job(id, message);
+}
+
+static int cancel_job(uint32_t id)
+{
+	return slurm_kill_job(id, SIGKILL, 0);
+}
+
+static uint32_t id_of(const job_info_t *job)
+{
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	return job->step_id.job_id;
+#else
+	return job->job_id;
+#endif
+}
+
+static int holds_nodes(const job_info_t *job)
+{
+	uint32_t state = job->job_state & JOB_STATE_BASE;
+	return state == JOB_RUNNING || state == JOB_SUSPENDED;
+}
+
+/* The node's index into the job's gres_detail_str, or -1. */
+static int node_position(const job_info_t *job, const char *node)
+{
+	void *nodes = slurm_hostlist_create(job->nodes); /* hostlist_t was itself a pointer until 23.11 */
+	int position = nodes ? slurm_hostlist_find(nodes, node) : -1;
+
+	slurm_hostlist_destroy(nodes);
+	return position;
+}

@@ -1,0 +1,52 @@
+/* srun, sbatch and salloc: keep what belongs to one job out of the next. No interpreter runs here. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "option.h"
+#include "plugin.h"
+
+/* Slurm's other carrier, which slurmstepd takes for an option. salloc leaves it in its shell. */
+#define REMOTE_CARRIER_VARIABLE "_SLURM_SPANK_OPTION_shardguard_shardguard"
+
+static bool twin_in_carrier;
+static char *inherited;
+
+static const char *valid_twin(void)
+{
+	const char *twin = getenv(TWIN_VARIABLE);
+	return option_is_valid(twin) ? twin : NULL;
+}
+
+void client_init(void)
+{
+	bool is_srun = spank_context() == S_CTX_LOCAL;
+
+	unsetenv(REMOTE_CARRIER_VARIABLE);
+	if (!is_srun || !getenv("SLURM_JOB_ID"))
+		unsetenv(CARRIER_VARIABLE); /* this command makes a new job */
+
+	/* srun reads the carrier before its own arguments, so the twin beats an inherited flag only. */
+	if (is_srun && valid_twin()) {
+		const char *carrier = getenv(CARRIER_VARIABLE);
+		inherited = carrier ? strdup(carrier) : NULL;
+		twin_in_carrier = setenv(CARRIER_VARIABLE, valid_twin(), 1) == 0;
+	}
+}
+
+void client_after_options(bool option_given)
+{
+	/* Slurm keeps these in a job that has whole GPUs, where they are no longer true. */
+	unsetenv(SHARDS_VARIABLE);
+	unsetenv(SLURM_LIMIT_VARIABLE);
+
+	if (twin_in_carrier) {
+		/* What srun was given is for its own step, not for the steps inside it. */
+		if (inherited)
+			setenv(CARRIER_VARIABLE, inherited, 1);
+		else
+			unsetenv(CARRIER_VARIABLE);
+	} else if (spank_context() == S_CTX_ALLOCATOR && !option_given && valid_twin()) {
+		/* Not earlier, where it would beat an #SBATCH line. The carrier survives --export=NONE. */
+		setenv(CARRIER_VARIABLE, valid_twin(), 1);
+	}
+}

@@ -1,0 +1,84 @@
+/*
+ * The hooks that Slurm calls. Each returns success whatever happens, since a failure in most of them
+ * drains the node.
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "option.h"
+#include "plugin.h"
+
+SPANK_PLUGIN(shardguard, 1)
+
+static struct step step;
+static char option[sizeof step.option];
+static bool option_given;
+
+static int on_option(int id, const char *value, int remote)
+{
+	(void)id;
+	/* A bad value that gets past the client reaches the policy, which warns and still caps. */
+	if (!remote && !option_is_valid(value)) {
+		slurm_error("shardguard: --shardguard takes " OPTION_VALUES);
+		return -1;
+	}
+	snprintf(option, sizeof option, "%s", value ? value : "");
+	option_given = true;
+	return 0;
+}
+
+static struct spank_option flag = {
+	.name = "shardguard",
+	.arginfo = "off|on|procs=N",
+	.usage = "GPU memory cap of shard jobs: opt out, opt back in, or say how many processes share each GPU",
+	.has_arg = 1,
+	.cb = on_option,
+};
+
+int slurm_spank_init(spank_t spank, int count, char **words)
+{
+	switch (spank_context()) {
+	case S_CTX_LOCAL:
+	case S_CTX_ALLOCATOR:
+		client_init();
+		spank_option_register(spank, &flag);
+		break;
+	case S_CTX_REMOTE:
+		step_init(spank);
+		spank_option_register(spank, &flag);
+		break;
+	case S_CTX_SLURMD:
+		config_read(&step.config, count, words);
+		node_start_inventory(&step.config);
+		break;
+	default:
+		break;
+	}
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_init_post_opt(spank_t spank, int count, char **words)
+{
+	if (spank_context() == S_CTX_REMOTE) {
+		config_read(&step.config, count, words);
+		step_begin(&step, spank, option);
+	} else {
+		client_after_options(option_given);
+	}
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_task_init(spank_t spank, int count, char **words)
+{
+	(void)count, (void)words;
+	task_apply_policy(&step, spank);
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_exit(spank_t spank, int count, char **words)
+{
+	(void)spank, (void)count, (void)words;
+	if (spank_context() == S_CTX_REMOTE)
+		step_end(&step);
+	return ESPANK_SUCCESS;
+}

@@ -1,0 +1,151 @@
+/*
+ * A job's folder, STATE_DIR/NODE/jobs/ID, which only root writes to:
+ *
+ *   lock          every slurmstepd of the job holds it shared; whoever gets it alone removes the folder
+ *   STEP.option   the step's --shardguard value, for `shardguard watch`
+ *   ledger        the driver layer's; it belongs to the job's user, and root never reads it
+ *
+ * shardguard/inventory/state.py removes the folders that a crash has left. A failure here fails no launch.
+ */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "plugin.h"
+
+#define FOLDER (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+#define NEW_FILE (O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC)
+
+static bool is_ours_alone(int fd)
+{
+	struct stat status;
+	return fstat(fd, &status) == 0 && (status.st_uid == 0 || status.st_uid == geteuid()) &&
+	       !(status.st_mode & (S_IWGRP | S_IWOTH));
+}
+
+/* Opens a folder, and makes it if need be. It follows a link only where no user could have put one. */
+static int enter(int parent, const char *name)
+{
+	bool made = mkdirat(parent, name, 0755) == 0;
+	int fd = openat(parent, name, FOLDER | (is_ours_alone(parent) ? 0 : O_NOFOLLOW));
+
+	if (made && fd >= 0 && is_ours_alone(fd))
+		fchmod(fd, 0755); /* whatever the umask */
+	return fd;
+}
+
+static int open_jobs_folder(const char *state_dir, const char *node)
+{
+	char path[PATH_MAX], *rest;
+	int fd = open("/", FOLDER);
+	size_t own_part = strlen(state_dir);
+
+	snprintf(path, sizeof path, "%s/%s/jobs", state_dir, node);
+	for (char *name = strtok_r(path, "/", &rest); name && fd >= 0; name = strtok_r(NULL, "/", &rest)) {
+		int parent = fd;
+		fd = enter(parent, name);
+		close(parent);
+		if (fd >= 0 && name > path + own_part && !is_ours_alone(fd)) {
+			close(fd);
+			errno = EPERM;
+			return -1;
+		}
+	}
+	return fd;
+}
+
+static void close_job(struct job_state *state)
+{
+	if (state->lock_fd >= 0)
+		close(state->lock_fd);
+	if (state->dir_fd >= 0)
+		close(state->dir_fd);
+	state->lock_fd = state->dir_fd = -1;
+}
+
+void state_join(struct job_state *state, const struct config *config, const char *node, uint32_t job_id)
+{
+	snprintf(state->name, sizeof state->name, "%u", job_id);
+	state->jobs_fd = open_jobs_folder(config->state_dir, node);
+
+	/* The job's previous step may be removing the folder just now. */
+	for (int attempt = 0; state->jobs_fd >= 0 && attempt < 100; attempt++) {
+		struct stat lock;
+
+		state->dir_fd = enter(state->jobs_fd, state->name);
+		if (state->dir_fd >= 0)
+			state->lock_fd = openat(state->dir_fd, "lock", O_CREAT | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600);
+		if (state->lock_fd < 0 && errno != ENOENT)
+			break;
+		if (state->lock_fd >= 0 && flock(state->lock_fd, LOCK_SH | LOCK_NB) == 0 &&
+		    fstat(state->lock_fd, &lock) == 0 && lock.st_nlink > 0)
+			return;
+		close_job(state);
+		usleep(1000);
+	}
+	slurm_info("shardguard: cannot keep the state of job %u in %s: %s", job_id, config->state_dir,
+		   strerror(errno));
+	close_job(state);
+}
+
+void state_record_option(struct job_state *state, const char *step, const char *option)
+{
+	if (state->dir_fd < 0)
+		return;
+	snprintf(state->record, sizeof state->record, "%s.option", step);
+	unlinkat(state->dir_fd, state->record, 0); /* from before a requeue */
+
+	int fd = openat(state->dir_fd, state->record, NEW_FILE, 0644);
+	if (fd < 0 || fchmod(fd, 0644) != 0 || dprintf(fd, "%s\n", option) < 0)
+		slurm_info("shardguard: cannot record the option of job %s: %s", state->name, strerror(errno));
+	if (fd >= 0)
+		close(fd);
+}
+
+void state_make_ledger(struct job_state *state, const struct config *config, const char *node, uid_t uid)
+{
+	if (state->dir_fd < 0)
+		return;
+
+	/* Another step may have made it and not yet given it away, so each step does both. */
+	int fd = openat(state->dir_fd, "ledger", NEW_FILE, 0600);
+	if (fd >= 0)
+		close(fd);
+	if (fchownat(state->dir_fd, "ledger", uid, -1, AT_SYMLINK_NOFOLLOW) == 0)
+		snprintf(state->ledger, sizeof state->ledger, "%s/%s/jobs/%s/ledger", config->state_dir, node,
+			 state->name);
+	else
+		slurm_info("shardguard: cannot make the ledger of job %s: %s", state->name, strerror(errno));
+}
+
+static void remove_job(const struct job_state *state)
+{
+	DIR *folder = fdopendir(openat(state->dir_fd, ".", FOLDER));
+
+	for (struct dirent *entry; folder && (entry = readdir(folder));)
+		if (strcmp(entry->d_name, "lock") != 0)
+			unlinkat(state->dir_fd, entry->d_name, 0);
+	if (folder)
+		closedir(folder);
+	unlinkat(state->dir_fd, "lock", 0); /* last, since a new step may move in from here on */
+	unlinkat(state->jobs_fd, state->name, AT_REMOVEDIR);
+}
+
+void state_leave(struct job_state *state)
+{
+	if (state->dir_fd >= 0) {
+		if (state->record[0])
+			unlinkat(state->dir_fd, state->record, 0);
+		if (flock(state->lock_fd, LOCK_EX | LOCK_NB) == 0)
+			remove_job(state);
+	}
+	close_job(state);
+	if (state->jobs_fd >= 0)
+		close(state->jobs_fd);
+	state->jobs_fd = -1;
+}

@@ -1,0 +1,112 @@
+/* slurmstepd, as root, once per step and node: prepare what the tasks share, and start the policy early. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <slurm/slurm.h>
+
+#include "option.h"
+#include "plugin.h"
+
+static bool job_has(spank_t spank, const char *variable)
+{
+	char first[2];
+	return spank_getenv(spank, variable, first, sizeof first) != ESPANK_ENV_NOEXIST;
+}
+
+void step_init(spank_t spank)
+{
+	/* An older Slurm never sets this, so it can only be the user's own. */
+	if (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(26, 11, 0) && job_has(spank, SHARDS_VARIABLE))
+		spank_unsetenv(spank, SLURM_LIMIT_VARIABLE);
+}
+
+static void take_option(struct step *step, spank_t spank, const char *variable)
+{
+	char value[sizeof step->option];
+
+	if (!step->option[0] && spank_getenv(spank, variable, value, sizeof value) == ESPANK_SUCCESS &&
+	    option_is_valid(value))
+		strcpy(step->option, value);
+}
+
+static void keep_state(struct step *step)
+{
+	bool has_option = option_is_valid(step->option);
+
+	if (has_option || step->config.needs_ledger)
+		state_join(&step->state, &step->config, step->node, step->job_id);
+	if (has_option)
+		state_record_option(&step->state, step->name, step->option);
+	if (step->config.needs_ledger)
+		state_make_ledger(&step->state, &step->config, step->node, step->uid);
+}
+
+static int start_policy(struct step *step, spank_t spank)
+{
+	int ends[2];
+	void *page = mmap(NULL, sizeof *step->shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	if (page == MAP_FAILED)
+		return -1;
+	step->shared = page;
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+		return -1;
+
+	pid_t policy = fork_detached();
+	if (policy == 0)
+		server_run(step, spank, ends[1]);
+	step->policy_fd = ends[0];
+	close(ends[1]);
+	return policy < 0 ? -1 : 0;
+}
+
+void step_begin(struct step *step, spank_t spank, const char *option)
+{
+	uint32_t id = SLURM_EXTERN_CONT;
+
+	spank_get_item(spank, S_JOB_STEPID, &id);
+	step->has_shards = job_has(spank, SHARDS_VARIABLE);
+	step->has_policy = id != SLURM_EXTERN_CONT && (step->has_shards || job_has(spank, "SHARDGUARD_WROTE"));
+	if (!step->has_policy)
+		return;
+
+	step->policy_fd = step->state.jobs_fd = step->state.dir_fd = step->state.lock_fd = -1;
+	spank_get_item(spank, S_JOB_ID, &step->job_id);
+	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step->tasks);
+	if (id == SLURM_BATCH_SCRIPT || id == SLURM_INTERACTIVE_STEP) {
+		strcpy(step->name, id == SLURM_BATCH_SCRIPT ? "batch" : "interactive");
+		step->tasks = 1;
+	} else {
+		snprintf(step->name, sizeof step->name, "%u", id);
+	}
+
+	snprintf(step->option, sizeof step->option, "%s", option);
+	if (id == SLURM_BATCH_SCRIPT) /* Slurm 22.05 passes no option here under --export=NONE */
+		take_option(step, spank, CARRIER_VARIABLE);
+	take_option(step, spank, TWIN_VARIABLE);
+
+	step->node = getenv("SLURMD_NODENAME"); /* this process's own, which no job can set */
+	if (!step->node || spank_get_item(spank, S_JOB_UID, &step->uid) != ESPANK_SUCCESS) {
+		strcpy(step->fault, "Slurm gave no node name or user for this step");
+		return;
+	}
+	if (step->has_shards)
+		keep_state(step);
+	if (start_policy(step, spank) != 0)
+		snprintf(step->fault, sizeof step->fault, "cannot start the policy: %s", strerror(errno));
+}
+
+void step_end(struct step *step)
+{
+	if (!step->has_policy)
+		return;
+	if (step->policy_fd >= 0)
+		close(step->policy_fd); /* which ends a policy process that still waits for a task */
+	state_leave(&step->state);
+	step->has_policy = false;
+}

@@ -1,0 +1,251 @@
+/*
+ * A task, as its user, just before it is executed: send the environment to the policy process, and make
+ * the changes that come back. shardguard/launch/wire.py describes the records.
+ */
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "plugin.h"
+
+#define DECISION_VARIABLE "SLURM_SHARDGUARD_DECISION"
+
+struct exchange {
+	int fd;
+	long long deadline_ms;
+	char *reply; /* records, each ending in a NUL */
+	size_t length, space;
+};
+
+static long long now_ms(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+/* After a call that failed: whether to repeat it, now that `fd` is ready. No wait passes the deadline. */
+static bool try_again(const struct exchange *exchange, int fd, short events)
+{
+	long long left = exchange->deadline_ms - now_ms();
+
+	if (errno != EAGAIN && errno != EINTR)
+		return false;
+	if (left <= 0) {
+		errno = ETIMEDOUT;
+		return false;
+	}
+	poll(&(struct pollfd){ .fd = fd, .events = events }, 1, (int)left);
+	return true;
+}
+
+static bool connect_to_policy(struct exchange *exchange, int policy_fd)
+{
+	int ends[2];
+	union {
+		struct cmsghdr header;
+		char space[CMSG_SPACE(sizeof(int))];
+	} control = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET,
+				  .cmsg_type = SCM_RIGHTS } };
+	struct msghdr message = {
+		.msg_iov = &(struct iovec){ "t", 1 }, .msg_iovlen = 1,
+		.msg_control = &control, .msg_controllen = sizeof control,
+	};
+	ssize_t sent;
+
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+		return false;
+	exchange->fd = ends[0];
+	memcpy(CMSG_DATA(&control.header), &ends[1], sizeof(int));
+	while ((sent = sendmsg(policy_fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT)) < 0 &&
+	       try_again(exchange, policy_fd, POLLOUT))
+		;
+	close(ends[1]);
+	return sent > 0;
+}
+
+static bool send_all(const struct exchange *exchange, const char *data, size_t length)
+{
+	while (length) {
+		ssize_t sent = send(exchange->fd, data, length, MSG_NOSIGNAL | MSG_DONTWAIT);
+		if (sent < 0 && !try_again(exchange, exchange->fd, POLLOUT))
+			return false;
+		if (sent > 0)
+			data += sent, length -= sent;
+	}
+	return true;
+}
+
+static bool send_request(const struct exchange *exchange, spank_t spank)
+{
+	char **env = NULL, *request = NULL;
+	size_t length = 0;
+	int task = 0;
+	FILE *records = open_memstream(&request, &length);
+
+	if (!records)
+		return false;
+	spank_get_item(spank, S_TASK_ID, &task);
+	spank_get_item(spank, S_JOB_ENV, &env);
+	fprintf(records, "%d%c", task, '\0');
+	for (; env && *env; env++)
+		if (**env)
+			fwrite(*env, 1, strlen(*env) + 1, records);
+	fputc('\0', records);
+
+	bool complete = !ferror(records);
+	bool sent = fclose(records) == 0 && complete && send_all(exchange, request, length);
+	free(request);
+	return sent;
+}
+
+/* Reads records up to the empty one that ends a message. */
+static bool receive(struct exchange *exchange)
+{
+	exchange->length = 0;
+	while (exchange->length < 2 || memcmp(exchange->reply + exchange->length - 2, "\0", 2) != 0) {
+		if (exchange->length == exchange->space) {
+			char *larger = realloc(exchange->reply, exchange->space = 2 * exchange->space + 4096);
+			if (!larger)
+				return false;
+			exchange->reply = larger;
+		}
+		ssize_t received = recv(exchange->fd, exchange->reply + exchange->length,
+					exchange->space - exchange->length, MSG_DONTWAIT);
+		if (received == 0)
+			errno = EPIPE;
+		if (received <= 0 && !try_again(exchange, exchange->fd, POLLIN))
+			return false;
+		if (received > 0)
+			exchange->length += received;
+	}
+	return true;
+}
+
+static bool ask(struct exchange *exchange, const struct step *step, spank_t spank)
+{
+	if (!connect_to_policy(exchange, step->policy_fd) || !send_request(exchange, spank))
+		return false;
+	while (receive(exchange)) {
+		if (exchange->reply[0] != '?')
+			return true;
+		/* Only the task is inside its own device cgroup. access() asks that without waking a GPU. */
+		if (!send_all(exchange, access(exchange->reply + 1, R_OK) == 0 ? "y" : "n", 1))
+			return false;
+	}
+	return false;
+}
+
+static void obey(spank_t spank, char *record)
+{
+	for (char *next; *record; record = next) {
+		char *text = record + 1, *equals = strchr(text, '=');
+
+		next = record + strlen(record) + 1;
+		if (*record == '+' && equals) {
+			*equals = '\0';
+			spank_setenv(spank, text, equals + 1, 1);
+		} else if (*record == '-') {
+			spank_unsetenv(spank, text);
+		} else if (*record == 'U') {
+			dprintf(STDERR_FILENO, "shardguard: %s\n", text);
+		} else if (*record == 'A') {
+			slurm_info("shardguard: %s", text);
+		}
+	}
+}
+
+/* One line for the whole step, to the user and to slurmd's log. */
+static void fault(const struct step *step, const char *cause)
+{
+	bool fail = step->config.fail_on_error && step->has_shards;
+	const char *outcome = fail ? "the task fails (on_error=fail)" : "the task runs without a new cap";
+	char line[sizeof step->shared->last_words];
+
+	snprintf(line, sizeof line, "%.*s", (int)sizeof line - 1, cause);
+	for (char *c = line; *c; c++)
+		if ((unsigned char)*c < ' ' || *c == 0x7f)
+			*c = '?';
+	if (!step->shared || !__atomic_exchange_n(&step->shared->fault_reported, 1, __ATOMIC_SEQ_CST))
+		slurm_spank_log("shardguard: job=%u step=%s error: %s; %s", step->job_id, step->name, line, outcome);
+	if (fail)
+		_exit(1); /* returning an error would not fail the task of an optional plugin */
+}
+
+static void explain_silence(const struct step *step, int error)
+{
+	char cause[128];
+
+	if (step->shared->last_words[0]) {
+		fault(step, step->shared->last_words);
+		return;
+	}
+	if (error == ETIMEDOUT)
+		snprintf(cause, sizeof cause, "the policy did not finish within timeout=%g s",
+			 step->config.timeout_ms / 1000.0);
+	else if (error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ENOTCONN)
+		strcpy(cause, "the policy was killed");
+	else
+		snprintf(cause, sizeof cause, "cannot reach the policy: %s", strerror(error));
+	fault(step, cause);
+}
+
+/* The job's soft limits are in force already, and may leave no room for a socket or a buffer. */
+static const int limited[] = { RLIMIT_NOFILE, RLIMIT_AS, RLIMIT_DATA };
+#define LIMITS (sizeof limited / sizeof *limited)
+
+static void lift_limits(struct rlimit saved[LIMITS])
+{
+	for (size_t i = 0; i < LIMITS; i++)
+		if (getrlimit(limited[i], &saved[i]) == 0 && saved[i].rlim_cur != saved[i].rlim_max)
+			setrlimit(limited[i], &(struct rlimit){ saved[i].rlim_max, saved[i].rlim_max });
+}
+
+static void restore_limits(const struct rlimit saved[LIMITS])
+{
+	for (size_t i = 0; i < LIMITS; i++)
+		if (saved[i].rlim_cur != saved[i].rlim_max)
+			setrlimit(limited[i], &saved[i]);
+}
+
+void task_apply_policy(const struct step *step, spank_t spank)
+{
+	if (!step->has_policy) {
+		spank_unsetenv(spank, DECISION_VARIABLE);
+		return;
+	}
+	if (step->fault[0]) {
+		fault(step, step->fault);
+		return;
+	}
+
+	struct exchange exchange = { .fd = -1, .deadline_ms = now_ms() + step->config.timeout_ms };
+	struct rlimit limits[LIMITS] = { 0 };
+	char name[16] = "";
+
+	/* proctrack/linuxproc spares whatever is called slurmstepd, so scancel would miss a waiting task. */
+	prctl(PR_GET_NAME, name);
+	prctl(PR_SET_NAME, "shardguard-wait");
+	lift_limits(limits);
+
+	if (!ask(&exchange, step, spank))
+		explain_silence(step, errno);
+	else if (exchange.reply[0] == '!')
+		fault(step, exchange.reply + 1);
+	else
+		obey(spank, exchange.reply);
+
+	if (exchange.fd >= 0)
+		close(exchange.fd);
+	free(exchange.reply);
+	restore_limits(limits);
+	prctl(PR_SET_NAME, name);
+}

@@ -1,0 +1,119 @@
+"""The sandbox, with what tests and benchmarks need beyond it."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from shardguard.installation import Installation
+from shardguard.inventory import store
+from shardguard.sandbox.cluster import Cluster, public_folder
+from shardguard.sandbox.config import TWO_A100, Layout
+from tests.cache import cache_dir
+
+CHECKOUT = Path(__file__).parent.parent
+PYTHON = "/usr/bin/python3"  # for what jobs run: their user may not be able to read the tests' own
+OTHER_USER = "daemon"  # under root; the first is nobody
+
+
+def make_install(*variables, **options):
+    command = ["make", "-s", "install", f"BUILD={cache_dir('build')}", "STRICT=1", *variables]
+    return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, **options)
+
+
+def install_checkout():
+    prefix = public_folder("shardguard-prefix-")
+    result = make_install(f"PREFIX={prefix}")
+    if result.returncode:
+        prefix.rmdir()
+        sys.exit(result.stdout + result.stderr)
+    return Installation(prefix)
+
+
+def wait_for(condition, timeout=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def parse_env(output):
+    """What `env -0` printed."""
+    return dict(entry.split("=", 1) for entry in output.split("\0") if "=" in entry)
+
+
+class TestCluster(Cluster):
+    """With simulated `gpus`, slurmd and the jobs see them, and it starts once the inventory has their sizes."""
+
+    __test__ = False
+
+    def __init__(self, installation, settings="", gpus=None, layouts=None, daemon_env=None, **options):
+        self.gpus, self._gpu_env = gpus, gpus.env() if gpus else {}
+        self._has_plugin = settings is not None
+        layouts = layouts or [Layout.of([("a100", 4)] * len(gpus.uuids)) if gpus else TWO_A100]
+        daemon_env = {**self._gpu_env, **(daemon_env or {})}
+        super().__init__(installation, settings, layouts, daemon_env=daemon_env, **options)
+
+    def environment(self, user=None):
+        env = super().environment(user)
+        ours = ("PYTHON", "PYTORCH_", "XLA_", "CUPY_", "TF_", "JULIA_", "FLAGS_", "LD_PRELOAD")
+        return {**{k: v for k, v in env.items() if not k.startswith(ours)}, **self._gpu_env}
+
+    def __enter__(self):
+        super().__enter__()
+        if self.gpus and self._has_plugin:
+            try:
+                wait_for(lambda: all(any(gpu.uuid for gpu in self.devices(node)) for node in self.nodes))
+            except BaseException:
+                self.stop()
+                raise
+        return self
+
+    def devices(self, node="n1"):
+        inventory = store.load(str(self.state_dir), node)
+        return inventory.devices if inventory else []
+
+    def srun(self, *arguments, **options):
+        """Runs `env` as a step of one task. The result has the task's environment as `env`."""
+        result = self.run("srun", "--quiet", *arguments, "/usr/bin/env", "-0", **options)
+        assert result.returncode == 0, result.stderr
+        result.env = parse_env(result.stdout)
+        return result
+
+    def sbatch(self, script, *arguments, **options):
+        """Runs a batch script to its end, and gives its output. `sbatch --wait` would take seconds."""
+        name = f"job-{time.monotonic_ns()}"
+        path, output = self.work / f"{name}.sh", self.work / f"{name}.out"
+        path.write_text(f"#!/bin/bash\n{script}\n")
+        path.chmod(0o755)
+        submitted = self.run("sbatch", "-o", output, "--open-mode=append", *arguments, path, **options)
+        assert submitted.returncode == 0, submitted.stderr
+        self.wait_until_empty(f"--name={path.name}")
+        return output.read_text(errors="surrogateescape")
+
+    def wait_until_empty(self, *selection):
+        wait_for(lambda: not self.run("squeue", "-h", *selection, user="root").stdout, timeout=120)
+
+    def hold(self, *arguments, **options):
+        """Starts a job that keeps its allocation until it is cancelled, and gives its id."""
+        submit = ["sbatch", "--parsable", "-o", "/dev/null", *arguments, "--wrap", "exec sleep 600"]
+        job = self.run(*submit, **options).stdout.strip()
+        wait_for(lambda: self.run("squeue", "-h", "-j", job, "-o", "%t", user="root").stdout.strip() == "R")
+        return job
+
+    def cancel(self, *jobs):
+        for job in jobs:
+            self.run("scancel", job, user="root")
+            self.wait_until_empty("-j", job)
+
+    def logged(self, node="n1"):
+        """shardguard's lines in slurmd's log."""
+        return [
+            line.split("shardguard: ", 1)[1] for line in self.log(node).split("\n") if "shardguard: " in line
+        ]
+
+    def drained(self):
+        """The reasons for which nodes are drained or down."""
+        return self.run("sinfo", "-h", "-R", user="root").stdout.splitlines()
