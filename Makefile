@@ -68,5 +68,7 @@ bench: setup .venv/ready
 soak: setup .venv/ready
 	$(VENV)/python -m tests.soak
 
+-include packaging/packages.mk
+
 clean:
 	rm -rf build dist .venv
