@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 
-from ..layers.jax import ALLOCATOR, NEW, OLD, PREALLOCATE, UNCAPPED_ALLOCATORS
+from ..layers.jax import ALLOCATOR, NEW, OLD, PREALLOCATE
 from ..layers.target import number
 from . import variables
 from .caps import cap_of, current_plan, ordinals
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 NAME = "JAX"
 PLATFORMS = ("cuda", "rocm")
+CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
 
 
 def _with_variables_mended(reader: "Callable[..., Any]") -> "Callable[..., Any]":
@@ -35,7 +36,7 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
     plan = current_plan()
     if not plan:
         return options
-    if options.get("allocator") in UNCAPPED_ALLOCATORS:
+    if options.get("allocator", "default") not in CAPPED_ALLOCATORS:
         escapes(NAME, f"{ALLOCATOR}={options['allocator']} has no limit")
     elif os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
         escapes(NAME, "TF_FORCE_UNIFIED_MEMORY lifts its limit")

@@ -32,22 +32,18 @@ MAKES_HANDLE(cuEventCreate)
 MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cuModuleLoadData)
 MAKES_HANDLE(cuModuleLoadFatBinary)
-MAKES_HANDLE(cuStreamCreate)
 MAKES_HANDLE(cuStreamCreateWithPriority)
 
-SUCCEEDS(cuCtxSynchronize)
 SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2)
 SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuEventQuery)
 SUCCEEDS(cuEventRecord)
-SUCCEEDS(cuEventSynchronize)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuLaunchKernel)
 SUCCEEDS(cuLaunchKernelEx)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamQuery)
-SUCCEEDS(cuStreamSynchronize)
 SUCCEEDS(cuStreamWaitEvent)
 
 REFUSES(cuGetExportTable)
@@ -61,12 +57,6 @@ API CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
 {
 	*least = 0;
 	*greatest = -5;
-	return CUDA_SUCCESS;
-}
-
-API CUresult cuStreamIsCapturing(CUstream stream UNUSED, int *status)
-{
-	*status = 0;
 	return CUDA_SUCCESS;
 }
 

@@ -104,8 +104,10 @@ FORWARDS(cudaDeviceGetDefaultMemPool, cuDeviceGetDefaultMemPool, need_driver)
 FORWARDS(cudaDeviceGetMemPool, cuDeviceGetMemPool, need_driver)
 FORWARDS(cudaDeviceGetPCIBusId, cuDeviceGetPCIBusId, need_driver)
 FORWARDS(cudaDeviceGetStreamPriorityRange, cuCtxGetStreamPriorityRange, need_context)
+FORWARDS(cudaDeviceSynchronize, cuCtxSynchronize, need_context)
 FORWARDS(cudaDriverGetVersion, cuDriverGetVersion, need_driver)
 FORWARDS(cudaEventCreateWithFlags, cuEventCreate, need_context)
+FORWARDS(cudaEventSynchronize, cuEventSynchronize, need_context)
 FORWARDS(cudaFree, cuMemFree, need_context)
 FORWARDS(cudaFreeAsync, cuMemFreeAsync, need_context)
 FORWARDS(cudaFreeHost, cuMemFreeHost, need_context)
@@ -125,6 +127,7 @@ FORWARDS(cudaMemsetAsync, cuMemsetD8, need_context)
 FORWARDS(cudaStreamCreateWithFlags, cuStreamCreate, need_context)
 FORWARDS(cudaStreamCreateWithPriority, cuStreamCreateWithPriority, need_context)
 FORWARDS(cudaStreamIsCapturing, cuStreamIsCapturing, need_context)
+FORWARDS(cudaStreamSynchronize, cuStreamSynchronize, need_context)
 
 /* Calls with nothing to do here but create the context, as the real ones would. */
 #define NEEDS_CONTEXT(name)            \
@@ -133,16 +136,13 @@ FORWARDS(cudaStreamIsCapturing, cuStreamIsCapturing, need_context)
 		return need_context(); \
 	}
 
-NEEDS_CONTEXT(cudaDeviceSynchronize)
 NEEDS_CONTEXT(cudaEventDestroy)
 NEEDS_CONTEXT(cudaEventQuery)
 NEEDS_CONTEXT(cudaEventRecord)
 NEEDS_CONTEXT(cudaEventRecordWithFlags)
-NEEDS_CONTEXT(cudaEventSynchronize)
 NEEDS_CONTEXT(cudaLaunchKernel)
 NEEDS_CONTEXT(cudaStreamDestroy)
 NEEDS_CONTEXT(cudaStreamQuery)
-NEEDS_CONTEXT(cudaStreamSynchronize)
 NEEDS_CONTEXT(cudaStreamWaitEvent)
 
 /* What nvcc's generated code calls. Kernels are not simulated. */
