@@ -39,20 +39,20 @@ def _limits(plan: Plan, layers: tuple[str, ...], may: str) -> str:
     return f"{limits}, and all CUDA programs {together} together" if "driver" in layers else limits
 
 
-def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings) -> str:
+def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings, spelling: str) -> str:
     source = " and ".join(map(_holding, allocation.gpus))
     if len(plan.gpus) > 1:
         source = "the least of " + source
     procs = max(gpu.procs for gpu in plan.gpus)
     if procs > 1 and settings.layers != ("driver",):
-        source += f", divided among {procs} processes; --shardguard=procs=N changes that"
+        source += f", divided among {procs} processes; {spelling}procs=N changes that"
     if decision.reason:
         limits = _limits(plan, settings.layers, "would be held to")
         return f"report mode, nothing is capped yet: {limits} ({source})"
     line = f"{_limits(plan, settings.layers, 'may use')} ({source})"
     if decision.off_ignored:
         return f"{line}; {OFF_IGNORED}"
-    return f"{line}; opt out with --shardguard=off" if settings.allow_off else line
+    return f"{line}; opt out with {spelling}off" if settings.allow_off else line
 
 
 def outcome(decision: Decision, settings: Settings) -> str:

@@ -35,9 +35,14 @@ def without_cap(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(
-    env: Mapping[str, str], allocation: Allocation, settings: Settings, flag: str, files: Files
+    env: Mapping[str, str],
+    allocation: Allocation,
+    settings: Settings,
+    flag: str,
+    files: Files,
+    spelling: str = "--shardguard=",
 ) -> Outcome:
-    """`flag` is the value of `--shardguard` that is in force, or "" where there is none."""
+    """`flag` is the option's value in force, or "". `spelling` is how the notice tells users to give one."""
     twin = env.get(option.TWIN, "")
     request = option.parse(flag) or option.parse(twin) or option.Request()
     decision = budget.decide(allocation, settings, request)
@@ -48,14 +53,15 @@ def run(
     for name, text in (("--shardguard", flag), (option.TWIN, twin)):
         if text and not option.parse(text):
             outcome.lines.append(f"ignoring {name}={quote(text)}: expected {option.VALID}")
-    outcome.env[DECIDED] = f"job={allocation.step.job_id} {messages.outcome(decision, settings)}"
+    job = env.get("SLURM_JOB_ID", "")[:20]  # in a heterogeneous step this is the leader's, as readers see it
+    outcome.env[DECIDED] = f"job={job} {messages.outcome(decision, settings)}"
     if decision.plan and not decision.reason:
         edits = record.Edits(outcome.env)
         apply_layers(edits, decision.plan, settings, files)
         outcome.lines += edits.warnings
     if decision.plan and decision.reason != "other_partition" and _is_news(env, outcome.env):
         if not settings.quiet:
-            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings))
+            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
         elif decision.off_ignored and not decision.reason:
             outcome.lines.append(messages.OFF_IGNORED)
     return outcome
@@ -63,5 +69,5 @@ def run(
 
 def _is_news(before: Mapping[str, str], after: Mapping[str, str]) -> bool:
     """Whether the cap differs from that of the step around this one. The same cap may have other procs."""
-    old, new = ([w for w in env.get(DECIDED, "").split() if w[:6] != "procs="] for env in (before, after))
-    return old != new
+    old, new = (set(env.get(DECIDED, "").split()) for env in (before, after))
+    return any(not word.startswith(("procs=", "step=", "by=")) for word in old ^ new)

@@ -41,7 +41,7 @@ def make(release, name=None):
             (root / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")  # packages start no service
             (root / "usr/sbin/policy-rc.d").chmod(0o755)
             (root / "etc/dpkg/dpkg.cfg.d/throwaway").write_text("force-unsafe-io\n")
-            # A mirror may hold a snapshot of sid, whose index is valid for a week. Its signature still counts.
+            # A mirror may hold a snapshot of sid, whose index expires in a week. Its signature is checked.
             (root / "etc/apt/apt.conf.d/snapshot").write_text('Acquire::Check-Valid-Until "false";\n')
             run(root, "apt-get update -qq", check=True)
             (root / "ready").touch()

@@ -45,7 +45,7 @@ def parse_env(output):
 
 
 class TestCluster(Cluster):
-    """With simulated `gpus`, slurmd and the jobs see them, and it starts once the inventory has their sizes."""
+    """With simulated `gpus`, slurmd and the jobs see them, and it waits for their sizes."""
 
     __test__ = False
 

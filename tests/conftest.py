@@ -34,7 +34,7 @@ def _starter(installed):
     with contextlib.ExitStack() as running:
 
         def start(settings="", *, gpus=None, plugin=True, installation=installed, **options):
-            """`gpus` are SimulatedGpus, each with 4 shards unless `layouts` says otherwise. See TestCluster."""
+            """`gpus` are SimulatedGpus, each with 4 shards unless `layouts` says otherwise."""
             cluster = TestCluster(installation, settings if plugin else None, gpus, **options)
             return running.enter_context(cluster)
 

@@ -47,14 +47,16 @@ def write_bindings(out: Path) -> None:
     ffi.cdef(DECLARATIONS)
     # FFI.emit_c_code would import setuptools, on some releases of cffi.
     source = str(out / "bindings.c")
-    recompiler.make_c_source(ffi, "_shardguard_slurm", '#include "bindings.h"', source)  # type: ignore[no-untyped-call]
+    recompiler.make_c_source(ffi, "_shardguard_slurm", '#include "bindings.h"', source)
 
 
 def _compile(path: Path, name: str) -> types.CodeType:
     """Without the import of `__future__`, which would be the only one from the standard library's files."""
     tree = ast.parse(path.read_bytes())
     tree.body = [node for node in tree.body if getattr(node, "module", None) != "__future__"]
-    return compile(tree, name, "exec", __future__.annotations.compiler_flag, dont_inherit=True, optimize=2)
+    flags = __future__.annotations.compiler_flag
+    code: types.CodeType = compile(tree, name, "exec", flags, dont_inherit=True, optimize=2)
+    return code
 
 
 def write_bundle(out: Path, package: Path) -> None:

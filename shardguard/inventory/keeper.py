@@ -1,6 +1,6 @@
 """Keeps a node's inventory current for as long as its slurmd lives. spank/node.c starts it, as root.
 
-Slurm 22.05 tells no plugin of a reconfiguration, and `state_dir` can vanish, so one pass at the start would not do.
+One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `state_dir` can vanish.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ def _files(text: str) -> list[str]:
     ranged = RANGE.fullmatch(text)
     if not ranged:
         return [text]
-    files = []
+    files: list[str] = []
     for first, _, last in (span.partition("-") for span in ranged[2].split(",")):
         if not (0 < len(first) < 5 and len(last) < 5 and (last or first).isdigit()) or len(files) > MOST_GPUS:
             raise SlurmError(f"cannot read the device files {quote(text)} that slurmd -G lists")

@@ -1,4 +1,4 @@
-"""Root's writes to `STATE_DIR/NODE`, by the same rules as spank/state.c, which describes the jobs' folders."""
+"""Root's writes to `STATE_DIR/NODE`, by the rules of spank/state.c, which describes the jobs' folders."""
 
 from __future__ import annotations
 

@@ -224,7 +224,7 @@ class Cluster:
         user: str | None = None,
         **options: Any,
     ) -> subprocess.Popen[str]:
-        """Starts a command in `work`, with `env` added and its output piped. Only root can choose a `user`."""
+        """Starts a command in `work`, with `env` added and its output piped. Root can choose a `user`."""
         account = pwd.getpwnam(user or self.user) if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
         if account.pw_uid != os.geteuid():
             options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])

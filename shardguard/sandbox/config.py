@@ -80,5 +80,5 @@ def gres_conf(folder: Path, nodes: Mapping[str, Layout]) -> str:
 
 
 def cgroup_conf(release: tuple[int, int]) -> str:
-    """Left to itself, slurmd would set up cgroup v2 on the machine. The v1 plugin is idle until it is used."""
+    """Left to itself, slurmd would set up cgroup v2 on the machine. The v1 plugin is idle until used."""
     return f"CgroupPlugin={'disabled' if release >= (24, 5) else 'cgroup/v1'}\n"

@@ -2,8 +2,8 @@
 
     supervisor.py FOLDER
 
-For each line of JSON on its input it starts a daemon and prints the id. When the input ends, because the owner
-has finished or has been killed, it ends every descendant and removes the folder.
+For each line of JSON on its input it starts a daemon and prints the id. When the input ends, because the
+owner has finished or has been killed, it ends every descendant and removes the folder.
 """
 
 import contextlib

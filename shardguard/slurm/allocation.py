@@ -1,4 +1,4 @@
-"""What one task's step holds of each GPU: the job's record, the step's variables and the inventory, joined."""
+"""What one task's step holds of each GPU, from the job's record, the step's variables and the inventory."""
 
 from __future__ import annotations
 

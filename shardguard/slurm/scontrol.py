@@ -1,0 +1,81 @@
+"""A job's and a node's GRES from `scontrol`, for an installation that has no compiled bindings."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+
+from ..errors import SlurmError
+from ..text import quote
+from .job import Job
+
+TIMEOUT = 10  # seconds
+
+# JobId=7 JobName=train
+#    UserId=ada(1000) GroupId=ada(1000) MCS_label=N/A
+#    Priority=4294901759 Nice=0 Account=physics QOS=normal
+#    Partition=gpu AllocNode:Sid=login:4242
+#      Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=shard:a100:1(1/4,0/4)
+RECORD = re.compile(r"^JobId=(\d{1,10}) (?:.*?JobName=(.*))?", re.MULTILINE)
+USER = re.compile(r"^ +UserId=(\S*)\((\d{1,10})\) ", re.MULTILINE)
+DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)$", re.MULTILINE)
+
+
+def _show(*what: str) -> str:
+    command = ["scontrol", "--details", "show", *what]
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="surrogateescape", timeout=TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"scontrol did not answer within {TIMEOUT} s") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run scontrol: {error.strerror}") from None
+    if result.returncode != 0:
+        raise SlurmError(f"scontrol show {what[0]} failed: {quote((result.stderr or result.stdout).strip())}")
+    return result.stdout
+
+
+def _field(text: str, line_start: str, key: str) -> str:
+    found = re.search(rf"^ +(?={line_start}=)(?:\S+ )*?{key}=(\S*)", text, re.MULTILINE)
+    return found[1] if found and found[1] != "(null)" else ""
+
+
+def _lists(nodes: str, node: str) -> bool:
+    return node in (_show("hostnames", nodes).split() if "[" in nodes else nodes.split(","))
+
+
+def parse_jobs(output: str, node: str) -> list[Job]:
+    """The records in `scontrol --details show job` that hold `node`."""
+    heads = list(RECORD.finditer(output))
+    found = []
+    for head, end in zip(heads, [*(head.start() for head in heads[1:]), len(output)]):
+        text = output[head.end() : end]
+        detail = next((gres for nodes, gres in DETAIL.findall(text) if _lists(nodes, node)), None)
+        user = USER.search(text)
+        if detail is not None and user:
+            account, qos = _field(text, "Priority", "Account"), _field(text, "Priority", "QOS")
+            partition = _field(text, "Partition", "Partition")
+            found.append(
+                Job(int(head[1]), int(user[2]), user[1], account, qos, partition, head[2] or "", detail)
+            )
+    return found
+
+
+def parts(job_id: int, node: str) -> list[Job]:
+    """The job as it holds `node`, first, and then the other parts there of a heterogeneous job that it leads."""
+    output = _show("job", str(job_id))
+    leads = re.search(rf"^JobId={job_id} HetJobId={job_id} ", output, re.MULTILINE)
+    found = [job for job in parse_jobs(output, node) if job.id == job_id or leads]
+    if not found:
+        raise SlurmError(f"scontrol does not list job {job_id} on the node {quote(node)}")
+    return sorted(found, key=lambda job: job.id != job_id)
+
+
+def job(job_id: int, node: str) -> Job:
+    return parts(job_id, node)[0]
+
+
+def node_gres(node: str) -> str:
+    """Such as 'gpu:a100:2(S:0),shard:a100:8(S:0)'; see `gres.node_shards`."""
+    return _field(_show("node", node), "Gres", "Gres")

@@ -1,0 +1,129 @@
+"""The mode without the plugin: the same policy, run by the job's own process, with `scontrol` for the API."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Mapping
+
+from . import hook, option, plan, policy
+from .errors import SettingError, ShareError, SlurmError
+from .inventory.device import Device
+from .layers.apply import Files
+from .settings import Settings
+from .sizes import is_count
+from .slurm import allocation, gres, scontrol
+from .slurm.job import Job, Step
+from .text import quote
+
+COUNT = "SHARDGUARD_SHARDS_PER_GPU"
+REMEDY = f"set {COUNT} to the number of shards that this GPU is split into"
+BY_IMPORT = "by=import"
+FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+def _step(env: Mapping[str, str]) -> Step:
+    job, step = env.get("SLURM_JOB_ID", ""), env.get("SLURM_STEP_ID", "")
+    is_srun = is_count(step) and int(step) < FIRST_SPECIAL_STEP
+    tasks = len(env.get("SLURM_GTIDS", "0").split(","))
+    return Step(int(job) if is_count(job) else 0, step if is_srun else "batch", tasks)
+
+
+def _is_decided(env: Mapping[str, str]) -> bool:
+    """By the plugin for this job, or by an import in this very step. Anything else is inherited."""
+    words, step = env.get(policy.DECIDED, "").split(), _step(env)
+    return f"job={step.job_id}" in words and (BY_IMPORT not in words or f"step={step.name}" in words)
+
+
+def _settings(env: Mapping[str, str]) -> Settings:
+    try:
+        return Settings([f"shards_per_gpu={env.get(COUNT, '')}"])
+    except SettingError:
+        raise ShareError(f"{COUNT}={quote(env[COUNT])} is not a count; {REMEDY}") from None
+
+
+def _own_part(parts: list[Job], env: Mapping[str, str]) -> Job:
+    """Every part of a heterogeneous step has its leader's SLURM_JOB_ID."""
+    gpus = set(env.get("SLURM_STEP_GPUS", "").split(",")) - {""}
+    shards = int(env[allocation.SHARDS]) if is_count(env[allocation.SHARDS]) else 0
+
+    def fits(part: Job) -> bool:
+        held = gres.job_shards(part.detail)
+        return gpus <= set(map(str, held)) and sum(gpu.held for gpu in held.values()) >= shards
+
+    return next(filter(fits, parts), parts[0])
+
+
+def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Allocation:
+    step = _step(env)
+    if allocation.SHARDS not in env or not step.job_id:
+        return allocation.Allocation(step, None, [])
+    node = env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    job, devices = None, []
+    try:
+        # SLURM_SHARDS_ON_NODE alone may be left over from the job that submitted this one.
+        job = _own_part(scontrol.parts(step.job_id, node), env)
+        held = gres.job_shards(job.detail).values()
+        if not settings.shards_per_gpu.every and not all(shards.total for shards in held):
+            devices = [Device(count, name) for name, count in gres.node_shards(scontrol.node_gres(node))]
+    except SlurmError as error:
+        if not env.get(COUNT):
+            raise ShareError(f"cannot find this job's share ({error}); {REMEDY}") from None
+    try:
+        return allocation.resolve(step, env, job, devices, settings)
+    except ShareError:
+        raise ShareError(f"Slurm does not say how many shards this GPU has; {REMEDY}") from None
+
+
+def _share(gpus: list[plan.Gpu] | list[allocation.HeldGpu], procs: int | None = None) -> float | None:
+    return min((gpu.step / (gpu.total * (procs or gpu.procs)) for gpu in gpus), default=None)
+
+
+def _request(env: Mapping[str, str]) -> option.Request:
+    return option.parse(env.get(option.TWIN, "")) or option.Request()
+
+
+def fraction() -> float | None:
+    env = os.environ
+    if _is_decided(env) and plan.VARIABLE in env:
+        try:
+            return _share(plan.Plan.decode(env[plan.VARIABLE]).gpus)
+        except ValueError:
+            pass  # Slurm still knows
+    if allocation.SHARDS not in env:
+        return None
+    held = _allocation(env, _settings(env))
+    return 1.0 if held.whole else _share(held.gpus, _request(env).procs)
+
+
+def _replace_environment(env: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update((name, value) for name, value in env.items() if os.environ.get(name) != value)
+
+
+def cap() -> float | None:
+    env = dict(os.environ)
+    decided = env.get(policy.DECIDED, "").split()
+    if _is_decided(env) and not (BY_IMPORT in decided and _request(env).off):
+        if BY_IMPORT in decided:
+            hook.install()  # this child of a capped process may have been started without PYTHONPATH
+        return fraction() if plan.VARIABLE in env else 1.0 if "reason=whole_gpu" in decided else None
+    if allocation.SHARDS not in env or _request(env).off:
+        _replace_environment(policy.without_cap(env))
+        return None
+
+    settings = _settings(env)
+    held = _allocation(env, settings)
+    outcome = policy.run(env, held, settings, "", Files(os.path.dirname(__file__)), f"{option.TWIN}=")
+    if held.gpus:
+        outcome.env[policy.DECIDED] += f" step={held.step.name} {BY_IMPORT}"
+    _replace_environment(outcome.env)
+    if env.get("SLURM_LOCALID", "0") == "0":
+        for line in outcome.lines:
+            print(f"shardguard: {line}", file=sys.stderr)
+    if not outcome.decision.plan:
+        return 1.0 if held.whole else None
+    hook.install()
+    return _share(outcome.decision.plan.gpus)
