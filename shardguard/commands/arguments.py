@@ -1,0 +1,83 @@
+"""The values that the command line takes. Each parser names what it expected."""
+
+from __future__ import annotations
+
+import os
+import re
+from argparse import ArgumentTypeError
+from pathlib import Path
+from typing import NamedTuple
+
+from ..option import MOST_PROCS
+from ..sizes import is_count, is_decimal, parse_size
+from ..text import quote
+
+MOST_NODES = 16
+DAY = 86400
+
+
+class StandIn(NamedTuple):
+    type: str
+    shards: int
+    memory: int  # 0 where it is not given
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("expected a path")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def seconds(text: str) -> float:
+    if not is_decimal(text) or not 0 < float(text) <= 7 * DAY:
+        raise ArgumentTypeError(f"expected seconds, above 0 and at most {7 * DAY}, not {quote(text)}")
+    return float(text)
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{error}, not {quote(text)}") from None
+
+
+def positive_size(text: str) -> int:
+    if not size(text):
+        raise ArgumentTypeError("expected a size above 0")
+    return size(text)
+
+
+def _count(text: str, least: int, most: int, what: str = "a whole number") -> int:
+    if not is_count(text) or not least <= int(text) <= most:
+        raise ArgumentTypeError(f"expected {what} from {least} to {most}, not {quote(text)}")
+    return int(text)
+
+
+def procs(text: str) -> int:
+    return _count(text, 1, MOST_PROCS)
+
+
+def nodes(text: str) -> int:
+    return _count(text, 1, MOST_NODES)
+
+
+def job(text: str) -> str:
+    """As squeue prints it: '123', '123_4' of an array, or '123+1' of a heterogeneous job."""
+    if not re.fullmatch(r"[1-9][0-9]{0,9}([_+][0-9]{1,10})?", text):
+        raise ArgumentTypeError(f"expected a job's id, such as 123, 123_4 or 123+1, not {quote(text)}")
+    return text
+
+
+def address(text: str) -> tuple[str, int]:
+    """'9874', '0.0.0.0:9874' or '[::1]:9874'. Without a host it is loopback."""
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", _count(port, 1, 65535, "a port")
+
+
+def gpu(text: str) -> StandIn:
+    """'a100:8:80G' or 't4:2'."""
+    found = re.fullmatch(r"([A-Za-z][A-Za-z0-9_.-]{0,63}):([^:]*)(?::([^:]*))?", text)
+    if not found:
+        raise ArgumentTypeError(f"expected TYPE:SHARDS[:SIZE], such as a100:8:80G, not {quote(text)}")
+    memory = 0 if found[3] is None else positive_size(found[3])
+    return StandIn(found[1].lower(), _count(found[2], 0, 1 << 20, "a shard count"), memory)

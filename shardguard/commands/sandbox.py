@@ -1,0 +1,79 @@
+"""`shardguard sandbox`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import pwd
+import shutil
+import signal
+import sys
+
+from ..errors import SetupError
+from ..sandbox import config
+from ..sandbox.cluster import Cluster
+from ..settings import Settings
+from ..text import quote
+from . import build
+from .arguments import StandIn
+
+TWO_A100 = [StandIn("a100", 4, 16 << 30)] * 2
+
+
+def _with_sizes(words: list[str], gpus: list[StandIn]) -> list[str]:
+    """Stand-ins have no memory, so theirs is a setting, unless the user's settings have that one."""
+    sizes: dict[str, int] = {}
+    for gpu in gpus:
+        if gpu.memory and sizes.setdefault(gpu.type, gpu.memory) != gpu.memory:
+            raise SetupError(f"the GPUs of type {gpu.type} have two sizes; give each size a type of its own")
+    if not sizes or any(word.startswith("gpu_memory=") for word in words):
+        return words
+    return [*words, "gpu_memory=" + ",".join(f"{name}:{-(-size >> 20)}M" for name, size in sizes.items())]
+
+
+def _check_user(name: str) -> None:
+    try:
+        uid = pwd.getpwnam(name).pw_uid
+    except KeyError:
+        raise SetupError(f"there is no user {quote(name)} on this machine") from None
+    if os.geteuid() not in (0, uid):
+        raise SetupError("only root can open the sandbox as another user; leave out --user")
+
+
+def _shell() -> list[str]:
+    """Without the start-up files, which may point Slurm's commands at the real cluster."""
+    return ["bash", "--norc", "--noprofile"] if shutil.which("bash") else ["sh"]
+
+
+def run(args: argparse.Namespace) -> int:
+    gpus = args.gpu or TWO_A100
+    if len(gpus) > config.STAND_INS:
+        raise SetupError(f"a sandbox's node has at most {config.STAND_INS} GPUs")
+    words = _with_sizes(args.settings.split(), gpus)
+    Settings(words)
+    if args.user:
+        _check_user(args.user)
+    layouts = [config.Layout.of([(gpu.type, gpu.shards) for gpu in gpus])] * args.nodes
+    with contextlib.ExitStack() as stack:
+        installation = stack.enter_context(build.for_sandbox(args, "cffi, prometheus_client, pynvml, rich"))
+        cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts))
+        if not args.program:
+            print(
+                "A throwaway cluster is up, with the partitions gpu and other. Its GPUs are stand-ins.\n"
+                f"Each step reads {cluster.etc}/plugstack.conf; the logs are in {cluster.folder}/log.\n"
+                "Try `srun --gres=shard:1 shardguard explain`. `exit` ends the cluster.",
+                file=sys.stderr,
+            )
+        # Ctrl-C is for the program. It would inherit SIG_IGN, but not a handler.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        status = cluster.popen(
+            *(args.program or _shell()),
+            env={"PS1": "sandbox$ ", "ENV": ""},
+            user=args.user,
+            stdin=None,
+            stdout=None,
+            stderr=None,
+            start_new_session=False,
+        ).wait()
+    return status if status >= 0 else 128 - status
