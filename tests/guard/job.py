@@ -3,6 +3,8 @@
 from shardguard.plan import Gpu, Plan
 from tests.guard.probe import MIB, Probe
 
+ROOM = 1024 - 128  # the MiB that the `job` fixture leaves to a process that is alone on the first GPU
+
 
 class Job:
     """`shares` are the plan's GPUs. `driver_env` makes a process find the driver."""

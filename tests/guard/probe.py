@@ -5,6 +5,7 @@ import select
 import struct
 import subprocess
 import tempfile
+import time
 
 from tests.guard.toolchain import FUNCTIONS
 
@@ -157,7 +158,22 @@ class Probe:
 
     def stop_interfering(self):
         """Says whether the chosen call came."""
-        return self.run("choose_call", "", -1, 0, 0) % 2**32 >= 2**31
+        struck = self.run("has_struck") % 2**32
+        self.run("choose_call", "", -1, 0, 0)
+        return struck
+
+    def wait_for_interference(self):
+        self.wait_until(lambda: self.run("has_struck") % 2**32)
+
+    def unguarded(self, symbol):
+        """The simulated driver's own function."""
+        return self.call(self.dlsym(self.driver, "simgpu_export"), symbol)[0]
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, "the process hangs"
+            time.sleep(0.001)
 
     def wait_until_stopped(self):
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)

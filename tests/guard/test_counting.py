@@ -5,6 +5,7 @@ import struct
 import pytest
 
 from tests.guard import ways
+from tests.guard.job import ROOM
 from tests.guard.probe import (
     INVALID_CONTEXT,
     INVALID_VALUE,
@@ -16,8 +17,6 @@ from tests.guard.probe import (
     RefusedError,
 )
 from tests.guard.ways import HOST, HOST_NUMA, WAYS, located, shape
-
-ROOM = 1024 - 128
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -165,7 +164,7 @@ def test_a_free_is_credited_to_the_gpu_of_the_allocation(job):
 @pytest.mark.parametrize("free", ["cuMemFree_v2", "cuMemFreeAsync"])
 def test_an_address_that_is_not_on_record_is_freed_by_the_driver(job, gpus, free):
     process = job.start()
-    unguarded = process.call(process.dlsym(process.driver, "simgpu_export"), "cuMemAlloc_v2")[0]
+    unguarded = process.unguarded("cuMemAlloc_v2")
     address = struct.unpack("Q", process.call(unguarded, OUT, 64 * MIB)[1])[0]
     assert (gpus.used(), process.free_mib()) == (64 * MIB, ROOM)
     getattr(process, free)(address, 0)

@@ -45,6 +45,10 @@ class Toolchain(NamedTuple):
     emulator: tuple = ()
     env: tuple = ()
 
+    def rounds(self, count):
+        """Long loops run whole on the native build, and a tenth elsewhere."""
+        return count if self == NATIVE else count // 10
+
     def library(self):
         """The path of libshardguard.so, built by its own Makefile."""
         cc = shlex.join(self.guard_cc or self.cc)

@@ -1,4 +1,4 @@
-"""The driver layer on a real GPU. NVML's figure for each process is the truth. `pytest -rP` shows the figures."""
+"""The driver layer on a real GPU, against NVML's figure for each process. `pytest -rP` shows the figures."""
 
 import contextlib
 import importlib.util

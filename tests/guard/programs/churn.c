@@ -94,12 +94,15 @@ static void *work(void *argument)
 	return NULL;
 }
 
-/* Gives the number of errors other than refusals. With fewer than 0 rounds it never ends. */
+/* Gives the number of errors other than refusals. With fewer than 0 rounds it never ends, and without a
+ * context it waits for the budget to allow one. */
 int churn(void *context, int threads, long rounds, size_t largest, unsigned seed)
 {
 	struct worker workers[MAX_THREADS];
 	int errors = 0;
 	driver = dlopen("libcuda.so.1", RTLD_NOW);
+	while (!context && CALL(cuDevicePrimaryCtxRetain, &context, 0) == OUT_OF_MEMORY)
+		;
 	for (int i = 0; i < threads; i++) {
 		workers[i] = (struct worker){.context = context, .rounds = rounds, .largest = largest, .seed = seed + i};
 		pthread_create(&workers[i].thread, NULL, work, &workers[i]);

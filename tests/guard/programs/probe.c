@@ -42,15 +42,17 @@ static int interfere(const char *call)
 	return outcome == STOP ? raise(SIGSTOP) : outcome;
 }
 
-/* Gives how many calls the earlier choice was still to skip: less than 0 if it has struck. */
-static int choose_call(const char *prefix, int to_skip, int result, int delay)
+static void choose_call(const char *prefix, int to_skip, int result, int delay)
 {
-	int earlier = skip;
 	strcpy(chosen_call, prefix);
 	outcome = result;
 	milliseconds = delay;
 	skip = to_skip;
-	return earlier;
+}
+
+static int has_struck(void)
+{
+	return skip < 0;
 }
 
 /* The child takes over the conversation until it ends. */
@@ -68,7 +70,7 @@ static void become_cat(void)
 	execve("/bin/cat", (char *[]){"cat", NULL}, (char *[]){NULL});
 }
 
-/* Sleeps in a call to the driver, on a thread of its own. */
+/* A call on a thread of its own, whose first argument is a place for a result. */
 static word pending[2];
 static void *call_pending(void *address)
 {
@@ -92,6 +94,15 @@ static int end_call(pthread_t thread)
 	return (int)(word)result;
 }
 
+/* Allocates and frees, and gives how often it was granted. With fewer than 0 rounds it never ends. */
+static long cycle(int allocate(word *, size_t), int release(word), size_t bytes, long rounds)
+{
+	long granted = 0;
+	for (word address; rounds--;)
+		granted += !allocate(&address, bytes) && !release(address);
+	return granted;
+}
+
 int churn(void *context, int threads, long rounds, size_t largest, unsigned seed);
 
 #define NAMED(name) {#name, (void *)name},
@@ -107,7 +118,8 @@ static const struct {
 	const char *name;
 	void *address;
 } functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(dlerror) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
-		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call) NAMED(churn)};
+		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
+		 NAMED(has_struck) NAMED(cycle) NAMED(churn)};
 
 static void tell_address(const char *name)
 {
