@@ -20,7 +20,7 @@ NAME = "TensorFlow"
 
 
 def _fit(limits: "Any", cap: "Cap") -> None:
-    """Shrinks one GPU's logical devices, in proportion, to its cap. None stands for one that takes it all."""
+    """Shrinks one GPU's logical devices, in proportion, to its cap. An empty list takes the whole GPU."""
     if not cap.mib:
         raise RuntimeError("logical devices need the GPU's size, which is unknown")
     total = sum(limits)
@@ -42,14 +42,15 @@ def _cap(config: "Any") -> None:
     own = options.per_process_gpu_memory_fraction or 1.0
     logical = options.experimental.virtual_devices
     fractions = {min(own, cap.fraction) for cap in caps}
+    # The fraction is one for all GPUs, and this variable overrides it.
+    fraction_serves = len(fractions) == 1 and "TF_DEVICE_MIN_SYS_MEMORY_IN_MB" not in os.environ
     if logical:
         for device, cap in zip(logical, caps):
             _fit(device.memory_limit_mb, cap)
-    elif len(fractions) == 1 or not all(cap.mib for cap in caps):
+    elif fraction_serves or not all(cap.mib for cap in caps):
         options.per_process_gpu_memory_fraction = min(fractions)
     else:
-        # The fraction is one for all GPUs, and may not be set beside logical devices.
-        options.ClearField("per_process_gpu_memory_fraction")
+        options.ClearField("per_process_gpu_memory_fraction")  # an error beside logical devices
         for cap in caps:
             logical.add(memory_limit_mb=[max(int((cap.mib or 0) * min(own / cap.fraction, 1)), 1)])
 

@@ -8,16 +8,13 @@ _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
 
 
 class _Tripwire:
-    tripped = False
-
     def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
         if name in ("torch", "jaxlib", "tensorflow", "cupy"):
             self.trip()
 
     def trip(self):  # type: () -> bool
-        if self.tripped:
+        if "_shardguard" in sys.modules:
             return False
-        self.tripped = True
         try:
             # Under a name of its own, because the job may have another version of shardguard.
             package = sys.modules["_shardguard"] = type(sys)("_shardguard")

@@ -1,0 +1,1 @@
+"""The start-up hook, without frameworks and without Slurm."""
