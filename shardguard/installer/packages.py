@@ -9,12 +9,10 @@ from pathlib import Path
 from ..errors import SetupError
 from .toolchain import Python, run
 
-REQUIREMENTS = (
-    "cffi>=1.14",
-    "nvidia-ml-py>=12",
-    "prometheus-client>=0.16",
-    "rich>=13",
-)  # as in pyproject.toml
+# As in pyproject.toml.
+REQUIREMENTS = ("cffi>=1.14", "nvidia-ml-py>=12", "prometheus-client>=0.16", "rich>=13")
+# Where an installation has its packages, if this code is part of one.
+BESIDE = Path(__file__).resolve().parents[2]
 
 
 def _pip(python: Python, work: Path) -> list[str | Path]:
@@ -30,18 +28,23 @@ def _pip(python: Python, work: Path) -> list[str | Path]:
 
 
 def fetch(python: Python, work: Path) -> Path:
-    """A folder with the packages in it, kept in `work` for the next build."""
-    key = hashlib.sha256(repr((python, REQUIREMENTS)).encode()).hexdigest()[:12]
-    folder, draft = work / f"packages-{key}", work / "packages-draft"
-    if not folder.exists():
-        shutil.rmtree(draft, ignore_errors=True)
-        failure = (
-            "pip cannot fetch the Python packages; to use the system's own, choose the packages `system`"
-        )
+    """A folder with the packages in it, kept in `work` for the next build.
+
+    An installation that rebuilds itself for the same Python reuses its own, and needs no network.
+    """
+    stamp = "fetched-" + hashlib.sha256(repr((python, REQUIREMENTS)).encode()).hexdigest()[:12]
+    folder, draft = work / stamp, work / "fetching"
+    if folder.exists():
+        return folder
+    shutil.rmtree(draft, ignore_errors=True)
+    if (BESIDE / stamp).exists():
+        shutil.copytree(BESIDE, draft, ignore=shutil.ignore_patterns("*shardguard*"))
+    else:
+        failure = "pip cannot fetch the Python packages; to use the system's, choose the packages `system`"
         run([*_pip(python, work), "install", "--quiet", "--target", draft, *REQUIREMENTS], failure)
         shutil.rmtree(draft / "bin", ignore_errors=True)
-        draft.rename(folder)
-    return folder
+        (draft / stamp).touch()
+    return draft.rename(folder)
 
 
 def system_cffi(python: Python) -> Path:

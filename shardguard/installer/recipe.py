@@ -12,11 +12,12 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
-from . import packages, tree
+from . import packages, resources, tree
 from .toolchain import Python, Slurm, run
 
 PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel has spank/ and guard/ inside the package, and a checkout beside it.
+SOURCE_FOLDERS = ("spank", "guard", "packaging", "acceptance")
+# A wheel or an installation has those inside the package, and a checkout beside it.
 SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parent
 
 LAUNCHER = """\
@@ -24,7 +25,8 @@ LAUNCHER = """\
 import os
 import sys
 
-sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "lib/shardguard/python"))
+prefix = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+sys.path.insert(0, os.path.join(prefix, "lib/shardguard/python"))
 from shardguard.commands.main import main
 
 sys.exit(main())
@@ -81,10 +83,10 @@ def _own_package(options: Options, python: Python) -> Path:
     copy = options.work / "package"
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "sources"))
-    for name in ("spank", "guard"):  # for `shardguard build` after a Slurm upgrade
-        shutil.copytree(SOURCES / name, copy / "sources" / name)
     final = Installation(options.prefix).packages / "shardguard"
     run([python.program, "-I", "-m", "compileall", "-q", "-d", final, copy], "cannot compile the package")
+    for name in SOURCE_FOLDERS:  # for `shardguard build` after a Slurm upgrade
+        shutil.copytree(SOURCES / name, copy / "sources" / name, ignore=shutil.ignore_patterns("__pycache__"))
     return copy
 
 
@@ -97,8 +99,9 @@ def _files(options: Options) -> dict[Path, Path]:
     _compile(options, python, slurm, cffi, out)
 
     files = {} if options.system_packages else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
-    own = tree.files_in(_own_package(options, python))
-    files.update({at.packages / "shardguard" / name: path for name, path in own.items()})
+    own = _own_package(options, python)
+    files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
+    files.update(resources.render(own / "sources", at, options.work / "resources"))
     built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
     built_for.update(libpython=python.library, stdlib=python.stdlib)
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
@@ -110,11 +113,27 @@ def _files(options: Options) -> dict[Path, Path]:
     return files
 
 
+def _check_path(name: str, path: Path) -> None:
+    """These end up in makefiles, shell scripts, search paths and plugstack.conf."""
+    if not path.is_absolute() or re.search(r"[\s:#$,%;=\"'`\\()\[\]{}&|<>*?!]", str(path)):
+        raise SetupError(f"the {name} must be an absolute path without spaces or punctuation, not {path}")
+
+
+def _own_folders(installation: Installation) -> list[Path]:
+    """Those that hold nothing but what the recipe put there."""
+    return [installation.library, *(installation.prefix / name for name in resources.FOLDERS)]
+
+
+def _failure(action: str, error: OSError) -> SetupError:
+    denied = isinstance(error, PermissionError) and os.geteuid()
+    advice = "; run this as root, or choose another prefix" if denied else ""
+    return SetupError(f"cannot {action}: {error}{advice}")
+
+
 def install(options: Options) -> Installation:
     """Gives the installation as it lies under `destdir`."""
-    for name, path in (("prefix", options.prefix), ("build folder", options.work)):
-        if not path.is_absolute() or re.search(r"[\s:#$,%;=\"'\\()&|<>*?]", str(path)):
-            raise SetupError(f"the {name} must be an absolute path without spaces or punctuation, not {path}")
+    _check_path("prefix", options.prefix)
+    _check_path("build folder", options.work)
 
     def staged(path: Path) -> Path:
         return Path(f"{options.destdir or ''}{path}")
@@ -127,10 +146,27 @@ def install(options: Options) -> Installation:
             for target, source in files.items():
                 tree.place(source, target)
             installation = Installation(staged(options.prefix))
-            tree.prune(installation.library, set(files))
+            for folder in _own_folders(installation):
+                tree.prune(folder, set(files))
     except OSError as error:
-        advice = "; run this as root, or choose another prefix" if os.geteuid() else ""
-        raise SetupError(
-            f"cannot install: {error}{advice if isinstance(error, PermissionError) else ''}"
-        ) from None
+        raise _failure("install", error) from None
     return installation
+
+
+def uninstall(installation: Installation) -> bool:
+    """Whether there was anything to remove. The plugin goes first, so that no job starts on half of it."""
+    files = [installation.plugin, installation.command, installation.conf]
+    files += [installation.prefix / name for name in resources.FILES]
+    found = [path for path in (*files, *_own_folders(installation)) if os.path.lexists(path)]
+    try:
+        for path in found:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        for folder in (installation.conf.parent, installation.plugin.parent):
+            if found and folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+                folder.rmdir()
+    except OSError as error:
+        raise _failure("uninstall", error) from None
+    return bool(found)

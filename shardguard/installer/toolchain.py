@@ -63,7 +63,7 @@ class Python:
 
     @classmethod
     def find(cls, program: str | None = None) -> Python:
-        """The system's, unless another is named. Never the one that runs this: jobs may not be able to read it."""
+        """The system's, unless another is named. Never the one that runs this, which jobs may not read."""
         for candidate in [program] if program else filter(os.path.exists, SYSTEM_PYTHONS):
             facts = json.loads(run([candidate, "-I", "-S", "-c", ASK_PYTHON], "cannot inspect Python"))
             python = cls(**{**facts, "version": tuple(facts["version"])})

@@ -1,0 +1,61 @@
+# bash completion for shardguard(1)
+
+_shardguard() {
+	local word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]} words
+	local cluster="--plugstack --node --timeout" builds="--python --slurm-prefix --packages"
+	COMPREPLY=()
+
+	# bash makes three words of --flag=value.
+	if [ "$word" = = ]; then
+		word=
+	elif [ "$before" = = ]; then
+		before=${COMP_WORDS[COMP_CWORD - 2]}
+	fi
+
+	if [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " == *" -- "* ]]; then
+		before=--
+	fi
+	case $before in
+	--plugstack | --textfile | --python | --)
+		compopt -o filenames 2>/dev/null
+		mapfile -t COMPREPLY < <(compgen -f -- "$word")
+		return
+		;;
+	--prefix | --destdir | --slurm-prefix)
+		compopt -o filenames 2>/dev/null
+		mapfile -t COMPREPLY < <(compgen -d -- "$word")
+		return
+		;;
+	--user)
+		mapfile -t COMPREPLY < <(compgen -u -- "$word")
+		return
+		;;
+	--node | --timeout | --procs | --tolerance | --interval | --listen | --cancel-after | --gpu | --nodes)
+		return
+		;;
+	--packages) words="pip system" ;;
+	--settings)
+		compopt -o nospace 2>/dev/null
+		words="mode= layers= partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom=
+			gpu_memory= shards_per_gpu= expandable_segments= on_error= timeout= quiet= state_dir="
+		;;
+	*)
+		case $COMP_CWORD:${COMP_WORDS[1]} in
+		1:*) words="check explain fit status watch demo sandbox build --version" ;;
+		*:check) words="$cluster --json" ;;
+		*:explain) words="$cluster --json --exports" ;;
+		*:fit) words="$cluster --json --procs" ;;
+		*:status) words="$cluster --json --watch --tolerance" ;;
+		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance" ;;
+		*:demo) words=$builds ;;
+		*:sandbox) words="$builds --settings --gpu --nodes --user" ;;
+		*:build) words="$builds --prefix --destdir" ;;
+		*) return ;;
+		esac
+		words+=" --help"
+		;;
+	esac
+	mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
+}
+
+complete -F _shardguard shardguard

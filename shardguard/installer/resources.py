@@ -1,0 +1,41 @@
+"""The files that need no compiler: manuals, the service, container recipes and the acceptance suite."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from ..installation import Installation
+from . import tree
+
+# By their place under the prefix.
+FILES = {
+    "share/man/man1/shardguard.1": "packaging/man/shardguard.1",
+    "share/man/man8/spank_shardguard.8": "packaging/man/spank_shardguard.8",
+    "share/bash-completion/completions/shardguard": "packaging/shardguard.bash",
+    "share/shardguard/containers/apptainer/bin/singularity": "packaging/containers/apptainer/bin/apptainer",
+}
+FOLDERS = {
+    "share/shardguard/containers": "packaging/containers",
+    "share/shardguard/acceptance": "acceptance",
+}
+
+
+def _roff(text: bytes) -> bytes:
+    return text.replace(b"-", rb"\-")
+
+
+def render(sources: Path, at: Installation, out: Path) -> dict[Path, Path]:
+    """Writes each under `out` with the prefix filled in, and gives it by the place where it will be used."""
+    origins = {name: sources / origin for name, origin in FILES.items()}
+    for folder, origin in FOLDERS.items():
+        origins.update({f"{folder}/{name}": path for name, path in tree.files_in(sources / origin).items()})
+    shutil.rmtree(out, ignore_errors=True)
+    prefix = os.fsencode(at.prefix).rstrip(b"/")
+    for name, path in origins.items():
+        text = path.read_bytes().replace(b"@PREFIX@", _roff(prefix) if "/man/" in name else prefix)
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(text)
+        (out / name).chmod(0o755 if text.startswith(b"#!") else 0o644)  # an archive may have lost the mode
+    return {at.prefix / name: out / name for name in origins}
