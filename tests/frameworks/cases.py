@@ -147,6 +147,16 @@ _TENSORFLOW = [
         after="v1 = tensorflow.compat.v1\n"
         "v1.Session(config=v1.ConfigProto(gpu_options={'per_process_gpu_memory_fraction': 0.9}))",
     ),
+    Case(
+        "tensorflow", "a smaller reserve does not lift the cap", exports="TF_DEVICE_MIN_SYS_MEMORY_IN_MB=99"
+    ),
+    Case(
+        "tensorflow",
+        "it escapes with the asynchronous allocator, and the hook says so",
+        exports="TF_GPU_ALLOCATOR=cuda_malloc_async",
+        limit=MOST,
+        says="TF_GPU_ALLOCATOR=cuda_malloc_async",
+    ),
 ]
 
 _POOL = "cupy.get_default_memory_pool()"
