@@ -25,9 +25,8 @@ static bool bind(int mode)
 {
 	if (bound)
 		return true;
-	void *(*load)(const char *, int) = next_dlsym()(RTLD_DEFAULT, "dlopen");
 	/* Never closed, so the addresses stay good. */
-	void *library = load ? load("libcuda.so.1", RTLD_LAZY | mode) : NULL;
+	void *library = open_library("libcuda.so.1", mode);
 	for (int i = 0; library && i < FUNCTION_COUNT; i++)
 		driver_functions[i] = next_dlsym()(library, driver_symbols[i]);
 	forget_error();

@@ -104,20 +104,25 @@ int hook_named(const char *symbol)
 	return -1;
 }
 
+/* What a search that found our export would have given without this library. */
+static void *behind_export(const char *symbol)
+{
+	void *found = next_dlsym()(RTLD_NEXT, symbol);
+	/* Old releases of glibc report no error for RTLD_NEXT, so the search fails once more, in libc. */
+	return found ? found : next_dlsym()(open_library("libc.so.6", RTLD_NOLOAD), symbol);
+}
+
 void *look_up_hooked(void *handle, const char *symbol)
 {
 	int hook = hook_named(symbol);
 	/* First, so that dlerror is about the program's own search. */
 	bool loaded = driver_bind();
-	/* Volatile, or the last search would be a tail call, with RTLD_NEXT counted from the program. */
-	void *volatile found = next_dlsym()(handle, symbol);
+	void *found = next_dlsym()(handle, symbol);
 	if (!found)
 		return NULL;
 	if (found == exported[hook] && !(loaded && driver_functions[hook]))
-		found = next_dlsym()(RTLD_NEXT, symbol);
-	else if (found == driver_functions[hook] && guarding())
-		found = hooks[hook].looked_up;
-	return found;
+		return behind_export(symbol);
+	return found == driver_functions[hook] && guarding() ? hooks[hook].looked_up : found;
 }
 
 /* What the driver answers for the revision that a hook was written for. */

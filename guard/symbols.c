@@ -1,5 +1,6 @@
 #include "symbols.h"
 
+#include <dlfcn.h>
 #include <link.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -101,4 +102,10 @@ EARLY dlsym_fn *next_dlsym(void)
 	if (!found && (found = next_definition("dlsym")))
 		next = found;
 	return found ? found : find_nothing;
+}
+
+void *open_library(const char *name, int mode)
+{
+	void *(*load)(const char *, int) = next_dlsym()(RTLD_DEFAULT, "dlopen");
+	return load ? load(name, RTLD_LAZY | mode) : NULL;
 }

@@ -14,5 +14,7 @@ typedef void *dlsym_fn(void *handle, const char *name);
 void *next_definition(const char *name);
 /* The dlsym that the program would have had without this library. */
 dlsym_fn *next_dlsym(void);
+/* dlopen, with lazy binding. */
+void *open_library(const char *name, int mode);
 
 #endif

@@ -84,15 +84,16 @@ class Probe:
         return self.run("look_up", handle, name)
 
     def dlerror(self):
-        text = self.run("dlerror")
-        copy = text and self.call(self.dlsym(RTLD_DEFAULT, "strncpy"), bytes(400), text, 399)[1]
-        return copy.rstrip(b"\0").decode() if text else None
+        return self.call(self.own("copy_error"), bytes(512))[1].rstrip(b"\0").decode() or None
 
     @property
     def driver(self):
         self._driver = self._driver or self.dlopen("libcuda.so.1")
         assert self._driver, self.dlerror()
         return self._driver
+
+    def use_driver(self, handle):
+        self._driver = handle
 
     def proc_address(self, name, version, flags=0):
         """What cuGetProcAddress_v2 gives: its result, the address and the status. 7: left untouched."""

@@ -42,6 +42,7 @@ class Toolchain(NamedTuple):
     name: str = "native"
     cc: tuple = ("cc",)
     guard_cc: tuple = ()  # where the library is built by another compiler than the programs
+    wrapper: tuple = ()
     emulator: tuple = ()
     env: tuple = ()
 
@@ -77,7 +78,7 @@ class Toolchain(NamedTuple):
         """The arguments and the environment that start a program. An emulator keeps the loader's apart."""
         env = {**dict(self.env), **env}
         if not self.emulator:
-            return [program], env
+            return [*self.wrapper, program], env
         inside = [f"{name}={env.pop(name)}" for name in list(env) if name.startswith("LD_")]
         return [*self.emulator, *(word for setting in inside for word in ("-E", setting)), program], env
 

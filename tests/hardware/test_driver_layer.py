@@ -18,7 +18,7 @@ from tests.guard.ways import located, shape
 BUDGET, CONTEXT = 4096, 512
 ROOM = BUDGET - CONTEXT
 # What a context, its libraries' code and its threads' stacks may really take, of which 512 MiB is charged.
-LARGEST_CONTEXT = 1400
+LARGEST_CONTEXT = 1024
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ SHAPES = {
     "odd": (shape(3001, 1501), 1),
     "bytes": (shape(5000, 4100, form=0x01), 1),
     "narrow": (shape(1, 32768), 1),
-    "flat": (shape(65536, 9, channels=4), 1),
+    "flat": (shape(16384, 9, channels=4), 1),
     "volume": (shape(130, 130, 130), 1),
     "layers": (shape(600, 600, 9, flags=0x01), 1),
     "mipmap": (shape(2048, 2048), 12),
@@ -110,7 +110,7 @@ def test_contexts_give_back_their_own_memory_and_no_other(job, really_held):
     ways.virtual(process, 256), ways.stream_ordered(process, 256), ways.plain(process, 512)
     process.cuCtxSynchronize()
     process.cuCtxDestroy_v2(created)
-    ways.array(process, 1024)
+    ways.array_3d(process, 1024)
     assert process.free_mib() == ROOM - 1536
     held = really_held(process)
     process.cuDevicePrimaryCtxReset_v2(0)

@@ -17,12 +17,12 @@ def with_torch():
     import torch
 
     matrix, graph = torch.from_numpy(MATRIX).cuda(), torch.cuda.CUDAGraph()
-    side = torch.cuda.Stream()
+    product, side = torch.empty_like(matrix), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         matrix @ matrix  # cuBLAS cannot start during a capture
     with torch.cuda.graph(graph, stream=side):
-        product = (matrix @ matrix).clone()
+        product.copy_(matrix @ matrix)
 
     def square():
         product.zero_()

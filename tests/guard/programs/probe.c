@@ -29,6 +29,11 @@ static void *look_up(void *handle, const char *name)
 	return found;
 }
 
+static void copy_error(char text[BUFFER])
+{
+	snprintf(text, BUFFER, "%s", dlerror() ?: "");
+}
+
 /* For simgpu_interfere: the call that comes after `skip` more fails, stops the process, or takes its time. */
 enum { STOP = -1 };
 static char chosen_call[BUFFER];
@@ -117,7 +122,7 @@ HOOKS(DECLARED)
 static const struct {
 	const char *name;
 	void *address;
-} functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(dlerror) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
+} functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(copy_error) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
 		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
 		 NAMED(has_struck) NAMED(cycle) NAMED(churn)};
 

@@ -1,0 +1,73 @@
+"""The library as a file, and in programs that know nothing of it."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.guard.job import ROOM
+from tests.guard.toolchain import HOOKS, NATIVE, Toolchain
+from tests.simgpu.build import symbols
+
+HARDENED = ["-D_FORTIFY_SOURCE=2", "-fstack-protector-strong", "-fcf-protection", "-flto=auto", "-O3"]
+
+
+def needs(library):
+    """The libraries that it needs, and the newest version of glibc."""
+    listing = subprocess.check_output(["readelf", "--dynamic", "--version-info", library], text=True)
+    versions = [tuple(map(int, v.split("."))) for v in re.findall(r"GLIBC_([\d.]+)", listing)]
+    assert "GLIBC_PRIVATE" not in listing
+    return re.findall(r"\(NEEDED\).*\[(.*)\]", listing), max(versions)
+
+
+@pytest.mark.parametrize("flags", [[], HARDENED], ids=["plain", "a packager's flags"])
+def test_it_needs_nothing_but_the_libc_of_glibc_2_17(flags):
+    if subprocess.run(["cc", *flags, "-E", "-"], input=b"", capture_output=True).returncode:
+        flags = [flag for flag in flags if flag != "-fcf-protection"]  # x86 only
+    library = Toolchain(cc=("cc", *flags)).library()
+    assert needs(library) == (["libc.so.6"], (2, 17))
+    assert not [name for name in symbols([library], "--dynamic", "--undefined-only") if "_chk" in name]
+
+
+def test_it_exports_the_hooks_and_dlsym():
+    exported = set(symbols([NATIVE.library()], "--dynamic", "--defined-only"))
+    assert exported == {hook.symbol for hook in HOOKS} - {"cuInit"} | {"dlsym", "__asan_default_options"}
+
+
+def test_a_program_built_with_addresssanitizer_runs_and_is_held(job):
+    job.toolchain = Toolchain(cc=("cc", "-fsanitize=address"), guard_cc=("cc",))
+    assert job.start().fill() == ROOM
+
+
+WORKERS = """
+import ctypes, multiprocessing
+cuda = ctypes.CDLL("libcuda.so.1")
+cuda.cuMemAlloc_v2.argtypes = ctypes.c_void_p, ctypes.c_size_t
+
+def work(started, filled, results):
+    context, address = ctypes.c_void_p(), ctypes.c_uint64()
+    assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+    cuda.cuCtxSetCurrent(context)
+    started.wait()
+    results.put(sum(64 for _ in range(32) if not cuda.cuMemAlloc_v2(ctypes.byref(address), 64 << 20)))
+    filled.wait()
+
+forking = multiprocessing.get_context("fork")
+shared = forking.Barrier(4, timeout=60), forking.Barrier(4, timeout=60), forking.Queue()
+for _ in range(4):
+    forking.Process(target=work, args=shared).start()
+print(sum(shared[2].get(timeout=60) for _ in range(4)))
+"""
+
+
+def test_workers_of_a_python_server_that_loaded_the_driver_by_ctypes_share_the_budget(job):
+    result = subprocess.run([sys.executable, "-c", WORKERS], env=job.env(), capture_output=True, text=True)
+    assert result.stdout == f"{1024 - 4 * 128}\n", result.stderr
+
+
+def test_with_the_library_missing_a_program_runs_unheld_and_nvml_shows_it(job, gpus, tmp_path):
+    process = job.start(LD_PRELOAD=tmp_path / "absent.so")
+    process.allocate(2048)
+    assert gpus.processes() == {process.process.pid: 2048 << 20}
+    assert "cannot be preloaded" in job.forget(process)[0]

@@ -1,0 +1,17 @@
+import platform
+
+import pytest
+
+from tests.guard.conftest import gpus, job  # noqa: F401
+from tests.guard.toolchain import NATIVE
+
+
+@pytest.fixture
+def toolchain():
+    return NATIVE
+
+
+@pytest.fixture(autouse=True)
+def _on_x86():
+    if platform.machine() != "x86_64":
+        pytest.skip("the cross-compilers and NVIDIA's packages named here are those for x86-64")
