@@ -24,13 +24,14 @@ _sg_prepend() {
 }
 
 _sg_apply() {
-	local wrote word name text cleaned=
+	local wrote word name text cleaned= backslash='\'
 	if _sg_from_host SHARDGUARD_WROTE; then
 		wrote=$_sg_value
 	elif [ -n "${SHARDGUARD_CARRIED:-}" ]; then
-		wrote=$(printf "${SHARDGUARD_CARRIED//\%/\\}")
+		wrote=$(printf "${SHARDGUARD_CARRIED//[%]/$backslash}")
 		cleaned=yes
-		export SHARDGUARD_WROTE="${wrote% }"
+		text=${wrote#* -- }
+		export SHARDGUARD_WROTE="${text% }"
 	fi
 	wrote="$wrote "
 	while [ -n "$wrote" ]; do
@@ -39,8 +40,8 @@ _sg_apply() {
 		[[ $word == *=* ]] || continue
 		name=${word%%=*}
 		text=${word#*=}
-		text=${text//\%20/ }
-		text=${text//\%25/%}
+		text=${text//[%]20/ }
+		text=${text//[%]25/%}
 		case $name in
 		'' | [0-9]* | *[!A-Za-z0-9_]*) ;;
 		PYTHONPATH | LD_PRELOAD) _sg_prepend "$name" "$text" ;;
