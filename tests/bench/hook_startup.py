@@ -1,6 +1,9 @@
-"""What the start-up hook adds to `python -c pass`, with no cached byte code and no way to write any."""
+"""What the start-up hook adds to `python -c pass`, when it cannot write byte code.
 
-import shutil
+The target is for the hook as it is installed, compiled beforehand. A Python of a version that it was not
+compiled for starts its compiler first, which costs more than the target even for an empty file.
+"""
+
 import statistics
 import subprocess
 import sys
@@ -15,7 +18,7 @@ from shardguard.record import Edits
 from shardguard.settings import Settings
 
 PYTHON = "/usr/bin/python3"
-PAIRS = 1000
+ROUNDS = 400
 TARGET_MS = 1.0
 
 
@@ -25,22 +28,39 @@ def milliseconds(env):
     return (time.perf_counter() - start) * 1000
 
 
+def hooked(package, compiled, empty=False):
+    """A step's environment, with a copy of the hook in `package`."""
+    site = package / "hook/site"
+    site.mkdir(parents=True)
+    source = Path(shardguard.__file__).parent / "hook/site/sitecustomize.py"
+    (site / source.name).write_text("" if empty else source.read_text())
+    if compiled:
+        subprocess.run([PYTHON, "-m", "compileall", "-q", site], check=True)
+    env = {}
+    plan = Plan("0", 512 * MIB, False, [Gpu("0", "", 16384 * MIB, 4, 1, 1, 1)])
+    apply(Edits(env), plan, Settings(), Files(str(package)))
+    check = f"import sys; assert (type(sys.meta_path[0]).__name__ == '_Tripwire') != {empty}"
+    subprocess.run([PYTHON, "-B", "-c", check], env=env, check=True)
+    return env
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        package = Path(folder, "shardguard")
-        source = Path(shardguard.__file__).parent
-        shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
-        hooked = {}
-        plan = Plan("0", 512 * MIB, False, [Gpu("0", "", 16384 * MIB, 4, 1, 1, 1)])
-        apply(Edits(hooked), plan, Settings(), Files(str(package)))
-        check = "import sys; assert type(sys.meta_path[0]).__name__ == '_Tripwire'"
-        subprocess.run([PYTHON, "-B", "-c", check], env=hooked, check=True)
-        pairs = [(milliseconds({}), milliseconds(hooked)) for _ in range(PAIRS)]
-    plain = statistics.median(without for without, _ in pairs)
-    added = statistics.median(with_hook - without for without, with_hook in pairs)
-    print(f"Python starts in {plain:.2f} ms; the hook adds {added:.2f} ms ({1 + added / plain:.2f} times)")
-    print(f"target: under {TARGET_MS:g} ms: {'met' if added < TARGET_MS else 'MISSED'}")
-    return int(added >= TARGET_MS)
+        envs = {
+            "no hook": {},
+            "the hook as installed": hooked(Path(folder, "installed"), True),
+            "the hook without byte code": hooked(Path(folder, "source"), False),
+            "an empty file without byte code": hooked(Path(folder, "empty"), False, empty=True),
+        }
+        rounds = [{name: milliseconds(env) for name, env in envs.items()} for _ in range(ROUNDS)]
+    plain = statistics.median(times["no hook"] for times in rounds)
+    added = {name: statistics.median(times[name] - times["no hook"] for times in rounds) for name in envs}
+    print(f"Python starts in {plain:.2f} ms")
+    for name in list(envs)[1:]:
+        print(f"  {name} adds {added[name]:.2f} ms ({1 + added[name] / plain:.2f} times)")
+    missed = added["the hook as installed"] >= TARGET_MS
+    print(f"target, under {TARGET_MS:g} ms as installed: {'MISSED' if missed else 'met'}")
+    return int(missed)
 
 
 if __name__ == "__main__":
