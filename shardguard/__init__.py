@@ -38,7 +38,8 @@ def _is_the_command() -> bool:
     # While Python imports the package of a `-m` module, only its own command line names that module.
     with open("/proc/self/cmdline", "rb") as file:
         words = file.read().split(b"\0")[:-1]
-    return words[-len(sys.argv)].removeprefix(b"-m").partition(b".")[0] == b"shardguard"
+    module: bytes = words[-len(sys.argv)].removeprefix(b"-m")
+    return module.partition(b".")[0] == b"shardguard"
 
 
 if {"SLURM_SHARDS_ON_NODE", "SLURM_SHARDGUARD_DECISION"} & os.environ.keys() and not _is_the_command():

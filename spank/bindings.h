@@ -34,6 +34,17 @@ static uint32_t id_of(const job_info_t *job)
 #endif
 }
 
+/* What names the job's cgroup from 26.05 on; 0 before. */
+static uint64_t sluid_of(const job_info_t *job)
+{
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	return job->step_id.sluid;
+#else
+	(void)job;
+	return 0;
+#endif
+}
+
 static int holds_nodes(const job_info_t *job)
 {
 	uint32_t state = job->job_state & JOB_STATE_BASE;

@@ -58,7 +58,7 @@ void node_start_inventory(const struct config *config)
 	pid_t keeper = access(PYTHON, X_OK) == 0 ? fork_detached() : -1;
 
 	if (keeper == 0) {
-		leave_slurm(life[0]);
+		leave_slurm(life[0], -1);
 		if (dup2(life[0], STDIN_FILENO) == STDIN_FILENO && fcntl(STDIN_FILENO, F_SETFD, 0) == 0)
 			execv(PYTHON, (char **)command);
 		_exit(1);

@@ -29,7 +29,7 @@ void config_read(struct config *config, int count, char **words);
 /* system.c */
 const char *library_dir(void);
 pid_t fork_detached(void);
-void leave_slurm(int keep_fd);
+void leave_slurm(int keep_fd, int also_keep_fd);
 
 /* client.c: srun, sbatch and salloc */
 void client_init(void);
@@ -65,7 +65,7 @@ struct step {
 	const char *node;
 	struct job_state state;
 	struct shared *shared;
-	int policy_fd;
+	int policy_fd, lifeline_fd;
 	char fault[256]; /* why the policy process was not started */
 };
 void step_init(spank_t spank);
@@ -73,7 +73,7 @@ void step_begin(struct step *step, spank_t spank, const char *option);
 void step_end(struct step *step);
 
 /* server.c: the policy process */
-_Noreturn void server_run(const struct step *step, spank_t spank, int fd);
+_Noreturn void server_run(const struct step *step, spank_t spank, int fd, int lifeline);
 
 /* task.c: each task, just before it is executed */
 void task_apply_policy(const struct step *step, spank_t spank);

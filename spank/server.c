@@ -5,6 +5,7 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -45,6 +46,13 @@ static void catch_signals(int timeout_ms)
 	snprintf(too_slow, sizeof too_slow, "the policy did not finish within timeout=%g s", timeout_ms / 1000.0);
 	for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)
 		signal(fatal[i], on_signal);
+}
+
+/* The kernel kills this process, however stuck it is, when slurmstepd closes the pipe's other end. */
+static void end_with_step(int lifeline)
+{
+	if (fcntl(lifeline, F_SETOWN, getpid()) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
+		fcntl(lifeline, F_SETFL, O_ASYNC);
 }
 
 static void set_alarm(int ms)
@@ -126,13 +134,14 @@ static int next_task(int fd)
 	return task;
 }
 
-void server_run(const struct step *step, spank_t spank, int fd)
+void server_run(const struct step *step, spank_t spank, int fd, int lifeline)
 {
 	char stepd[PATH_MAX] = "";
 	uid_t daemon_uid = geteuid();
 
 	shared = step->shared;
-	leave_slurm(fd);
+	leave_slurm(fd, lifeline);
+	end_with_step(lifeline);
 	prctl(PR_SET_NAME, "shardguard");
 	catch_signals(step->config.timeout_ms);
 	set_alarm(step->config.timeout_ms);

@@ -1,5 +1,6 @@
 /* slurmstepd, as root, once per step and node: prepare what the tasks share, and start the policy early. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,20 +49,23 @@ static void keep_state(struct step *step)
 
 static int start_policy(struct step *step, spank_t spank)
 {
-	int ends[2];
+	int ends[2], lifeline[2];
 	void *page = mmap(NULL, sizeof *step->shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
 	if (page == MAP_FAILED)
 		return -1;
 	step->shared = page;
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0 ||
+	    pipe2(lifeline, O_CLOEXEC) != 0)
 		return -1;
 
 	pid_t policy = fork_detached();
 	if (policy == 0)
-		server_run(step, spank, ends[1]);
+		server_run(step, spank, ends[1], lifeline[0]);
 	step->policy_fd = ends[0];
+	step->lifeline_fd = lifeline[1];
 	close(ends[1]);
+	close(lifeline[0]);
 	return policy < 0 ? -1 : 0;
 }
 
@@ -105,8 +109,10 @@ void step_end(struct step *step)
 {
 	if (!step->has_policy)
 		return;
-	if (step->policy_fd >= 0)
-		close(step->policy_fd); /* which ends a policy process that still waits for a task */
+	if (step->policy_fd >= 0) {
+		close(step->policy_fd);
+		close(step->lifeline_fd);
+	}
 	state_leave(&step->state);
 	step->has_policy = false;
 }

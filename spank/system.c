@@ -51,7 +51,7 @@ pid_t fork_detached(void)
  * Drops the daemon's descriptors, signal handling and working directory. Holding its pipes would delay the
  * step. They are pointed at /dev/null, not closed, so that Slurm's log cannot write into a reused number.
  */
-void leave_slurm(int keep_fd)
+void leave_slurm(int keep_fd, int also_keep_fd)
 {
 	int null = open("/dev/null", O_RDWR);
 	DIR *open_fds = opendir("/proc/self/fd");
@@ -61,7 +61,7 @@ void leave_slurm(int keep_fd)
 		_exit(1);
 	for (struct dirent *entry; (entry = readdir(open_fds));) {
 		int fd = entry->d_name[0] == '.' ? -1 : atoi(entry->d_name);
-		if (fd >= 0 && fd != keep_fd && fd != null && fd != dirfd(open_fds))
+		if (fd >= 0 && fd != keep_fd && fd != also_keep_fd && fd != null && fd != dirfd(open_fds))
 			dup3(null, fd, fd > STDERR_FILENO ? O_CLOEXEC : 0);
 	}
 	closedir(open_fds);

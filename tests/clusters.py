@@ -1,5 +1,8 @@
 """The sandbox, with what tests and benchmarks need beyond it."""
 
+import contextlib
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -94,7 +97,7 @@ class TestCluster(Cluster):
         return output.read_text(errors="surrogateescape")
 
     def wait_until_empty(self, *selection):
-        wait_for(lambda: not self.run("squeue", "-h", *selection, user="root").stdout, timeout=120)
+        wait_for(lambda: not self.run("squeue", "-h", *selection, user="root").stdout, timeout=60)
 
     def hold(self, *arguments, **options):
         """Starts a job that keeps its allocation until it is cancelled, and gives its id."""
@@ -107,6 +110,31 @@ class TestCluster(Cluster):
         for job in jobs:
             self.run("scancel", job, user="root")
             self.wait_until_empty("-j", job)
+
+    def running(self, text, where="cmdline"):
+        """The cluster's processes that have `text` in their command line, or in another file of /proc."""
+        found = []
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                found += [pid] if text.encode() in Path(f"/proc/{pid}/{where}").read_bytes() else []
+        return found
+
+    def named(self, name):
+        return self.running(f"Name:\t{name}\n", "status")
+
+    def stop_daemon(self, name, how=signal.SIGTERM):
+        pid = self.pid(name)
+        os.kill(pid, how)
+        wait_for(lambda: pid not in self.processes())
+
+    def wait_for_nodes(self):
+        """A restarted controller knows no GPUs until each node has registered again."""
+
+        def registered():
+            nodes = self.run("scontrol", "show", "nodes", user="root").stdout
+            return nodes.count("SlurmdStartTime=2") == len(self.nodes)
+
+        wait_for(registered)
 
     def logged(self, node="n1"):
         """shardguard's lines in slurmd's log."""

@@ -63,7 +63,7 @@ def parse_jobs(output: str, node: str) -> list[Job]:
 
 
 def parts(job_id: int, node: str) -> list[Job]:
-    """The job as it holds `node`, first, and then the other parts there of a heterogeneous job that it leads."""
+    """The job as it holds `node`, then the other parts there of a heterogeneous job that it leads."""
     output = _show("job", str(job_id))
     leads = re.search(rf"^JobId={job_id} HetJobId={job_id} ", output, re.MULTILINE)
     found = [job for job in parse_jobs(output, node) if job.id == job_id or leads]
