@@ -4,10 +4,21 @@
 #include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
 
-/* 26.05 takes a step id where these took a job id, and keeps the old spelling as macros. */
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+static slurm_step_id_t job_named(uint32_t id)
+{
+	slurm_step_id_t whole_job = SLURM_STEP_ID_INITIALIZER;
+
+	whole_job.job_id = id;
+	return whole_job;
+}
+#else
+#define job_named(id) (id)
+#endif
+
 static int load_job(job_info_msg_t **answer, uint32_t id)
 {
-	return slurm_load_job(answer, id, SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
+	return slurm_load_job(answer, job_named(id), SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
 }
 
 static int load_jobs(job_info_msg_t **answer)
@@ -17,12 +28,12 @@ static int load_jobs(job_info_msg_t **answer)
 
 static int notify_job(uint32_t id, char *message)
 {
-	return slurm_notify_job(id, message);
+	return slurm_notify_job(job_named(id), message);
 }
 
 static int cancel_job(uint32_t id)
 {
-	return slurm_kill_job(id, SIGKILL, 0);
+	return slurm_kill_job(job_named(id), SIGKILL, 0);
 }
 
 static uint32_t id_of(const job_info_t *job)

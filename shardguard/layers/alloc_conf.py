@@ -13,7 +13,7 @@ def _entries(text: str) -> "list[str]":
     entries: "list[list[str]]" = []
     in_list = False
     for piece in text.split(","):
-        if in_list:
+        if in_list or (entries and piece.isdigit()):  # '0,25' is one bad value, not the value 0
             entries[-1].append(piece)
         else:
             entries.append([piece])

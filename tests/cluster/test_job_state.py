@@ -23,7 +23,8 @@ def started(cluster, jobs, *arguments):
 
 
 def test_a_jobs_steps_share_one_ledger_which_goes_with_the_job(cluster, jobs):
-    script = f"echo kept >$SHARDGUARD_LEDGER; {SRUN} true; {SRUN} --export=NONE /bin/sh -c '/bin/cat $SHARDGUARD_LEDGER'"
+    read = "/bin/sh -c '/bin/cat $SHARDGUARD_LEDGER'"
+    script = f"echo kept >$SHARDGUARD_LEDGER; {SRUN} true; {SRUN} --export=NONE {read}"
     assert cluster.sbatch(script, "--gres=shard:1") == "kept\n"
     wait_for(lambda: not list(jobs.iterdir()))
 

@@ -17,7 +17,7 @@ HANG = "import time\nwhile True: time.sleep(1)"
 
 @pytest.fixture
 def damaged(cluster, installation, public_path):
-    """A copy of the installation, in use on the cluster. Replace its files; they are links to the original's."""
+    """A copy of the installation, in use on the cluster. Replace its files: they are hard links."""
     shutil.copytree(installation.prefix, public_path / "copy", copy_function=os.link)
     cluster.installation = Installation(public_path / "copy")
     yield cluster.installation

@@ -76,5 +76,5 @@ def test_an_ordinary_user_can_run_it_and_nothing_outlives_a_killed_owner(install
 
 
 def test_a_layout_that_slurm_refuses_is_an_error_that_says_why(start_cluster):
-    with pytest.raises(SetupError, match="(?i)gres"):
+    with pytest.raises(SetupError, match=r"(?i)gres"):
         start_cluster(layouts=[Layout("gpu:4,shard:8", ("Name=gpu File=/dev/nvidia0", "Name=shard Count=8"))])

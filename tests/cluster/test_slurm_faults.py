@@ -12,7 +12,7 @@ from tests.clusters import wait_for
 
 
 def launch_while(cluster, trouble, *arguments):
-    """Starts a step, and has `trouble` strike after the controller has granted it but before it is launched."""
+    """Starts a step, and has `trouble` strike between its grant and its launch."""
     prolog = cluster.work / "prolog.sh"
     prolog.write_text("#!/bin/sh\ntouch granted\nuntil [ -e go ]; do sleep 0.02; done\nrm granted go\n")
     prolog.chmod(0o755)

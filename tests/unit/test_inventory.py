@@ -1,0 +1,72 @@
+import pytest
+
+from shardguard.inventory import slurmd, store
+from shardguard.inventory.device import Device
+
+AUTODETECTED = """
+slurmd: gpu/nvml: _get_system_gpu_list_nvml: 2 GPU system device(s) detected
+slurmd: Gres Name=gpu Type=a100 Count=2 Index=0 ID=7696487 File=/dev/nvidia[0-1] Cores=0-15 CoreCnt=64 Links=-1,0
+slurmd: Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=7696487 File=/dev/nvidia2,/dev/nvidia-caps/nvidia-cap22 (null)
+slurmd: Gres Name=shard Type=(null) Count=9 Index=0 ID=1918986455 File=/dev/nvidia[0-1] Links=(null)
+slurmd: Gres Name=mps Type=(null) Count=100 ID=7565421 Links=(null)
+"""
+
+
+def test_ranges_and_mig_instances_are_read():
+    assert [(gpu.shards, gpu.type, gpu.file, gpu.mig) for gpu in slurmd.parse(AUTODETECTED)] == [
+        (4, "a100", "/dev/nvidia0", False),
+        (5, "a100", "/dev/nvidia1", False),
+        (0, "1g.5gb", "/dev/nvidia-caps/nvidia-cap22", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "node", "extra"),
+    [
+        (["-D", "-s"], "host", ()),
+        (["--systemd", "--conf-server", "ctl:6817", "-N", "gpu7"], "gpu7", ()),
+        (["-DNgpu7", "-f", "/etc/-N"], "gpu7", ()),
+        (
+            ["-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"],
+            "host",
+            ("-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"),
+        ),
+        (["-F", "--conf=Gres=gpu:2"], "host", ()),
+    ],
+)
+def test_only_the_daemons_flags_that_bear_on_its_gpus_are_repeated(arguments, node, extra):
+    daemon = slurmd.Slurmd.started_as("/usr/sbin/slurmd (deleted)", "host", arguments)
+    assert (daemon.program, daemon.node, daemon.extra) == ("/usr/sbin/slurmd", node, extra)
+
+
+def test_included_files_are_watched_too(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text("Include nodes.conf # the nodes\n")
+    (tmp_path / "nodes.conf").write_text(f"include {tmp_path}/slurm.conf\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    inventory = store.Inventory([], slurmd.Slurmd("slurmd", "n1").stamps())
+    assert inventory.is_current()
+    (tmp_path / "nodes.conf").write_text("NodeName=n1\n")
+    assert not inventory.is_current()
+
+
+STORED = (
+    b"shardguard-inventory\t1\nstamp\t/etc/gres.conf\t1:2\ngpu\t4\ta100\t/dev/nvidia0\t0\tGPU-8f\t1024\nend\n"
+)
+
+
+def test_the_file_format():
+    inventory = store.Inventory(
+        [Device(4, "a100", "/dev/nvidia0", False, "GPU-8f", 1024)], {"/etc/gres.conf": "1:2"}
+    )
+    assert store.encode(inventory) == store.encode(store.decode(STORED)) == STORED
+
+
+def test_no_part_of_a_file_passes_for_an_inventory():
+    assert [length for length in range(len(STORED)) if store.decode(STORED[:length])] == []
+
+
+def test_another_users_file_is_no_inventory(tmp_path):
+    (tmp_path / "inventory").write_bytes(STORED)
+    owner = tmp_path.stat().st_uid
+    assert store.load(str(tmp_path), ".", owner)
+    assert not store.load(str(tmp_path), ".", owner + 1)
