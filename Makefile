@@ -68,6 +68,12 @@ bench: setup .venv/ready
 soak: setup .venv/ready
 	$(VENV)/python -m tests.soak
 
+SECONDS ?= 600
+fuzz: .venv/ready
+	@tools/setup.sh clang libclang-rt-dev
+	@$(VENV)/pip install --quiet atheris
+	$(VENV)/python -m tests.fuzz $(SECONDS) $(FUZZERS)
+
 -include packaging/packages.mk
 
 clean:

@@ -86,7 +86,7 @@ class Cluster:
         self.slurm_conf = dict(slurm_conf or {})
         self._daemon_env = dict(daemon_env or {})
         self._ports = _free_ports(1 + len(layouts))
-        self._clients: list[subprocess.Popen[Any]] = []
+        self._clients: set[subprocess.Popen[Any]] = set()
 
         self.folder = public_folder("shardguard-")
         self.etc, self.work, self.state_dir = self.folder / "etc", self.folder / "work", self.folder / "state"
@@ -239,7 +239,7 @@ class Cluster:
         process = subprocess.Popen(
             command, env={**self.environment(account.pw_name), **(env or {})}, **options
         )
-        self._clients = [client for client in self._clients if client.poll() is None] + [process]
+        self._clients.add(process)
         return process
 
     def run(
@@ -252,6 +252,8 @@ class Cluster:
         except BaseException:
             self._end(process)
             raise
+        finally:
+            self._clients.discard(process)
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
     @staticmethod
@@ -264,7 +266,7 @@ class Cluster:
 
     def stop(self) -> None:
         """Ends every process of the sandbox, and removes its folder."""
-        for client in self._clients:
+        for client in list(self._clients):
             self._end(client)
         if self._supervisor.returncode is None:
             self._supervisor.communicate()

@@ -20,7 +20,7 @@ SETTINGS = "gpu_memory=16G on_error=fail"
 
 
 def launch(cluster, settings, arguments):
-    """Seconds for one srun. It is started without the sandbox's wrapper, whose cost would flatter the ratio."""
+    """Seconds for one srun, without the sandbox's wrapper, whose cost would flatter the ratio."""
     cluster.configure(settings)
     wait_for(lambda: not cluster.named("slurmstepd"))
     env = {"LD_PRELOAD": str(cluster.installation.loopback)}

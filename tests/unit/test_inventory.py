@@ -5,8 +5,8 @@ from shardguard.inventory.device import Device
 
 AUTODETECTED = """
 slurmd: gpu/nvml: _get_system_gpu_list_nvml: 2 GPU system device(s) detected
-slurmd: Gres Name=gpu Type=a100 Count=2 Index=0 ID=7696487 File=/dev/nvidia[0-1] Cores=0-15 CoreCnt=64 Links=-1,0
-slurmd: Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=7696487 File=/dev/nvidia2,/dev/nvidia-caps/nvidia-cap22 (null)
+slurmd: Gres Name=gpu Type=a100 Count=2 Index=0 ID=7696487 File=/dev/nvidia[0-1] Cores=0-15 CoreCnt=64
+slurmd: Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=7696487 File=/dev/nvidia2,/dev/nvidia-caps/nvidia-cap22
 slurmd: Gres Name=shard Type=(null) Count=9 Index=0 ID=1918986455 File=/dev/nvidia[0-1] Links=(null)
 slurmd: Gres Name=mps Type=(null) Count=100 ID=7565421 Links=(null)
 """

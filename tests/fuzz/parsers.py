@@ -1,0 +1,78 @@
+"""Coverage-guided fuzzing of the Python parsers: python -m tests.fuzz.parsers NAME [libFuzzer's flags]
+
+Each target may refuse its input in the way that it documents, and in no other. Needs atheris.
+"""
+
+import contextlib
+import sys
+
+import atheris
+
+with atheris.instrument_imports(include=["shardguard"]):
+    from shardguard import option, policy
+    from shardguard.errors import SettingError, ShareError, SlurmError
+    from shardguard.inventory import slurmd, store
+    from shardguard.inventory.device import Device
+    from shardguard.layers import alloc_conf
+    from shardguard.plan import Plan
+    from shardguard.settings import Settings
+    from shardguard.slurm import allocation, gres, scontrol
+    from shardguard.slurm.job import Step
+    from tests.fuzz import seeds
+    from tests.unit.helpers import decide, job
+
+
+def settings(text):
+    with contextlib.suppress(SettingError):
+        Settings(text.split(" "))
+    option.parse(text)
+
+
+def slurm_strings(text):
+    with contextlib.suppress(ShareError):
+        assert all(shards.held > 0 for shards in gres.job_shards(text).values())
+    with contextlib.suppress(ShareError):
+        gres.node_shards(text)
+    with contextlib.suppress(SlurmError):
+        slurmd.parse(text)
+    slurmd.Slurmd.started_as("slurmd", "n1", text.split(" "))
+    scontrol.parse_jobs(text.replace("[", "("), "n1")  # a range of hosts would run scontrol
+
+
+def stored(text):
+    inventory = store.decode(text.encode("utf-8", "surrogateescape"))
+    if inventory:
+        assert store.decode(store.encode(inventory))
+    with contextlib.suppress(ValueError):
+        plan = Plan.decode(text)
+        assert 0 < plan.smallest_cap().fraction <= 1
+
+
+def environment(text):
+    """The whole policy, on what a job can put in its variables."""
+    env = dict(zip(seeds.VARIABLES, text.split("\0")))
+    for layers in ("layers=env", "layers=env,python,driver"):
+        outcome = decide(env, layers)
+        assert all(line.isprintable() for line in outcome.lines)
+        values, broken = alloc_conf.parse(outcome.env["PYTORCH_ALLOC_CONF"])
+        assert not broken
+        assert alloc_conf.fraction(values[alloc_conf.FRACTION]) <= 0.21875
+        assert policy.without_cap(outcome.env) == policy.without_cap(env)
+
+
+def step_variables(text):
+    env = dict(zip(seeds.STEP_VARIABLES, text.split("\0")))
+    devices = [Device(4), Device(0), Device(8)]
+    for record in (job("shard:7(4/4,0/0,3/8)"), None):
+        for name in ("0", "batch"):
+            for gpu in allocation.resolve(Step(7, name, 3), env, record, devices, Settings()).gpus:
+                assert Plan.decode("gpu=" + gpu.encode()).gpus[0].encode() == gpu.encode()
+
+
+if __name__ == "__main__":
+    target = globals()[sys.argv.pop(1)]
+    atheris.Setup(
+        [*sys.argv, seeds.folder(target.__name__)],
+        lambda data: target(data.decode("utf-8", "surrogateescape")),
+    )
+    atheris.Fuzz()

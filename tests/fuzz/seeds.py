@@ -1,0 +1,51 @@
+"""Well-formed inputs for each fuzzer to start from."""
+
+from tests import cases
+from tests.cache import cache_dir
+from tests.unit.test_inventory import AUTODETECTED, STORED
+
+VARIABLES = (
+    *(
+        "PYTORCH_ALLOC_CONF",
+        "PYTORCH_CUDA_ALLOC_CONF",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION",
+        "XLA_CLIENT_MEM_FRACTION",
+    ),
+    *("CUPY_GPU_MEMORY_LIMIT", "JULIA_CUDA_HARD_MEMORY_LIMIT", "FLAGS_gpu_memory_limit_mb", "PYTHONPATH"),
+    *("LD_PRELOAD", "SHARDGUARD_WROTE", "SHARDGUARD_WAS_PYTORCH_ALLOC_CONF", "SHARDGUARD"),
+)
+STEP_VARIABLES = (
+    *("SLURM_SHARDS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"),
+    *("CUDA_VISIBLE_DEVICES", "SLURMD_TRES_BIND"),
+)
+REST = "\0a:1\0.5\0.1\x0012.5%\x001.5GiB\x00100\0/a:/b\0x.so y.so\0PYTHONPATH=/a PYTORCH_ALLOC_CONF=a:1 X\0b:2\0procs=2"
+RECORD = """JobId=7 JobName=train
+   UserId=ada(1000) GroupId=ada(1000)
+   Priority=1 Nice=0 Account=physics QOS=normal
+   Partition=gpu AllocNode:Sid=login:42
+     Nodes=n1 CPU_IDs=0 Mem=0 GRES=shard:a100:1(1/4,0/4)
+"""
+WORDS = (
+    "mode=report layers=env,driver headroom=1.5GiB gpu_memory=a100:80G,t4:16G shards_per_gpu=4 timeout=0.5"
+)
+
+SEEDS = {
+    "settings": [*WORDS.split(), WORDS, "state_dir=/run/x", "quiet=yes", "exempt_users=a,b", "procs=3"],
+    "c_readers": [WORDS, "on_error=fail", "state_dir=/run/x", "procs=3", "off"],
+    "slurm_strings": [
+        *{sample["gres_detail_str"][0] for sample in cases.load("gres")["samples"]},
+        *(case["gres"] for case in cases.load("node_gres")["cases"]),
+        *(AUTODETECTED, RECORD, "-D -N n1 -Z --conf Gres=gpu:1"),
+    ],
+    "stored": [STORED.decode(), "step=0 headroom=512 procs=auto gpu=0,GPU-8f,17179869184,4,2,1,1"],
+    "environment": [case["value"] + REST for case in cases.load("alloc_conf")["cases"]],
+    "step_variables": ["5\x000,2\x000,2\x002\x000,1\0gres/shard:per_task:2", "1\x002\0\x001\0GPU-8f\0"],
+}
+
+
+def folder(name):
+    """The fuzzer's corpus, which grows from one run to the next."""
+    corpus = cache_dir(f"fuzz-{name}")
+    for number, seed in enumerate(SEEDS[name]):
+        (corpus / f"seed-{number}").write_text(seed)
+    return str(corpus)
