@@ -1,5 +1,6 @@
 """PyTorch: sets each device's memory fraction when CUDA starts, and keeps it within the cap afterwards."""
 
+import functools
 import os
 import sys
 import threading
@@ -56,18 +57,18 @@ class _Fractions:
         elif backend == "native" and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
             escapes(NAME, "PYTORCH_NO_CUDA_MEMORY_CACHING turns its allocator off")
         own = _users_fraction()
-        for device in range(self._native._cuda_getDeviceCount()):
+        count = self._native._cuda_getDeviceCount()
+        # cudaMallocAsync keeps a stream in the context that it makes, and another thread might start to use
+        # the context meanwhile. With one GPU it is the context that the program needs anyway.
+        resettable = backend == "native" and (count > 1 or threading.active_count() == 1)
+        for device in range(count):
             memory = self._cuda.get_device_properties(device).total_memory
             self._caps[device] = cap_of(plan, device, memory).fraction
-            self._hold(device, own, late, backend)
+            set_leaving_no_context(functools.partial(self._hold, device, own, late), device, resettable)
 
-    def _hold(self, device: int, own: float, late: bool, backend: str) -> None:
-        def setter() -> None:
-            getter = late and getattr(self._native, "_cuda_getMemoryFraction", None)
-            self.set_within_cap(min(own, (getter and getter(device)) or 1.0), device)
-
-        # cudaMallocAsync keeps a stream in the context that it makes.
-        set_leaving_no_context(setter, device, resettable=backend == "native")
+    def _hold(self, device: int, own: float, late: bool) -> None:
+        getter = late and getattr(self._native, "_cuda_getMemoryFraction", None)
+        self.set_within_cap(min(own, (getter and getter(device)) or 1.0), device)
 
 
 @contained(NAME)

@@ -58,11 +58,12 @@ RECIPES = {
 }
 OLD_TORCH, NEW_TORCH = "torch-2.8", "torch-2.14"
 _ALWAYS = (OLD_TORCH, NEW_TORCH, "jax", "tensorflow", "cuda-bindings")
+THOROUGH = os.environ.get("SHARDGUARD_TEST_FRAMEWORKS") == "all"
 
 
 def selected(*prefixes):
     """The names to parametrise over: all of them under SHARDGUARD_TEST_FRAMEWORKS=all."""
-    names = RECIPES if os.environ.get("SHARDGUARD_TEST_FRAMEWORKS") == "all" else _ALWAYS
+    names = RECIPES if THOROUGH else _ALWAYS
     return [name for name in names if name.startswith(prefixes or "")]
 
 

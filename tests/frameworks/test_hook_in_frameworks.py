@@ -13,13 +13,14 @@ from shardguard.record import Edits
 from shardguard.settings import Settings
 from tests.frameworks import environments, probe
 from tests.frameworks.cases import CAP, LOWER, MOST, assert_holds, results
-from tests.frameworks.environments import NEW_TORCH, OLD_TORCH, selected
+from tests.frameworks.environments import NEW_TORCH, OLD_TORCH, THOROUGH, selected
 from tests.frameworks.jobs import MEMORY, framework_of
 from tests.simgpu import SimulatedGpus
 
 PACKAGE = Path(shardguard.__file__).parent
 SMALL = 1536  # the cap on the second GPU: one of 8 shards
 EVERY_FRAMEWORK = selected("torch", "jax", "tensorflow", "cupy")
+SOME_FRAMEWORK = EVERY_FRAMEWORK if THOROUGH else [OLD_TORCH]
 INSTALL = f"sys.path.append({str(PACKAGE.parent)!r}); import shardguard.hook; shardguard.hook.install()"
 
 
@@ -46,8 +47,11 @@ def assert_each_holds(run, limits):
         assert_holds(held, limit)
 
 
-@pytest.mark.parametrize("known", [True, False], ids=["by UUID", "by index, sizes unknown"])
-@pytest.mark.parametrize("name", EVERY_FRAMEWORK)
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [pytest.param(name, True, id=f"{name} by UUID") for name in EVERY_FRAMEWORK]
+    + [pytest.param(name, False, id=f"{name} by index, sizes unknown") for name in SOME_FRAMEWORK],
+)
 def test_each_gpu_has_its_own_cap_in_any_order(ahead, name, known):
     swapped = ahead(lambda name, known: run(name, known=known, CUDA_VISIBLE_DEVICES="1,0"))
     assert_each_holds(swapped, [SMALL, SMALL if name == "jax" else CAP])  # JAX has one fraction for all
@@ -78,11 +82,22 @@ def test_pytorch_has_a_context_only_where_the_program_works(ahead, name):
     assert (result["held"], result["report"]) == ([CAP], [[[False, False], 0], [True, False]])
 
 
+@pytest.mark.parametrize(("threads", "kept"), [(0, False), (1, True)])
+def test_old_pytorchs_context_on_a_sole_gpu_is_kept_if_another_thread_could_be_using_it(ahead, threads, kept):
+    def work(threads, kept):
+        start = "threading.Thread(target=threading.Event().wait, daemon=True).start(); " * threads
+        after = f"import threading; {start}torch.cuda.init(); kept = torch._C._cuda_hasPrimaryContext(0)"
+        return run(OLD_TORCH, "--after", after, "--report", "kept", CUDA_VISIBLE_DEVICES="0")
+
+    (result,) = results(ahead(work))
+    assert (result["held"], result["report"]) == ([CAP], kept)
+
+
 def test_one_worker_for_each_gpu_divides_nothing():
     assert_each_holds(run(OLD_TORCH, LOCAL_WORLD_SIZE="2", TORCHELASTIC_RUN_ID="none"), [CAP, SMALL])
 
 
-@pytest.mark.parametrize("name", EVERY_FRAMEWORK)
+@pytest.mark.parametrize("name", SOME_FRAMEWORK)
 def test_install_caps_a_framework_that_is_already_imported(ahead, name):
     late = ahead(lambda name: run(name, "--after", INSTALL, "--device", "1", layers=None))
     assert_each_holds(late, [SMALL])

@@ -117,6 +117,7 @@ made.append((ones @ ones).sum().item())
     ("framework", "ones"),
     [
         ("torch", "torch.ones(9, 9, device='cuda')"),
+        ("torch", "torch.compile(torch.abs, backend='eager')(torch.ones(9, 9, device='cuda'))"),
         ("jax", "jax.numpy.ones((9, 9))"),
         ("tensorflow", "tensorflow.ones((9, 9))"),
         ("cupy", "cupy.ones((9, 9))"),
@@ -126,3 +127,13 @@ def test_a_program_that_fits_computes_as_before(real_gpu, framework, ones):
     report = f"float(({ones} @ {ones})[0, 0])"
     result = run_probe(capped_env(real_gpu), framework, "--most", "1024", "--report", report)
     assert (result["held"], result["report"]) == ([1024], 9)
+
+
+@pytest.mark.parametrize("allocator", ["bfc", "vmm", "cuda_async", "address"])
+def test_the_hook_speaks_of_exactly_those_jax_allocators_that_escape(real_gpu, allocator):
+    need("jax")
+    env = {**capped_env(real_gpu), "XLA_PYTHON_CLIENT_ALLOCATOR": allocator}
+    finished = run([sys.executable, probe.__file__, "jax"], env)
+    if "XLA_PYTHON_CLIENT_ALLOCATOR env var must be" in finished.stderr:
+        pytest.skip(f"this JAX has no {allocator} allocator")
+    assert_holds(results(finished)[0]["held"][0], MOST if "JAX is not capped" in finished.stderr else CAP)
