@@ -23,7 +23,7 @@ BY_IMPORT = "by=import"
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-def _step(env: Mapping[str, str]) -> Step:
+def step_of(env: Mapping[str, str]) -> Step:
     job, step = env.get("SLURM_JOB_ID", ""), env.get("SLURM_STEP_ID", "")
     is_srun = is_count(step) and int(step) < FIRST_SPECIAL_STEP
     tasks = len(env.get("SLURM_GTIDS", "0").split(","))
@@ -32,7 +32,7 @@ def _step(env: Mapping[str, str]) -> Step:
 
 def _is_decided(env: Mapping[str, str]) -> bool:
     """By the plugin for this job, or by an import in this very step. Anything else is inherited."""
-    words, step = env.get(policy.DECIDED, "").split(), _step(env)
+    words, step = env.get(policy.DECIDED, "").split(), step_of(env)
     return f"job={step.job_id}" in words and (BY_IMPORT not in words or f"step={step.name}" in words)
 
 
@@ -56,7 +56,7 @@ def _own_part(parts: list[Job], env: Mapping[str, str]) -> Job:
 
 
 def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Allocation:
-    step = _step(env)
+    step = step_of(env)
     if allocation.SHARDS not in env or not step.job_id:
         return allocation.Allocation(step, None, [])
     node = env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]

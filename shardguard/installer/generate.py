@@ -32,6 +32,7 @@ int load_jobs(job_info_msg_t **);
 int notify_job(uint32_t, char *);
 int cancel_job(uint32_t);
 uint32_t id_of(const job_info_t *);
+uint64_t sluid_of(const job_info_t *);
 int holds_nodes(const job_info_t *);
 int node_position(const job_info_t *, const char *);
 void slurm_free_job_info_msg(job_info_msg_t *);

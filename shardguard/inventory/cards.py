@@ -30,7 +30,7 @@ def minor_of(file: str) -> int | None:
     return int(named[1]) if named else None
 
 
-def _describe(nvml: Any, handle: Any) -> dict[str, Any]:
+def describe(nvml: Any, handle: Any) -> dict[str, Any]:
     try:
         # What the driver reserves for itself is no part of the total that CUDA programs see.
         info = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
@@ -57,7 +57,7 @@ def _ask_nvml() -> dict[str, Any]:
         return answer
     for index in range(count):
         try:
-            answer["cards"].append(_describe(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
+            answer["cards"].append(describe(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index)))
         except pynvml.NVMLError as error:
             answer["problem"] = f"GPU {index}: {error}"
             answer["retry"] |= error.value != pynvml.NVML_ERROR_NOT_SUPPORTED

@@ -27,6 +27,7 @@ class Api:
         self._lib = bindings.lib
         self._node = node.encode("utf-8", "surrogateescape")
         self._users: dict[int, str] = {}
+        self.ids_by_sluid: dict[int, int] = {}  # of the jobs loaded so far; 26.05 names cgroups by SLUID
 
     def job(self, job_id: int) -> Job:
         answer = self._ffi.new("job_info_msg_t **")
@@ -73,6 +74,8 @@ class Api:
         uid = record.user_id
         if uid not in self._users:
             self._users[uid] = _user_name(uid)
+        if sluid := self._lib.sluid_of(record):
+            self.ids_by_sluid[sluid] = self._lib.id_of(record)
         return Job(
             id=self._lib.id_of(record),
             uid=uid,

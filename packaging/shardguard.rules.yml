@@ -1,0 +1,33 @@
+# Alerts on the metrics of `shardguard watch`. List this file under rule_files in prometheus.yml.
+groups:
+  - name: shardguard
+    rules:
+      - alert: ShardJobOverBudget
+        # The second condition drops the figures of a textfile that is no longer renewed.
+        expr: >-
+          shardguard_job_over_budget{policy=~"enforced|report_mode"} == 1
+          and on (instance) time() - shardguard_last_poll_timestamp_seconds < 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Job {{ $labels.job_id }} of {{ $labels.user }} is over its GPU memory budget
+          description: It can crash its neighbours on GPU {{ $labels.gpu }}. Run `shardguard status` on {{ $labels.instance }}.
+
+      - alert: ShardguardSourceDown
+        expr: shardguard_source_up == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: shardguard watch on {{ $labels.instance }} cannot read its source {{ $labels.source }}
+          description: It cancels no job meanwhile. Run `shardguard check` there.
+
+      - alert: ShardguardWatchStalled
+        expr: time() - shardguard_last_poll_timestamp_seconds > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: shardguard watch on {{ $labels.instance }} has stopped polling
+          description: Run `systemctl status shardguard-watch` there.

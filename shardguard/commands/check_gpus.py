@@ -1,0 +1,160 @@
+"""The part of `check` that asks the cluster: do the settings fit it, and what is a shard worth?"""
+
+from __future__ import annotations
+
+import os
+import pwd
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ShardguardError
+from ..monitor import usage
+from ..monitor.controller import Controller
+from ..monitor.nvml import Nvml
+from ..monitor.site import Site
+from ..plan import Gpu, Plan
+from ..settings import Settings
+from ..sizes import describe
+from ..slurm import allocation, gres, listing
+from ..text import quote
+from . import fit
+from .findings import WARNING, Findings
+
+CONTEXT = Settings().headroom  # about what a CUDA context takes
+SIZE_SLACK = 0.05  # an "80G" card has a little less
+
+
+@dataclass
+class Worth:
+    """Of one shard."""
+
+    index: int | None  # None for a kind of GPU that is seen from a login node
+    type: str
+    memory_bytes: int | None
+    shards: int
+    shard_bytes: int | None
+    cap_bytes: int | None
+    fraction: float
+    monitored: bool | None
+
+    @classmethod
+    def of(cls, index: int | None, name: str, memory: int, shards: int, settings: Settings) -> Worth:
+        gpu = Gpu("", "", memory, shards, 1, 1, 1)
+        cap = Plan("", settings.headroom, False, [gpu]).cap(gpu)
+        size, fraction = (cap.size, cap.fraction) if shards > 1 else (None, 1.0)
+        return cls(index, name, memory or None, shards, memory // shards or None, size, fraction, None)
+
+
+def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) -> None:
+    """A misspelt name is valid, and silently has no effect."""
+    for user in settings.exempt_users:
+        try:
+            _ = user.isdigit() or pwd.getpwnam(user)
+        except (KeyError, ValueError):
+            findings.warn("settings", f"exempt_users= names {quote(user)}, who is no user here")
+    partitions = {name for node in nodes for name in node.partitions}
+    types = {name.lower() for node in nodes for name, _ in gres.node_shards(node.gres)}
+    for key, given, known in (
+        ("partitions", settings.partitions, partitions),
+        ("gpu_memory", tuple(settings.gpu_memory.types), types),
+        ("shards_per_gpu", tuple(settings.shards_per_gpu.types), types),
+    ):
+        for name in [name for name in given if nodes and name not in known]:
+            choices = ", ".join(sorted(filter(None, known))) or "none"
+            findings.warn(
+                "settings", f"{key}= names {quote(name)}, which Slurm does not list; it has {choices}"
+            )
+
+
+def _state(site: Site, settings: Settings, node: str, findings: Findings) -> None:
+    for folder in map(Path, (settings.state_dir, f"{settings.state_dir}/{node}")):
+        status = folder.stat() if folder.exists() else None
+        if status and (
+            status.st_uid not in (0, site.daemon_uid) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        ):
+            findings.fault(
+                "inventory", f"users can write to {folder}, so it is not used; give it to root, 755"
+            )
+            return
+    kept = site.kept_inventory(node, settings)
+    if not kept:
+        findings.warn(
+            "inventory", f"{settings.state_dir} has none for the node {quote(node)}; restart slurmd"
+        )
+    elif not kept.is_current():
+        findings.warn("inventory", "it is older than Slurm's configuration; if that lasts, restart slurmd")
+    else:
+        findings.ok("inventory", f"{node} has {len(kept.devices)} GPU{'s' * (len(kept.devices) != 1)}")
+
+
+def _on_node(site: Site, settings: Settings, node: str, findings: Findings) -> list[Worth]:
+    _state(site, settings, node, findings)
+    devices = site.inventory(node, settings).devices
+    reading = None
+    if any(device.shards for device in devices):
+        with findings.about("monitor", WARNING):
+            reading = Nvml(site.timeout).read()
+    seen = usage.account(devices, reading, {}, {}, lambda _: None, settings)
+    found = []
+    for index, device in enumerate(devices):
+        if not device.shards:
+            continue
+        gpu = allocation.held_gpu(index, None, devices, settings)
+        found.append(Worth.of(index, gpu.type, gpu.memory, gpu.total, settings))
+        found[-1].monitored = seen[index].used is not None
+        if reading and seen[index].used is None:
+            cause = seen[index].problem or "NVML does not give its processes' memory"
+            findings.warn("monitor", f"cannot monitor GPU {index}: {cause}")
+        real = seen[index].memory
+        if real and gpu.memory and abs(gpu.memory - real) > SIZE_SLACK * real:
+            sizes = f"GPU {index} has {describe(real)}, but gpu_memory= says {describe(gpu.memory)}"
+            findings.warn("gpus", f"{sizes}; correct it, or give the sizes by type")
+    return found
+
+
+def _judge(gpus: list[Worth], settings: Settings, findings: Findings) -> None:
+    alike: dict[tuple[str, int | None, int], list[Worth]] = {}
+    for gpu in gpus:
+        alike.setdefault((gpu.type, gpu.memory_bytes, gpu.shards), []).append(gpu)
+    for (name, memory, shards), group in alike.items():
+        indices = ",".join(str(gpu.index) for gpu in group)
+        which = f"the type {quote(name)}" if group[0].index is None else f"GPU {indices}"
+        context = max(settings.headroom, CONTEXT)
+        if not memory:
+            effect = "`fit` cannot answer" if group[0].index is None else "its caps leave no headroom"
+            findings.warn("gpus", f"cannot size {which}, so {effect}; set gpu_memory=")
+        elif shards > 1 and memory // shards < 2 * context:
+            least = min(-(-2 * context * shards // memory), shards)
+            findings.warn(
+                "gpus",
+                f"one shard of {which} is too small for a CUDA context of {describe(context)} and a cap, "
+                f"so a job can overrun within its cap; have jobs ask for at least {least} shards",
+            )
+
+
+def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> list[Worth]:
+    nodes: list[listing.Node] = []
+    with findings.about("controller", WARNING):
+        nodes = site.nodes()
+    _names(settings, nodes, findings)
+    node = site.find_node(given, settings, ask=bool(nodes))
+    if node and nodes:
+        with findings.about("controller"):
+            if given and given not in [listed.name for listed in nodes]:
+                raise ShardguardError(f"Slurm has no node {quote(given)} in a partition; correct --node")
+            if os.path.isfile(site.plugin()):
+                Controller(site.installation(), node, site.timeout).jobs()
+                findings.ok("controller", "it answers through the plugin's bindings")
+    gpus = []
+    with findings.about("gpus"):
+        if node:
+            gpus = _on_node(site, settings, node, findings)
+        else:
+            gpus = [
+                Worth.of(None, k.type, k.memory, k.shards, settings) for k in fit.kinds(site, settings, nodes)
+            ]
+        if not gpus and (node or nodes):
+            findings.warn("gpus", f"{node or 'the cluster'} has no shards, so there is nothing to cap")
+    _judge(gpus, settings, findings)
+    return gpus

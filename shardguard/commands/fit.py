@@ -1,0 +1,147 @@
+"""`shardguard fit`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from dataclasses import dataclass, field
+
+from ..errors import ShareError, SlurmError
+from ..inventory.device import Device
+from ..monitor.site import Site
+from ..plan import Gpu, Plan
+from ..settings import Settings
+from ..slurm import allocation, gres, listing
+from .exits import FOUND, OK
+from .output import Screen, mib, print_json, table
+
+NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
+
+
+@dataclass
+class Kind:
+    """GPUs that are alike to a user."""
+
+    type: str
+    shards: int
+    memory: int  # 0 where unknown
+    request: str  # "shard:a100", or "shard" where Slurm takes no type
+    nodes: list[str] = field(default_factory=list)
+    partitions: set[str] = field(default_factory=set)
+
+    def cap(self, shards: int, procs: int, settings: Settings) -> int:
+        """Of each process. All the shards bring no cap, and the whole memory."""
+        if shards == self.shards:
+            return self.memory // procs
+        gpu = Gpu("", "", self.memory, self.shards, shards, shards, procs)
+        return Plan("", settings.headroom, False, [gpu]).cap(gpu).size or 0
+
+    def fewest(self, size: int, procs: int, settings: Settings) -> int | None:
+        low, high = 1, self.shards + 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.cap(middle, procs, settings) >= size else (middle + 1, high)
+        return low if low <= self.shards else None
+
+
+def _request(site: Site, gpu_type: str) -> str:
+    """Where slurm.conf lists shards without a type, a job that names one gets no step."""
+    listed = ",".join(site.conf.every("Gres")).lower() if site.conf else ""
+    typeless = re.search(r"\bshard:\d+[kmg]?(,|$)", listed) and f"shard:{gpu_type.lower()}:" not in listed
+    return f"shard:{gpu_type}" if gpu_type and not typeless else "shard"
+
+
+def kinds(site: Site, settings: Settings, nodes: list[listing.Node]) -> list[Kind]:
+    found: dict[tuple[str, int, int], Kind] = {}
+    for node in nodes:
+        inventory = site.kept_inventory(node.name, settings)
+        devices = inventory.devices if inventory else [Device(n, t) for t, n in gres.node_shards(node.gres)]
+        for index in (index for index, device in enumerate(devices) if device.shards):
+            gpu = allocation.held_gpu(index, None, devices, settings)
+            key = (gpu.type, gpu.total, gpu.memory)
+            if key not in found:
+                found[key] = Kind(*key, _request(site, gpu.type))
+            found[key].nodes += [node.name] * (node.name not in found[key].nodes[-1:])
+            found[key].partitions.update(node.partitions)
+    return [found[key] for key in sorted(found)]
+
+
+def _nodes(site: Site, settings: Settings, only: str | None, notes: list[str]) -> list[listing.Node]:
+    try:
+        return [node for node in site.nodes() if only in (None, node.name)]
+    except SlurmError as error:
+        here = site.find_node(only, settings, ask=False)
+        if not here or not site.kept_inventory(here, settings):
+            raise
+        notes.append(f"these are only the GPUs of {here}: {error}")
+        return [listing.Node(here, here, "", [])]
+
+
+def _answer(
+    kind: Kind, others: list[Kind], args: argparse.Namespace, settings: Settings
+) -> dict[str, object]:
+    """The count must be enough on every GPU that the same request may be given."""
+    own = kind.fewest(args.size, args.procs, settings)
+    rivals = [other for other in others if kind.request in ("shard", other.request)]
+    needs = [(other.fewest(args.size, args.procs, settings) or other.shards + 1) for other in rivals]
+    safe = bool(own) and max(needs) <= kind.shards
+    shards = max(needs) if safe else own
+    return {
+        "type": kind.type,
+        "memory_bytes": kind.memory or None,
+        "shards_per_gpu": kind.shards,
+        "partitions": sorted(kind.partitions),
+        "nodes": kind.nodes,
+        "shards": shards,
+        "gres": f"--gres={kind.request}:{shards}" if shards else None,
+        "cap_bytes": kind.cap(shards, args.procs, settings) if shards else None,
+        "whole_gpu": shards == kind.shards,
+        "only_on_these_nodes": bool(own) and not safe,
+    }
+
+
+def _row(kind: Kind, answer: dict[str, object]) -> list[object]:
+    cap = answer["cap_bytes"]
+    if isinstance(cap, int):
+        ask, gives = str(answer["gres"]), "none: the whole GPU" if answer["whole_gpu"] else mib(cap)
+        if answer["only_on_these_nodes"]:
+            ask += f" on {', '.join(kind.nodes[:3])}{', ...' * (len(kind.nodes) > 3)}; other GPUs give less"
+    else:
+        ask, gives = "too small" if kind.memory else "size unknown", ""
+    return [
+        kind.type or "-",
+        mib(kind.memory or None),
+        kind.shards,
+        ask,
+        gives,
+        ",".join(sorted(kind.partitions)),
+    ]
+
+
+def run(args: argparse.Namespace) -> int:
+    site = Site(args.plugstack, args.timeout)
+    settings = site.settings()
+    notes: list[str] = []
+    found = kinds(site, settings, _nodes(site, settings, args.node, notes))
+    if not found:
+        where = f"the node {args.node}" if args.node else "any node"
+        raise ShareError(f"Slurm lists no shards on {where}; `sinfo -N -o '%N %G'` shows what it has")
+    answers = [_answer(kind, found, args, settings) for kind in found]
+    fits = any(answer["gres"] for answer in answers)
+    if not all(kind.memory for kind in found):
+        notes.append(NO_SIZES)
+    elif not fits:
+        largest = mib(max(kind.memory for kind in found))
+        notes.append(f"no GPU is large enough for {mib(args.size * args.procs)}; the largest has {largest}")
+
+    if args.json:
+        print_json(
+            {"size_bytes": args.size, "procs": args.procs, "fits": fits, "gpus": answers, "notes": notes}
+        )
+    else:
+        screen = Screen()
+        headers = ("GPU", ">MEMORY", ">SHARDS", "ASK FOR", ">CAP", "PARTITIONS")
+        screen.show(table(headers, map(_row, found, answers)))
+        for note in notes:
+            screen.say(f"shardguard: {note}")
+    return OK if fits else FOUND

@@ -1,0 +1,126 @@
+"""`shardguard status`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ..monitor.poll import Poller, Snapshot
+from ..monitor.site import Site
+from ..monitor.usage import ENFORCED, GpuUse, Use, total
+from .exits import FAILED, OK
+from .output import Screen, mib, print_json, table, text
+
+BAR = 10
+LONGEST_NAME = 24
+HEADERS = ("GPU", "JOB", "USER", "NAME", ">SHARDS", ">USED", ">BUDGET", "", "")
+
+
+def as_json(snapshot: Snapshot) -> dict[str, object]:
+    def job(use: Use) -> dict[str, object]:
+        facts = {key: getattr(use.job, key) for key in ("id", "user", "uid", "name", "account", "partition")}
+        sizes = {"shards": use.shards, "used_bytes": use.used, "budget_bytes": use.budget}
+        return {**facts, **sizes, "over": use.over, "policy": use.policy, "pids": sorted(use.pids)}
+
+    gpus = [
+        {
+            "index": gpu.index,
+            "uuid": gpu.uuid or None,
+            "type": gpu.type,
+            "shards": gpu.shards,
+            "memory_bytes": gpu.memory,
+            "used_bytes": gpu.used,
+            "problem": gpu.problem or None,
+            "jobs": [job(use) for _, use in sorted(gpu.jobs.items())],
+            "unattributed": [{"pid": pid, "used_bytes": used} for pid, used in sorted(gpu.strays.items())],
+        }
+        for gpu in snapshot.gpus
+    ]
+    return {"node": snapshot.node, "time": snapshot.time, "gpus": gpus, "problems": snapshot.problems}
+
+
+def _bar(used: int | None, whole: int | None, over: bool | None, screen: Screen) -> Text:
+    if used is None or not whole:
+        return Text()
+    full, empty = "█░" if screen.encoding.startswith("utf") else "#."
+    filled = min(-(-used * BAR // whole), BAR)
+    return Text(f"{full * filled}{empty * (BAR - filled)} {used * 100 // whole:3}%", "red" if over else "")
+
+
+def _remark(use: Use) -> Text:
+    words = ["OVER"] * bool(use.over) + ["not its GPU"] * (use.budget == 0)
+    words += [use.policy.replace("_", " ")] * (use.policy != ENFORCED)
+    return text(", ".join(words), "bold red" if use.over else "")
+
+
+def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
+    shards = f"{sum(use.shards for use in gpu.jobs.values())}/{gpu.shards}" if gpu.shards else "-"
+    name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12], "bold")
+    bar = _bar(gpu.used, gpu.memory, False, screen)
+    yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
+    for id, use in sorted(gpu.jobs.items()):
+        job, bar = use.job, _bar(use.used, use.budget, use.over, screen)
+        title = job.name if len(job.name) <= LONGEST_NAME else job.name[: LONGEST_NAME - 3] + "..."
+        budget = "-" if use.policy == "no_shards" else mib(use.budget)
+        yield ["", id, job.user, title, use.shards or "-", mib(use.used), budget, bar, _remark(use)]
+    if gpu.strays:
+        pids = " ".join(map(str, sorted(gpu.strays)[:5])) + " ..." * (len(gpu.strays) > 5)
+        yield ["", "none", "", "", "-", mib(total(list(gpu.strays.values()))), "-", "", f"pid {pids}"]
+
+
+def _view(snapshot: Snapshot, screen: Screen) -> tuple[Table, list[str]]:
+    rows = table(HEADERS, (row for gpu in snapshot.gpus for row in _rows(gpu, screen)))
+    notes = [*snapshot.problems.values(), *snapshot.notes]
+    return rows, notes if snapshot.gpus or notes else [f"{snapshot.node} has no GPUs"]
+
+
+def show(snapshot: Snapshot, screen: Screen) -> None:
+    rows, notes = _view(snapshot, screen)
+    screen.show(rows)
+    for note in notes:
+        screen.say(f"shardguard: {note}", "yellow")
+
+
+def _follow(poller: Poller, args: argparse.Namespace, screen: Screen) -> None:
+    live = (
+        Live(console=screen, auto_refresh=False, screen=True)
+        if screen.is_terminal and not args.json
+        else None
+    )
+    with live or contextlib.nullcontext():
+        while True:
+            snapshot = poller.poll()
+            title = f"{snapshot.node} at {time.strftime('%H:%M:%S', time.localtime(snapshot.time))}"
+            if args.json:
+                print_json(as_json(snapshot), one_line=True)
+            elif live:
+                rows, notes = _view(snapshot, screen)
+                live.update(Group(text(title), rows, *(text(note, "yellow") for note in notes)), refresh=True)
+            else:
+                screen.say(title)
+                show(snapshot, screen)
+                print(flush=True)
+            time.sleep(args.watch)
+
+
+def run(args: argparse.Namespace) -> int:
+    screen = Screen()
+    keep_jobs = 5 * (args.watch or 0)
+    poller = Poller(Site(args.plugstack, args.timeout), args.node, args.tolerance, keep_jobs)
+    if args.watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _follow(poller, args, screen)
+        return OK
+    snapshot = poller.poll()
+    if args.json:
+        print_json(as_json(snapshot))
+    else:
+        show(snapshot, screen)
+    return FAILED if snapshot.problems else OK

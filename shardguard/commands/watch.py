@@ -1,0 +1,100 @@
+"""`shardguard watch`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import prometheus_client
+
+from ..errors import SetupError
+from ..monitor import metrics
+from ..monitor.overruns import Overruns
+from ..monitor.plain import plain
+from ..monitor.poll import Poller
+from ..monitor.site import Site
+from .exits import FAILED, OK
+
+LOOPBACK = ("127.0.0.1", 9874)
+POLLS_PER_QUERY = 6  # while the same jobs have processes on the GPUs
+
+
+def log(line: str) -> None:
+    print(f"shardguard: {plain(line)}", file=sys.stderr, flush=True)
+
+
+class Service:
+    def __init__(self, poller: Poller, grace: float | None, textfile: Path | None) -> None:
+        self._poller = poller
+        self._overruns = Overruns(poller.controller, grace, log)
+        self._textfile = textfile
+        self._latest = metrics.Latest()
+        self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
+        self.registry.register(self._latest)
+        self.problems: dict[str, str] = {}
+
+    def _log_changes(self, problems: dict[str, str]) -> None:
+        for source, problem in problems.items():
+            if self.problems.get(source) != problem:
+                log(f"event=down source={source} error: {problem}")
+        for source in sorted(self.problems.keys() - problems.keys()):
+            log(f"event=up source={source}")
+        self.problems = problems
+
+    def write_textfile(self) -> str:
+        """Gives the problem, if there is one. A reader sees the old file or the new one, whole."""
+        try:
+            if self._textfile:
+                prometheus_client.write_to_textfile(str(self._textfile), self.registry)
+        except OSError as error:
+            return f"cannot write {self._textfile}: {error.strerror}"
+        return ""
+
+    def step(self) -> None:
+        snapshot = self._poller.poll(ask_controller=self._overruns.any_due(time.monotonic()))
+        self._overruns.update(snapshot, time.monotonic())
+        self._latest.families = metrics.families(snapshot, self._overruns.seen, self._overruns.cancelled)
+        problems = {f"gpu{gpu.name}": gpu.problem for gpu in snapshot.gpus if "nvml" not in snapshot.problems}
+        problems.update(snapshot.problems, textfile=self.write_textfile())
+        self._log_changes({source: problem for source, problem in problems.items() if problem})
+
+
+def _serve(service: Service, host: str, port: int) -> None:
+    try:
+        prometheus_client.start_http_server(port, host, service.registry)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise SetupError(f"cannot listen on {host}:{port}: {cause}; choose another with --listen") from None
+
+
+def run(args: argparse.Namespace) -> int:
+    site = Site(args.plugstack, args.timeout)
+    if args.cancel_after and os.geteuid() not in (0, site.daemon_uid):
+        raise SetupError("--cancel-after needs root, to see and cancel every user's jobs")
+    if args.textfile and (args.textfile.is_dir() or not os.access(args.textfile.parent, os.W_OK)):
+        raise SetupError(f"cannot write {args.textfile}; name a file in a folder that exists and is writable")
+    poller = Poller(site, args.node, args.tolerance, keep_jobs=args.interval * POLLS_PER_QUERY)
+    service = Service(poller, args.cancel_after, args.textfile)
+    os.umask(0o022)  # node_exporter runs as another user
+    if args.once:
+        service.step()
+        if not args.textfile:
+            sys.stdout.buffer.write(prometheus_client.generate_latest(service.registry))
+        return FAILED if any(not source.startswith("gpu") for source in service.problems) else OK
+
+    address = args.listen or (None if args.textfile else LOOPBACK)
+    if address:
+        _serve(service, *address)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(OK))
+    cancel = f"{args.cancel_after:g}" if args.cancel_after else "never"
+    listen = "{}:{}".format(*address) if address else "none"
+    log(f"event=start node={poller.node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
+    while True:
+        due = time.monotonic() + args.interval
+        service.step()
+        time.sleep(max(due - time.monotonic(), args.interval / 10))

@@ -1,0 +1,43 @@
+"""Requests to the controller, each in a helper that loads libslurm and slurm.conf afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ..installation import Installation
+from ..slurm import library
+from ..slurm.api import Api
+from ..slurm.job import Job
+from .helper import Helper
+
+T = TypeVar("T")
+
+
+class Jobs(NamedTuple):
+    """Those that hold the node."""
+
+    by_id: dict[int, Job]
+    ids_by_sluid: dict[int, int]
+
+
+class Controller:
+    def __init__(self, installation: Installation, node: str, timeout: float) -> None:
+        self.installation = installation
+        self._node = node
+        self._helper = Helper("the controller", timeout)
+
+    def _ask(self, request: Callable[[Api], T]) -> T:
+        return self._helper.call(lambda: request(library.connect(self.installation, self._node)))
+
+    def jobs(self) -> Jobs:
+        return self._ask(lambda api: Jobs({job.id: job for job in api.running_jobs()}, api.ids_by_sluid))
+
+    def job(self, job_id: int) -> Job:
+        return self._ask(lambda api: api.job(job_id))
+
+    def notify(self, job_id: int, message: str) -> None:
+        self._ask(lambda api: api.notify(job_id, message))
+
+    def cancel(self, job_id: int) -> None:
+        self._ask(lambda api: api.cancel(job_id))

@@ -1,0 +1,76 @@
+"""A snapshot as Prometheus metrics. What is unknown has no sample, and is never 0."""
+
+from __future__ import annotations
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..text import SHOWN
+from .plain import plain
+from .poll import SOURCES, Snapshot
+from .usage import total
+
+# Prometheus keeps the label `job` for itself.
+GPU, JOB = ("gpu",), ("gpu", "job_id", "user")
+GAUGES = {
+    "gpu_info": ((*GPU, "node", "uuid", "type"), "Always 1. `gpu` is Slurm's index."),
+    "gpu_monitored": (GPU, "1 if NVML gave the memory of every process on the GPU."),
+    "gpu_memory_bytes": (GPU, "The GPU's memory."),
+    "gpu_used_bytes": (GPU, "What all processes hold on the GPU."),
+    "gpu_unattributed_bytes": (GPU, "What processes of no known job hold on the GPU."),
+    "gpu_shards": (GPU, "The GPU's shards."),
+    "gpu_allocated_shards": (GPU, "The shards that jobs hold."),
+    "job_info": (("job_id", "user", "name", "account", "partition"), "Always 1."),
+    "job_used_bytes": (JOB, "What the job's processes hold on the GPU."),
+    "job_budget_bytes": (JOB, "The job's share of the GPU's memory."),
+    "job_over_budget": ((*JOB, "policy"), "1 while the job holds more than its budget."),
+    "source_up": (("source",), "1 if the source answered when it was last asked."),
+    "last_poll_timestamp_seconds": ((), "When the last poll began."),
+}
+COUNTERS = {
+    "overruns_total": "How often a job has gone over its budget.",
+    "cancelled_jobs_total": "How many jobs were cancelled for that.",
+}
+
+
+def families(snapshot: Snapshot, overruns: int, cancelled: int) -> list[Metric]:
+    gauges = {
+        name: GaugeMetricFamily(f"shardguard_{name}", help, labels=labels)
+        for name, (labels, help) in GAUGES.items()
+    }
+
+    def add(name: str, value: float | None, *labels: str) -> None:
+        if value is not None:
+            gauges[name].add_metric(labels, value)
+
+    jobs = {}
+    for gpu in snapshot.gpus:
+        add("gpu_info", 1, gpu.name, plain(snapshot.node), plain(gpu.uuid), plain(gpu.type))
+        add("gpu_monitored", gpu.used is not None, gpu.name)
+        add("gpu_memory_bytes", gpu.memory, gpu.name)
+        add("gpu_used_bytes", gpu.used, gpu.name)
+        add("gpu_unattributed_bytes", None if gpu.problem else total(list(gpu.strays.values())), gpu.name)
+        add("gpu_shards", gpu.shards, gpu.name)
+        add("gpu_allocated_shards", sum(use.shards for use in gpu.jobs.values()), gpu.name)
+        for id, use in gpu.jobs.items():
+            jobs[id], labels = use.job, (gpu.name, str(id), plain(use.job.user))
+            add("job_used_bytes", use.used, *labels)
+            add("job_budget_bytes", use.budget, *labels)
+            add("job_over_budget", use.over, *labels, use.policy)
+    for id, job in jobs.items():
+        add("job_info", 1, str(id), *map(plain, (job.user, job.name[:SHOWN], job.account, job.partition)))
+    for source in SOURCES:
+        add("source_up", source not in snapshot.problems, source)
+    add("last_poll_timestamp_seconds", snapshot.time)
+    counts = zip(COUNTERS.items(), (overruns, cancelled))
+    return [*gauges.values(), *(CounterMetricFamily(f"shardguard_{n}", help, v) for (n, help), v in counts)]
+
+
+class Latest(Collector):
+    """A scrape gets the last poll's figures at once, whatever NVML or the controller is doing."""
+
+    def __init__(self) -> None:
+        self.families: list[Metric] = []
+
+    def collect(self) -> list[Metric]:
+        return self.families

@@ -1,0 +1,80 @@
+"""A process's job: by its cgroup, or else by the slurmstepd above it. Never by its own word."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+# 4:freezer:/slurm/uid_1000/job_7/step_0                                     cgroup v1; or slurm_NODE
+# 0::/system.slice/slurmstepd.scope/job_7/step_batch/user/task_0             v2; or NODE_slurmstepd.scope
+# 0::/system.slice/slurmstepd.scope/s8G5M22WGXB100/step_0/user/task_0        from 26.05: the SLUID
+CGROUP = re.compile(
+    rb"/(?:slurm(?:_[^/]+)?/uid_\d+|[^/]*slurmstepd[^/]*\.scope)/(?:job_(\d{1,10})|s([0-9A-HJKMNP-TV-Z]{13}))(?:/|$)"
+)
+# Users can name cgroups as they like below their own systemd.
+DELEGATED = re.compile(rb"/user\.slice(?:/|$)|/user@")
+SLUID_DIGITS = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ"
+TITLE = re.compile(rb"slurmstepd[\w-]*: \[(\d{1,10})\.")  # slurmstepd: [7.batch]
+REAL_UID = re.compile(rb"^Uid:\t(\d+)", re.MULTILINE)
+DEEPEST = 4096
+
+
+class Owner(NamedTuple):
+    """One of the two is 0."""
+
+    job_id: int
+    sluid: int = 0
+
+
+def from_cgroups(text: bytes) -> Owner | None:
+    """`text` is a process's /proc/PID/cgroup."""
+    for line in text.split(b"\n") if b"slurm" in text else ():
+        found = CGROUP.search(line)
+        if found and not DELEGATED.search(line, 0, found.start()):
+            sluid = 0
+            for digit in found[2] or b"":
+                sluid = sluid << 5 | SLUID_DIGITS.index(digit)
+            return Owner(int(found[1] or 0), sluid)
+    return None
+
+
+def _read(pid: int, name: str) -> bytes:
+    """Empty for a process that has gone."""
+    try:
+        fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            return os.read(fd, 16384)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+class Owners:
+    """Good for one poll, as process ids are used again."""
+
+    def __init__(self, daemon_uid: int) -> None:
+        self._daemon_uid = daemon_uid
+        self._above: dict[int, Owner | None] = {0: None}
+
+    def of(self, pid: int) -> Owner | None:
+        return from_cgroups(_read(pid, "cgroup")) or self._from_ancestors(pid)
+
+    def _stepd(self, pid: int) -> Owner | None:
+        # The real uid, since a user's set-uid program has root's effective one, under any title.
+        uid = REAL_UID.search(_read(pid, "status"))
+        title = TITLE.match(_read(pid, "cmdline")) if uid and int(uid[1]) == self._daemon_uid else None
+        return Owner(int(title[1])) if title else None
+
+    def _from_ancestors(self, pid: int) -> Owner | None:
+        """As proctrack/linuxproc does it. The outermost slurmstepd counts: all below it is the job's own."""
+        chain: list[tuple[int, bool]] = []
+        while pid not in self._above and len(chain) < DEEPEST:
+            name, _, rest = _read(pid, "stat").rpartition(b") ")
+            chain.append((pid, name.partition(b"(")[2].startswith(b"slurmstepd")))
+            pid = int(rest.split(b" ", 2)[1]) if rest else 0
+        owner = self._above.get(pid)
+        for pid, named_stepd in reversed(chain):
+            owner = self._above[pid] = owner or (self._stepd(pid) if named_stepd else None)
+        return owner

@@ -1,0 +1,48 @@
+"""Root's record of the `--shardguard` value of each running step: STATE_DIR/NODE/jobs/JOB/STEP.option."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from .. import option
+
+
+class Records:
+    """Good for one poll."""
+
+    def __init__(self, state_dir: str, node: str, daemon_uid: int) -> None:
+        self._folder = f"{state_dir}/{node}/jobs"
+        self._daemon_uid = daemon_uid
+        self._jobs: set[str] | None = None
+        try:
+            # The plugin records nothing in folders that others can write to.
+            if self._is_roots(f"{state_dir}/{node}") and self._is_roots(self._folder):
+                self._jobs = set(os.listdir(self._folder))
+        except OSError:
+            pass
+
+    def _is_roots(self, path: str) -> bool:
+        status = os.stat(path)
+        return status.st_uid in (0, self._daemon_uid) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def ledger(self, job_id: int) -> str:
+        path = f"{self._folder}/{job_id}/ledger"
+        return path if os.path.exists(path) else ""
+
+    def options(self, job_id: int) -> dict[str, str] | None:
+        """The value by step, for the steps that were given one. None where that cannot be told."""
+        if self._jobs is None:
+            return None
+        folder, found = f"{self._folder}/{job_id}", {}
+        try:
+            for name in os.listdir(folder) if str(job_id) in self._jobs else ():
+                if name.endswith(".option"):
+                    with open(f"{folder}/{name}", errors="replace") as file:
+                        value = file.read(64).strip()
+                    if not (option.parse(value) and self._is_roots(folder) and self._is_roots(file.name)):
+                        return None  # such as an empty one, on a full disk
+                    found[name.removesuffix(".option")] = value
+        except OSError:
+            return None  # a step ended just now
+        return found

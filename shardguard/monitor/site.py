@@ -1,0 +1,148 @@
+"""The cluster as this machine sees it: its plugstack line, the installation named there, and this node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from ..errors import SetupError, ShardguardError, SlurmError
+from ..installation import Installation
+from ..inventory import slurmd, store
+from ..settings import Settings
+from ..slurm import conf, library, listing
+from ..slurm.plugstack import Line, Plugstack
+from ..text import quote
+from .helper import Helper
+
+USUAL_PLUGIN_DIRS = ("/usr/lib64/slurm", "/usr/local/lib/slurm", "/usr/lib/slurm", "/usr/lib/*/slurm-wlm")
+
+
+class NotEnabled(ShardguardError):
+    """plugstack.conf has no line for the plugin."""
+
+
+def _slurm_conf(timeout: float) -> conf.SlurmConf:
+    if path := conf.on_disk():
+        return conf.SlurmConf(path, conf.Files())
+    try:
+        named, fetched = Helper("Slurm's library", timeout).call(library.configuration)
+        if named:
+            return conf.SlurmConf(Path(named), conf.Files())
+        if "slurm.conf" not in fetched:  # Slurm 22.05 closes that one as soon as it has read it
+            shown = listing.run(timeout, "scontrol", "show", "config")
+            fetched["slurm.conf"] = os.fsencode(shown.replace("(null)", ""))
+    except ShardguardError as error:
+        advice = "set SLURM_CONF, or try `shardguard sandbox` on a machine without a cluster"
+        raise SlurmError(f"cannot find the cluster's slurm.conf ({error}); {advice}") from None
+    return conf.SlurmConf(conf.FETCHED / "slurm.conf", conf.Files(fetched))
+
+
+class Site:
+    def __init__(self, plugstack: Path | None, timeout: float) -> None:
+        """With a `plugstack` of the caller's choice, a machine needs no cluster."""
+        self.timeout = timeout
+        self.is_draft = plugstack is not None
+        self.conf = _slurm_conf(timeout) if not plugstack or conf.on_disk() else None
+        self.daemon_uid = self.conf.daemon_uid if self.conf else 0
+        self._files = self.conf.files if self.conf else conf.Files()
+        path = plugstack or (self.conf and self.conf.plugstack)
+        assert path
+        self.plugstack = Plugstack(path, self._files)
+        if plugstack and not self.plugstack.exists:
+            raise SlurmError(f"{plugstack} does not exist")
+        self._asked_slurmd: dict[str, store.Inventory] = {}
+
+    def reread(self) -> None:
+        """As each new step does."""
+        self.plugstack = Plugstack(self.plugstack.path, self._files)
+
+    def line(self) -> Line:
+        for line in self.plugstack.ours:
+            return line
+        for ignored in self.plugstack.ignored:
+            if ignored.is_ours:
+                raise NotEnabled(
+                    f"the plugin is not enabled: Slurm ignores {ignored.where}, as {ignored.cause}"
+                )
+        state = "has no line for it" if self.plugstack.exists else "does not exist"
+        raise NotEnabled(
+            f"the plugin is not enabled: {self.plugstack.path} {state}; "
+            "add the line in PREFIX/share/shardguard/10-shardguard.conf"
+        )
+
+    def settings(self) -> Settings:
+        return Settings(self.line().words)
+
+    def plugin(self) -> Path:
+        """Slurm looks for a bare name in PluginDir."""
+        name = self.line().plugin
+        folders = self.conf.get("PluginDir") if self.conf else ""
+        for folder in folders.split(":") if folders else USUAL_PLUGIN_DIRS:
+            for found in [] if name.startswith("/") else self._files.matching(Path(folder, name)):
+                return found
+        return Path(name)
+
+    def installation(self) -> Installation:
+        plugin, where = self.plugin(), self.line().where
+        if plugin.name.endswith("\r"):
+            raise SetupError(
+                f"{where}: the path ends in a carriage return; save the file with Unix line ends"
+            )
+        if not plugin.is_absolute() or not plugin.is_file():
+            raise SetupError(
+                f"{where} names {plugin}, which is not a file here; install it, or correct the path"
+            )
+        # Its own path first: lib/slurm may be a link into another tree.
+        found = [Installation(path.parent.parent.parent) for path in (plugin, plugin.resolve())]
+        return next((installation for installation in found if installation.manifest.exists()), found[0])
+
+    def nodes(self) -> list[listing.Node]:
+        if not self.conf:
+            raise SlurmError("this machine has no slurm.conf; set SLURM_CONF")
+        return listing.nodes(self.timeout)
+
+    def find_node(self, given: str | None, settings: Settings, ask: bool = True) -> str | None:
+        """This machine's name in Slurm; None on a login node. It may `ask` the controller, last."""
+        named = given or os.environ.get("SLURMD_NODENAME")
+        if named:
+            return named
+        host = socket.gethostname()
+        hosts = (host, host.partition(".")[0])
+        kept = [path.parent.name for path in Path(settings.state_dir).glob("*/inventory")]
+        for name in kept:
+            if name in hosts or len(kept) == 1:
+                return name
+        with contextlib.suppress(SlurmError):
+            return next((node.name for node in (self.nodes() if ask else ()) if node.host in hosts), None)
+        return None
+
+    def node(self, given: str | None, settings: Settings) -> str:
+        name = self.find_node(given, settings)
+        if not name:
+            raise SlurmError(
+                "cannot tell which of Slurm's nodes this is; run this on a GPU node, or give --node"
+            )
+        return name
+
+    def kept_inventory(self, node: str, settings: Settings) -> store.Inventory | None:
+        return store.load(settings.state_dir, node, self.daemon_uid)
+
+    def inventory(self, node: str, settings: Settings) -> store.Inventory:
+        """Of this machine's node. Until slurmd has restarted with the plugin, `slurmd -G` tells."""
+        inventory = self.kept_inventory(node, settings)
+        if inventory:
+            return inventory
+        missing = f"the node {quote(node)} has no inventory in {settings.state_dir}"
+        program = listing.program("slurmd")
+        if not (program and self.conf and self.conf.path.exists() and slurmd.sees_every_gpu()):
+            raise SlurmError(f"{missing}; restart its slurmd")
+        if node not in self._asked_slurmd or not self._asked_slurmd[node].is_current():
+            daemon = slurmd.Slurmd(program, node)
+            daemon.conf = self.conf.path
+            try:
+                self._asked_slurmd[node] = store.Inventory(daemon.devices(self.timeout), daemon.stamps())
+            except SlurmError as error:
+                raise SlurmError(f"{missing}, and {error}; check --node, or restart slurmd") from None
+        return self._asked_slurmd[node]

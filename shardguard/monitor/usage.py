@@ -1,0 +1,134 @@
+"""One poll's facts, joined: each job's use of each GPU, against its budget. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .. import budget
+from ..errors import ShareError
+from ..inventory.device import Device
+from ..option import Request
+from ..settings import Settings
+from ..slurm import allocation
+from ..slurm.job import Job, Step
+from .nvml import Card, Reading
+
+ENFORCED = "enforced"
+UNKNOWN = "unknown"  # its share or its opt-out cannot be read
+
+
+@dataclass
+class Use:
+    """One job on one GPU."""
+
+    job: Job
+    policy: str  # ENFORCED, UNKNOWN or a key of budget.REASONS
+    shards: int = 0
+    budget: int | None = None  # 0 on a GPU that a shard job does not hold
+    used: int | None = 0
+    pids: list[int] = field(default_factory=list)
+    over: bool | None = None  # None where the use or the budget is unknown
+
+
+@dataclass
+class GpuUse:
+    index: int | None  # Slurm's; None for a card that Slurm does not know
+    uuid: str
+    type: str
+    shards: int
+    memory: int | None
+    problem: str  # why its processes are unknown
+    jobs: dict[int, Use] = field(default_factory=dict)
+    strays: dict[int, int | None] = field(default_factory=dict)  # the processes of no known job
+    used: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.uuid if self.index is None else str(self.index)
+
+
+def job_allocation(job: Job, devices: Sequence[Device], settings: Settings) -> allocation.Allocation:
+    """All that the job holds on the node, as its batch script would have it."""
+    return allocation.resolve(Step(job.id, "batch", 1), {allocation.SHARDS: ""}, job, devices, settings)
+
+
+def _gpus(
+    devices: Sequence[Device], reading: Reading | None, settings: Settings
+) -> tuple[list[Device], list[tuple[GpuUse, Card | None]]]:
+    """The devices with what NVML says of them now, and every GPU that Slurm or NVML knows."""
+    known, gpus = [], []
+    for index, device in enumerate(devices):
+        card = reading.card_of(device) if reading else None
+        mig = device.mig or bool(card and card.mig)
+        uuid, memory = (card.uuid, card.memory) if card and not mig else (device.uuid, device.memory)
+        known.append(Device(device.shards, device.type, device.file, mig, uuid, memory))
+        if mig:
+            problem = "MIG instances are not monitored"
+        else:
+            problem = card.problem if card else "NVML does not list it" if reading else "NVML gave no reading"
+        shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
+        gpus.append((GpuUse(index, uuid, device.type, shards, memory or None, problem), card))
+    taken = {card.uuid for _, card in gpus if card}
+    for card in reading.cards if reading else ():
+        if card.uuid not in taken and not card.mig:
+            gpus.append((GpuUse(None, card.uuid, "", 0, card.memory, card.problem), card))
+    return known, gpus
+
+
+def _policy(held: allocation.Allocation, settings: Settings, options: Mapping[str, str] | None) -> str:
+    """While any of its steps on the node has opted out, the job has."""
+    reason = budget.decide(held, settings, Request(off="off" in (options or {}).values())).reason
+    return reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
+
+
+def account(
+    devices: Sequence[Device],
+    reading: Reading | None,
+    jobs: Mapping[int, Job],
+    job_of: Mapping[int, int],
+    options: Callable[[int], Mapping[str, str] | None],
+    settings: Settings,
+    tolerance: int = 0,
+) -> list[GpuUse]:
+    """`job_of` gives a process's job id, and `options` root's record of a job's steps."""
+    devices, gpus = _gpus(devices, reading, settings)
+    elsewhere: dict[
+        int, tuple[str, int | None]
+    ] = {}  # a job's policy and budget on GPUs that it does not hold
+    for job in jobs.values():
+        try:
+            held = job_allocation(job, devices, settings)
+        except ShareError:
+            elsewhere[job.id] = UNKNOWN, None
+            continue
+        policy = _policy(held, settings, options(job.id))
+        # Without a UUID, the inventory and the controller disagree, and any card could be the job's own.
+        elsewhere[job.id] = policy, 0 if held.gpus and all(gpu.uuid for gpu in held.gpus) else None
+        for gpu in held.gpus:
+            if gpu.index < len(devices):
+                size = gpu.job * gpu.memory // gpu.total if gpu.uuid == devices[gpu.index].uuid else 0
+                gpus[gpu.index][0].jobs[job.id] = Use(job, policy, gpu.job, size or None)
+
+    for use, card in gpus:
+        processes = card.processes if card else None
+        for pid, used in (processes or {}).items():
+            job_id = job_of.get(pid, 0)
+            if job_id not in jobs:
+                use.strays[pid] = used
+                continue
+            if job_id not in use.jobs:
+                use.jobs[job_id] = Use(jobs[job_id], elsewhere[job_id][0], budget=elsewhere[job_id][1])
+            own = use.jobs[job_id]
+            own.pids.append(pid)
+            own.used = None if used is None or own.used is None else own.used + used
+        use.used = None if processes is None else total(list(processes.values()))
+        for own in use.jobs.values():
+            own.used = None if processes is None else own.used
+            if own.used is not None and own.budget is not None:
+                own.over = own.used > own.budget + tolerance
+    return [use for use, _ in gpus]
+
+
+def total(sizes: Sequence[int | None]) -> int | None:
+    return None if None in sizes else sum(filter(None, sizes))
