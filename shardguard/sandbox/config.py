@@ -28,7 +28,6 @@ class Layout:
 
 TWO_A100 = Layout.of([("a100", 4), ("a100", 4)])
 STAND_INS = 64
-CPUS = 64
 
 
 def slurm_conf(
@@ -68,7 +67,7 @@ def slurm_conf(
     for (name, layout), port in zip(nodes.items(), ports[1:]):
         lines.append(
             f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} "
-            f"Sockets=1 CoresPerSocket={CPUS} ThreadsPerCore=1 RealMemory=4096 Gres={layout.gres}"
+            f"Sockets=4 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=4096 Gres={layout.gres}"
         )
     lines += ["PartitionName=gpu Nodes=ALL Default=YES", "PartitionName=other Nodes=ALL"]
     return "\n".join(lines) + "\n"

@@ -8,7 +8,7 @@ import pytest
 
 from shardguard.errors import SetupError
 from shardguard.sandbox.config import Layout
-from tests.clusters import PYTHON, wait_for
+from tests.clusters import OTHER_USER, PYTHON, wait_for
 
 
 def alive(pids):
@@ -62,7 +62,7 @@ with Cluster(Installation(Path(sys.argv[1])), "gpu_memory=16G") as cluster:
 
 
 def test_an_ordinary_user_can_run_it_and_nothing_outlives_a_killed_owner(installation):
-    user = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+    user = {"user": OTHER_USER, "group": OTHER_USER, "extra_groups": []} if os.geteuid() == 0 else {}
     env = {"PYTHONPATH": str(installation.packages), "PATH": "/usr/bin:/bin"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(

@@ -18,7 +18,8 @@ STEP_VARIABLES = (
     *("SLURM_SHARDS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"),
     *("CUDA_VISIBLE_DEVICES", "SLURMD_TRES_BIND"),
 )
-REST = "\0a:1\0.5\0.1\x0012.5%\x001.5GiB\x00100\0/a:/b\0x.so y.so\0PYTHONPATH=/a PYTORCH_ALLOC_CONF=a:1 X\0b:2\0procs=2"
+REST = "\0a:1\0.5\0.1\x0012.5%\x001.5GiB\x00100\0/a:/b\0x.so y.so\0"
+REST += "PYTHONPATH=/a PYTORCH_ALLOC_CONF=a:1 X\0b:2\0procs=2"
 RECORD = """JobId=7 JobName=train
    UserId=ada(1000) GroupId=ada(1000)
    Priority=1 Nice=0 Account=physics QOS=normal

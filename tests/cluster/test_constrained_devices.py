@@ -1,0 +1,69 @@
+"""With ConstrainDevices, a task sees only its own GPU, and Slurm numbers it 0."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from shardguard.sandbox.config import Layout
+from tests.cluster.shorthand import SRUN, shares, slurm_release
+from tests.clusters import TestCluster, wait_for
+
+CGROUPS = Path("/sys/fs/cgroup")
+UNUSED_MAJOR = 240
+pytestmark = [
+    pytest.mark.root,
+    pytest.mark.skipif(not (CGROUPS / "devices").is_dir(), reason="the sandbox has cgroups under v1 only"),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster(installation):
+    conf = {"TaskPlugin": "task/cgroup", "ProctrackType": "proctrack/cgroup", "PrologFlags": "Contain"}
+    if slurm_release() >= (23, 11):
+        conf["SelectTypeParameters"] = "CR_Core,MULTIPLE_SHARING_GRES_PJ"
+    settings, layout = "layers=env,driver on_error=fail", Layout.of([("a100", 2), ("a100", 8)])
+    cluster = TestCluster(installation, settings, layouts=[layout], slurm_conf=conf)
+    for minor in range(2):
+        (cluster.folder / f"dev/nvidia{minor}").unlink()
+        os.mknod(cluster.folder / f"dev/nvidia{minor}", stat.S_IFCHR | 0o644, os.makedev(UNUSED_MAJOR, minor))
+    # Slurm gets cgroups of its own to stand for the machine's.
+    own = [CGROUPS / name / cluster.folder.name for name in ("devices", "freezer")]
+    (cluster.folder / "cgroup").mkdir()
+    for folder in own:
+        folder.mkdir()
+        (cluster.folder / "cgroup" / folder.parent.name).symlink_to(folder)
+    lines = f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={cluster.folder}/cgroup\nConstrainDevices=yes\n"
+    (cluster.etc / "cgroup.conf").write_text(lines)
+    try:
+        with cluster:
+            yield cluster
+    finally:
+        for folder in own:
+            for path, _, _ in os.walk(folder, topdown=False):
+                os.rmdir(path)
+
+
+def tasks(cluster, arguments):
+    """Each task's shares, by the GPUs that it can read."""
+    script = "echo $(find ../dev -type c -readable -printf %f) $SHARDGUARD_PLAN"
+    result = cluster.run("sh", "-c", f"{SRUN} {arguments} sh -c '{script}'")
+    assert result.returncode == 0, result.stderr
+    return sorted((line.split()[0], shares(line)) for line in result.stdout.splitlines())
+
+
+def test_the_share_is_that_of_the_gpu_that_the_task_can_open(cluster):
+    assert tasks(cluster, "--gres=shard:1") == [("nvidia0", [(1, 2, 1)])]
+    cluster.wait_until_empty()
+    holder = cluster.hold("--gres=shard:2")
+    assert tasks(cluster, "--gres=shard:3") == [("nvidia1", [(3, 8, 1)])]
+    cluster.cancel(holder)
+    wait_for(lambda: not list((cluster.state_dir / "n1/jobs").iterdir()))
+
+
+@pytest.mark.skipif(slurm_release() < (23, 11), reason="Slurm has per-task shards from 23.11 on")
+def test_bound_tasks_each_get_their_own_gpus_share(cluster):
+    wait_for(cluster.devices)
+    expected = [("nvidia0", [(2, 2, 1)]), ("nvidia1", [(4, 8, 2)]), ("nvidia1", [(4, 8, 2)])]
+    assert tasks(cluster, "-n3 --tres-per-task=gres/shard:2") == expected
