@@ -1,5 +1,6 @@
 /* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
 #include <signal.h>
+#include <stdio.h>
 
 #include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
@@ -31,11 +32,6 @@ static int notify_job(uint32_t id, char *message)
 	return slurm_notify_job(job_named(id), message);
 }
 
-static int cancel_job(uint32_t id)
-{
-	return slurm_kill_job(job_named(id), SIGKILL, 0);
-}
-
 static uint32_t id_of(const job_info_t *job)
 {
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
@@ -43,6 +39,22 @@ static uint32_t id_of(const job_info_t *job)
 #else
 	return job->job_id;
 #endif
+}
+
+/* One element of an array has the whole array's id, and cancelling it by that would end them all. */
+static int cancel_job(uint32_t id)
+{
+	job_info_msg_t *answer;
+	char name[32];
+
+	if (load_job(&answer, id) != 0)
+		return SLURM_ERROR;
+	snprintf(name, sizeof name, "%u", id);
+	for (const job_info_t *job = answer->job_array; job < answer->job_array + answer->record_count; job++)
+		if (id_of(job) == id && job->array_task_id != NO_VAL)
+			snprintf(name, sizeof name, "%u_%u", job->array_job_id, job->array_task_id);
+	slurm_free_job_info_msg(answer);
+	return slurm_kill_job2(name, SIGKILL, 0, NULL);
 }
 
 /* What names the job's cgroup from 26.05 on; 0 before. */

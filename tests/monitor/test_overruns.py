@@ -1,0 +1,116 @@
+"""The grace period, poll by poll, on a clock that the test sets."""
+
+import pytest
+from prometheus_client import generate_latest
+
+from shardguard.commands import output, status
+from shardguard.inventory.device import Device
+from shardguard.monitor import metrics
+from shardguard.monitor.helper import NoAnswer
+from shardguard.monitor.nvml import Card, Reading
+from shardguard.monitor.overruns import Overruns
+from shardguard.monitor.poll import Snapshot
+from shardguard.monitor.usage import account
+from shardguard.settings import Settings
+from shardguard.slurm.job import Job
+from tests.commands.running import HOSTILE, HOSTILE_SHOWN
+from tests.monitor.actors import parse_metrics
+
+GIB = 1 << 30
+GRACE = 25  # with a poll every 10 seconds
+
+
+class Requests:
+    """Takes the controller's place, to inject its silence."""
+
+    def __init__(self):
+        self.made, self.frozen = [], False
+
+    def _take(self, kind):
+        self.made.append(kind)
+        if self.frozen:
+            raise NoAnswer("the controller did not answer")
+
+    def notify(self, job, message):
+        self._take("tell")
+
+    def cancel(self, job):
+        self._take("cancel")
+
+
+def snapshot(poll, detail="shard:1(1/4)", jobs=(7,), text="plain"):
+    """`poll` is: O over, u under, ? unknown use, x opted out, r report mode, c over with no controller."""
+    used = {"u": GIB, "?": None}.get(poll, 5 * GIB)
+    reading = Reading([Card("GPU-a", 0, 16 * GIB, False, dict.fromkeys(jobs, used))])
+    gpus = account(
+        [Device(4, text, uuid="GPU-a")],
+        reading,
+        {job: Job(job, 1000, text, text, "", text, text, detail) for job in jobs},
+        {job: job for job in jobs},
+        lambda _: {"batch": "off", "0": "on"} if poll == "x" else {},
+        Settings(["mode=report"] * (poll == "r")),
+    )
+    return Snapshot("n1", 0, gpus, {"controller": "silent"} if poll == "c" else {}, certain=poll != "c")
+
+
+@pytest.mark.parametrize(
+    ("polls", "cancelled_at"),
+    [
+        ("OOOOOO", 3),
+        ("OOO", None),
+        ("OOOuOOOuOOO", None),
+        ("OOO?OOOO", 7),
+        ("OOOxOOOO", 7),
+        ("rrrrrOOOO", 8),
+        ("OOOcccO", 6),
+        ("ccccOOOO", 7),
+        ("????????", None),
+    ],
+)
+def test_a_job_is_cancelled_once_after_an_unbroken_grace_period_from_its_warning(polls, cancelled_at):
+    requests = Requests()
+    overruns, cancels = Overruns(requests, GRACE, print), []
+    for number, poll in enumerate(polls):
+        overruns.update(snapshot(poll), 10.0 * number)
+        cancels += [number] * (requests.made.count("cancel") - len(cancels))
+    assert cancels == ([] if cancelled_at is None else [cancelled_at])
+
+
+def test_a_job_that_hovers_at_its_budget_is_logged_each_time_and_told_once_in_ten_minutes():
+    requests, lines = Requests(), []
+    overruns = Overruns(requests, None, lines.append)
+    for number, poll in enumerate("Ou" * 35):
+        overruns.update(snapshot(poll), 10.0 * number)
+    assert (requests.made, overruns.seen, len(lines)) == (["tell", "tell"], 35, 70)
+
+
+def test_a_frozen_controller_costs_one_timeout_a_poll_and_the_owners_are_told_later():
+    requests = Requests()
+    requests.frozen = True
+    overruns = Overruns(requests, GRACE, print)
+    for now in (0, 100):
+        overruns.update(snapshot("O", jobs=(7, 8, 9)), now)
+    requests.frozen = False
+    overruns.update(snapshot("O", jobs=(7, 8, 9)), 200)
+    assert requests.made == ["tell"] * (2 + 3)
+
+
+@pytest.mark.parametrize("detail", ["shard:1(1/8)", "shard:1(0/4,1/4)", "shard:nonsense(x)"])
+def test_where_the_controller_and_the_inventory_disagree_the_budget_is_unknown(detail):
+    (use,) = snapshot("O", detail).gpus[0].jobs.values()
+    assert (use.used, use.budget, use.over) == (5 * GIB, None, None)
+
+
+def test_user_names_and_gpu_types_stay_plain_text_in_tables_logs_and_metrics(capsys):
+    hostile, lines, latest = snapshot("O", text=HOSTILE), [], metrics.Latest()
+    Overruns(Requests(), None, lines.append).update(hostile, 0)
+    assert lines[0].isprintable() and len(lines[0].split()) == 8
+
+    latest.families = metrics.families(hostile, 0, 0)
+    samples = parse_metrics(generate_latest(latest).decode())
+    assert samples["job_used_bytes", "0", "7", HOSTILE_SHOWN] == 5 * GIB
+    assert samples["gpu_info", "0", "n1", HOSTILE_SHOWN, "GPU-a"] == 1
+
+    status.show(hostile, output.Screen())
+    shown = capsys.readouterr().out.split("\n")
+    assert len(shown) == 4 and shown[1].startswith(f"0 {HOSTILE_SHOWN} ") and HOSTILE_SHOWN in shown[2]

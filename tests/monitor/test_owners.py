@@ -1,0 +1,62 @@
+"""Which job a process belongs to."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from shardguard.monitor.controller import Controller
+from shardguard.monitor.owners import Owner, Owners, from_cgroups
+from tests.clusters import wait_for
+from tests.monitor.actors import Holder
+
+V2 = "0::/system.slice/slurmstepd.scope"
+USERS = "0::/user.slice/user-1000.slice/user@1000.service/app.slice"
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "owner"),
+    [
+        ("5:memory:/system.slice/slurmd.service\n4:freezer:/slurm/uid_1000/job_7/step_0\n0::/\n", Owner(7)),
+        ("3:devices:/slurm_n1/uid_0/job_12345678/step_batch/task_0\n", Owner(12345678)),
+        (f"{V2}/job_7/step_extern/user/task_special\n", Owner(7)),
+        ("0::/system.slice/n1_slurmstepd.scope/job_7/step_0/user/task_0\n", Owner(7)),
+        ("0::/kubepods.slice/pod1/system.slice/slurmstepd.scope/job_7/step_0/user\n", Owner(7)),
+        (f"{V2}/s000000000001Z/step_0/user/task_0\n", Owner(0, 63)),
+        (f"{V2}/sFZZZZZZZZZZZZ/step_0/user/task_0\n", Owner(0, 2**64 - 1)),
+        (f"{V2}/job_7/step_0/user/task_0/slurmstepd.scope/job_8\n", Owner(7)),
+        (f"{V2}/system\n", None),
+        (f"{V2}/job_7x/step_0\n", None),
+        (f"{USERS}/slurmstepd.scope/job_7/step_0\n", None),
+        (f"{USERS}/slurm/uid_1000/job_7/step_0\n", None),
+        ("0::/system.slice/job_7\n", None),
+        ("", None),
+    ],
+)
+def test_only_slurms_own_cgroups_name_a_job(cgroups, owner):
+    assert from_cgroups(cgroups.encode()) == owner
+
+
+def test_a_slurmstepds_title_counts_only_on_a_process_of_slurmds_user(public_path):
+    program = shutil.copy("/bin/sleep", public_path / "slurmstepd")
+    with subprocess.Popen(["slurmstepd: [7.batch]", "60"], executable=program) as lookalike:
+        try:
+            assert wait_for(lambda: Owners(os.getuid()).of(lookalike.pid)) == Owner(7)
+            assert Owners(os.getuid() + 1).of(lookalike.pid) is None
+        finally:
+            lookalike.kill()
+    assert Owners(os.getuid()).of(lookalike.pid) is None
+
+
+def test_the_controllers_sluid_is_the_one_that_slurm_prints(cluster):
+    """From 26.05 it names the job's cgroup. Before, no job has one."""
+    job = Holder(cluster, 1, "--gres=shard:1")
+    shown = cluster.run("scontrol", "show", "job", str(job.id)).stdout.partition("SLUID=")[2].split()[:1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", f"{cluster.etc}/slurm.conf")
+        known = Controller(cluster.installation, "n1", 20).jobs().ids_by_sluid
+    named = {from_cgroups(f"{V2}/{sluid}/step_0".encode()).sluid: job.id for sluid in shown}
+    assert known == (named if cluster.release >= (26, 5) else {}) and bool(known) == (
+        cluster.release >= (26, 5)
+    )
