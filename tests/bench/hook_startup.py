@@ -4,11 +4,11 @@ The target is for the hook as it is installed, compiled beforehand. A Python of 
 compiled for starts its compiler first, which costs more than the target even for an empty file.
 """
 
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import shardguard
@@ -23,9 +23,10 @@ TARGET_MS = 1.0
 
 
 def milliseconds(env):
-    start = time.perf_counter()
-    subprocess.run([PYTHON, "-B", "-c", "pass"], env=env, check=True)
-    return (time.perf_counter() - start) * 1000
+    """Of CPU time, since a start waits for nothing, and other work on the machine disturbs that less."""
+    _, status, usage = os.wait4(os.posix_spawn(PYTHON, [PYTHON, "-B", "-c", "pass"], env), 0)
+    assert status == 0
+    return (usage.ru_utime + usage.ru_stime) * 1000
 
 
 def hooked(package, compiled, empty=False):
@@ -55,7 +56,7 @@ def main():
         rounds = [{name: milliseconds(env) for name, env in envs.items()} for _ in range(ROUNDS)]
     plain = statistics.median(times["no hook"] for times in rounds)
     added = {name: statistics.median(times[name] - times["no hook"] for times in rounds) for name in envs}
-    print(f"Python starts in {plain:.2f} ms")
+    print(f"Python starts in {plain:.2f} ms of CPU time")
     for name in list(envs)[1:]:
         print(f"  {name} adds {added[name]:.2f} ms ({1 + added[name] / plain:.2f} times)")
     missed = added["the hook as installed"] >= TARGET_MS
