@@ -47,7 +47,7 @@ def environments():
 
 
 class ShardTest(rfm.RunOnlyRegressionTest):
-    valid_systems = ("+shard",)
+    valid_systems = ["+shard"]  # noqa: RUF012 (ReFrame gives each test a copy)
     num_tasks = 1
     time_limit = "10m"
 

@@ -10,17 +10,33 @@ from pathlib import Path
 from ..errors import ShardguardError
 from ..installation import Installation
 from .recipe import Options, install, uninstall
+from .toolchain import Slurm
 
 
 def _path(text: str) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(text))) if text else None
 
 
-def _uninstall(prefix: Path) -> None:
+def _install(args: argparse.Namespace) -> None:
+    system = args.packages == "system"
+    options = Options(
+        args.prefix, args.work, args.destdir, args.python, args.slurm_prefix, system, args.strict
+    )
+    installed = install(options)
+    print(f"Installed under {installed.prefix}. This line in plugstack.conf enables it:")
+    print("    " + installed.conf.read_text().strip())
+
+
+def _uninstall(args: argparse.Namespace) -> None:
+    prefix = Path(f"{args.destdir or ''}{args.prefix}")
     if uninstall(Installation(prefix)):
         print(f"Removed from {prefix}. Remove its line from plugstack.conf, if that is still there.")
     else:
         print(f"Nothing is installed under {prefix}.")
+
+
+def _slurm_release(args: argparse.Namespace) -> None:
+    print(Slurm.find(args.slurm_prefix).version.rpartition(".")[0])
 
 
 def main() -> int:
@@ -30,21 +46,16 @@ def main() -> int:
     parser.add_argument("--python")
     parser.add_argument("--packages", choices=("pip", "system"), default="pip")
     parser.add_argument("--strict", action="store_true")
-    parser.add_argument("--uninstall", action="store_true")
-    given = vars(parser.parse_args())
-    removing = given.pop("uninstall")
-    if not given["prefix"] or not (given["work"] or removing):
+    for name, action in (("--uninstall", _uninstall), ("--slurm-release", _slurm_release)):
+        parser.add_argument(name, dest="action", action="store_const", const=action, default=_install)
+    args = parser.parse_args()
+    if (args.action is not _slurm_release and not args.prefix) or (args.action is _install and not args.work):
         parser.error("PREFIX and BUILD cannot be empty")
     try:
-        if removing:
-            _uninstall(Path(f"{given['destdir'] or ''}{given['prefix']}"))
-            return 0
-        installed = install(Options(system_packages=given.pop("packages") == "system", **given))
+        args.action(args)
     except ShardguardError as error:
         print(f"shardguard: {error}", file=sys.stderr)
         return 1
-    print(f"Installed under {installed.prefix}. This line in plugstack.conf enables it:")
-    print("    " + installed.conf.read_text().strip())
     return 0
 
 

@@ -103,6 +103,6 @@ def test_an_images_own_search_paths_are_kept_behind_ours(site, gpus, installatio
     assert seen["LD_PRELOAD"] == f"{installation.guard}:libm.so.6"
 
 
-def test_under_pyxis_the_ranks_divide_the_share(site, gpus):
-    seen = jobs.reports(site.srun("pyxis", jobs.report(gpus), "--ntasks=2"))
-    assert [each["SHARDGUARD_LIMIT_MB"] for each in seen] == ["1536", "1536"]
+def test_under_pyxis_the_ranks_divide_the_share(site):
+    run = site.srun("pyxis", ["printenv", "SHARDGUARD_LIMIT_MB"], "--ntasks=2")
+    assert run.stdout.split() == ["1536", "1536"], run.stderr

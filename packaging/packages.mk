@@ -1,0 +1,36 @@
+# Included by the top Makefile.
+
+DIST ?= $(CURDIR)/dist
+# The system package that a deb or rpm is tied to. Found if left empty; `none` for a Slurm built by hand.
+SLURM_PACKAGE ?=
+
+VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+PACKAGE_SETTINGS = VERSION='$(VERSION)' DIST='$(abspath $(DIST))' BUILD='$(abspath $(BUILD))' \
+	PACKAGES='$(PACKAGES)' PYTHON='$(SYSTEM_PYTHON)' SLURM_PREFIX='$(SLURM_PREFIX)' SLURM_PACKAGE='$(SLURM_PACKAGE)'
+
+.PHONY: uninstall dist deb rpm test-containers test-acceptance test-packages
+
+uninstall:
+	@$(INSTALLER) --uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+
+$(BUILD)/dist-tools/ready:
+	$(SYSTEM_PYTHON) -m venv '$(@D)'
+	'$(@D)/bin/pip' install --quiet build hatchling
+	@touch '$@'
+
+# The wheel is built from the sdist, so that neither can lack a file unnoticed.
+dist: $(BUILD)/dist-tools/ready
+	'$(<D)/bin/python' -I -m build --no-isolation --outdir '$(DIST)' .
+
+deb rpm:
+	@$(PACKAGE_SETTINGS) sh packaging/$@/build.sh
+
+test-containers: setup .venv/ready
+	$(PYTEST) -rs tests/containers
+
+test-acceptance: setup .venv/ready
+	$(PYTEST) tests/acceptance
+
+test-packages: .venv/ready
+	@tools/setup.sh binutils debootstrap dpkg-dev git mandoc rpm python3-cffi python3-rich python3-prometheus-client
+	$(PYTEST) -rs tests/packaging
