@@ -8,8 +8,9 @@
 #include "lock.h"
 #include "message.h"
 #include "sizes.h"
+#include "speed.h"
 
-enum { COLLISIONS = 32, BACK_OFF_NANOSECONDS = 15000 };
+enum { COLLISIONS = 32 };
 
 static struct plan plan;
 static struct gpu gpus[MAX_GPUS];
@@ -75,14 +76,10 @@ static bool describe(CUdevice ordinal, struct device *device)
 	return true;
 }
 
-struct gpu *budget_gpu(CUdevice ordinal)
+COLD static struct gpu *meet(CUdevice ordinal)
 {
-	if (ordinal < 0 || ordinal >= MAX_GPUS)
-		return NULL;
 	struct gpu *gpu = &gpus[ordinal];
 	struct device device;
-	if (gpu->known)
-		return gpu;
 	if (!describe(ordinal, &device))
 		return NULL;
 	lock();
@@ -94,6 +91,13 @@ struct gpu *budget_gpu(CUdevice ordinal)
 	}
 	unlock();
 	return gpu;
+}
+
+struct gpu *budget_gpu(CUdevice ordinal)
+{
+	if (ordinal < 0 || ordinal >= MAX_GPUS)
+		return NULL;
+	return gpus[ordinal].known ? &gpus[ordinal] : meet(ordinal);
 }
 
 static bool fits(const struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
@@ -129,13 +133,15 @@ bool budget_charge(struct gpu *gpu, uint64_t bytes)
 		unlock();
 		if (granted || !hopeful)
 			return granted;
-		nap(BACK_OFF_NANOSECONDS * place * attempt);
+		nap(place * attempt);
 	}
 	return false;
 }
 
 void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)
 {
+	if (credit == charge)
+		return;
 	ledger_check(&gpu->seat);
 	ledger_publish(&gpu->seat, plus(minus(gpu->seat.held, credit), charge));
 }
@@ -171,7 +177,7 @@ uint64_t budget_left(struct gpu *gpu)
 	return least(minus(gpu->limits.job, use.job), minus(gpu->limits.step, use.step));
 }
 
-CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what)
+COLD CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what)
 {
 	if (atomic_exchange(&told, true))
 		return CUDA_ERROR_OUT_OF_MEMORY;

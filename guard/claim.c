@@ -27,8 +27,7 @@ bool claim_in_context(struct claim *claim, uint64_t bytes)
 CUresult claim_close(const struct claim *claim, CUresult result, enum kind kind, uint64_t key)
 {
 	if (claim->gpu && result == CUDA_SUCCESS)
-		records_add(kind, (struct record){.key = key, .bytes = claim->bytes, .gpu = claim->gpu,
-						  .owner = (uintptr_t)claim->context});
+		records_add(kind, key, claim->gpu, claim->bytes, (uintptr_t)claim->context, NULL);
 	else if (claim->gpu)
 		budget_credit(claim->gpu, claim->bytes);
 	return result;

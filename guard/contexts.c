@@ -4,14 +4,19 @@
 #include "claim.h"
 #include "driver.h"
 #include "lock.h"
+#include "speed.h"
 
 #define FOR_A_CONTEXT " for a CUDA context"
 
 static struct primary {
 	_Atomic bool charged;
+	_Atomic CUcontext context; /* NULL unless it is charged and the program has retained it */
+	struct gpu *_Atomic gpu; /* set before the context */
 	unsigned retaining; /* threads that are in cuDevicePrimaryCtxRetain */
 	uint64_t retains;
 } primaries[MAX_GPUS];
+
+static __thread struct primary *latest; /* on the GPU that this thread last used */
 
 void contexts_forget(void)
 {
@@ -41,15 +46,23 @@ static void notice_primary(struct gpu *gpu, CUcontext context)
 	unlock();
 }
 
-struct gpu *current_gpu(CUcontext *context)
+COLD static struct gpu *ask_gpu(CUcontext context)
 {
 	CUdevice device;
-	if (DRIVER(cuCtxGetCurrent, context) || !*context || DRIVER(cuCtxGetDevice, &device))
+	struct gpu *gpu = DRIVER(cuCtxGetDevice, &device) ? NULL : budget_gpu(device);
+	if (!gpu)
 		return NULL;
-	struct gpu *gpu = budget_gpu(device);
-	if (gpu && !primaries[device].charged)
-		notice_primary(gpu, *context);
+	latest = &primaries[device];
+	if (!latest->charged)
+		notice_primary(gpu, context);
 	return gpu;
+}
+
+struct gpu *current_gpu(CUcontext *context)
+{
+	if (DRIVER(cuCtxGetCurrent, context) || !*context)
+		return NULL;
+	return latest && *context == latest->context ? latest->gpu : ask_gpu(*context);
 }
 
 /* Green contexts have handles of their own, but their memory is the primary context's. */
@@ -79,6 +92,7 @@ static void review_primary(struct gpu *gpu, uint64_t mark, bool emptied)
 	if (ended && primary->charged && !primary->retaining && retains == primary->retains) {
 		budget_exchange(gpu, gpu->limits.context, 0);
 		primary->charged = false;
+		primary->context = NULL;
 	}
 	unlock();
 }
@@ -103,6 +117,7 @@ CUresult primary_retain(cuDevicePrimaryCtxRetain_fn *real, CUcontext *context, C
 		return real(context, device);
 	struct primary *primary = &primaries[device];
 	lock();
+	primary->gpu = gpu;
 	primary->retaining++;
 	unlock();
 	CUresult result = charge_primary(gpu, primary) ? real(context, device)
@@ -110,6 +125,8 @@ CUresult primary_retain(cuDevicePrimaryCtxRetain_fn *real, CUcontext *context, C
 	lock();
 	primary->retaining--;
 	primary->retains++;
+	if (result == CUDA_SUCCESS)
+		primary->context = *context;
 	unlock();
 	if (result != CUDA_SUCCESS)
 		review_primary(gpu, 0, false);

@@ -50,5 +50,6 @@ void *driver_next(int hook)
 	/* With nothing next, the export has taken the place of a library's own stub, which would load the driver. */
 	if (bind(next ? RTLD_NOLOAD : 0) && !next)
 		next = driver_functions[hook];
-	return next_functions[hook] = next;
+	next_functions[hook] = next;
+	return next;
 }

@@ -16,6 +16,7 @@
 #include "message.h"
 #include "pools.h"
 #include "records.h"
+#include "speed.h"
 #include "symbols.h"
 
 static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
@@ -46,7 +47,7 @@ static void watch_forks(void)
 		in_musl(lock, unlock, start_child);
 }
 
-static void decide(void)
+COLD static void decide(void)
 {
 	watch_forks();
 	lock();
@@ -57,6 +58,8 @@ static void decide(void)
 
 static inline bool guarding(void)
 {
+	if (mode == GUARDING)
+		return true;
 	if (mode == UNDECIDED)
 		decide();
 	return mode == GUARDING;

@@ -21,6 +21,7 @@
 
 #include "message.h"
 #include "sizes.h"
+#include "speed.h"
 
 /* Linux 3.15 has these. The headers of glibc 2.17 do not. */
 #ifndef F_OFD_SETLK
@@ -28,7 +29,7 @@
 #define F_OFD_SETLK 37
 #endif
 
-enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
+enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128, CHECKS_PER_SECOND = 1000 };
 
 struct slot {
 	_Atomic uint64_t turn; /* odd while it is taken; rises with each change of hands */
@@ -176,18 +177,24 @@ static bool intact(const struct seat *seat)
 	       slot->held == seat->held;
 }
 
-/* The check costs a system call, so it is made once per tick of the kernel's clock, a few milliseconds.
+COLD static void mend(struct seat *seat)
+{
+	if (!seat->ledger || !intact(seat))
+		join(seat);
+	seat->checks_left = seat->ledger ? seat->checks_left - 1 : 0;
+}
+
+/* The check costs a system call, which only a tight loop would notice, so such a loop is spared most of them.
  * A process on its own tries again once a second. */
 void ledger_check(struct seat *seat)
 {
-	struct timespec now;
-	clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-	now.tv_sec++; /* never equal to a new seat's */
-	if (now.tv_sec == seat->checked.tv_sec && (now.tv_nsec == seat->checked.tv_nsec || !seat->ledger))
-		return;
-	seat->checked = now;
-	if (!seat->ledger || !intact(seat))
-		join(seat);
+	time_t now = time(NULL);
+	if (now != seat->second) {
+		seat->second = now;
+		seat->checks_left = CHECKS_PER_SECOND;
+	}
+	if (seat->checks_left)
+		mend(seat);
 }
 
 void ledger_publish(struct seat *seat, uint64_t held)
@@ -203,9 +210,12 @@ void ledger_publish(struct seat *seat, uint64_t held)
 struct use ledger_use(const struct seat *seat)
 {
 	struct use use = {seat->held, seat->held};
-	for (uint32_t i = 0, end = seat->ledger ? extent(seat->ledger) : 0; i < end; i++) {
-		const struct slot *slot = &seat->ledger->slots[i];
-		if (i == seat->index || slot->turn % 2 == 0 || slot->gpu != seat->gpu)
+	const struct ledger *ledger = seat->ledger;
+	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
+		return use;
+	const struct slot *own = &ledger->slots[seat->index], *end = &ledger->slots[extent(ledger)];
+	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
+		if (slot == own || slot->turn % 2 == 0 || slot->gpu != seat->gpu)
 			continue;
 		uint64_t held = slot->held;
 		use.job = plus(use.job, held);
@@ -215,7 +225,7 @@ struct use ledger_use(const struct seat *seat)
 	return use;
 }
 
-void ledger_reap(struct seat *seat)
+COLD void ledger_reap(struct seat *seat)
 {
 	if (!seat->ledger || ledger_use(seat).job == seat->held)
 		return;

@@ -13,7 +13,8 @@ struct seat {
 	struct ledger *ledger; /* NULL: the process is on its own */
 	uint32_t index;
 	uint64_t turn, device, inode;
-	struct timespec checked;
+	time_t second;
+	unsigned checks_left; /* in that second */
 };
 
 struct use {

@@ -5,21 +5,23 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "speed.h"
+
 enum { SPINS = 200, NAP_NANOSECONDS = 20000 };
 
 _Atomic bool locked;
 
 /* Here and in the ledger, syscall keeps a thread from being cancelled halfway. */
-void nap(long nanoseconds)
+COLD void nap(long count)
 {
-	syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = nanoseconds}, NULL);
+	syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = count * NAP_NANOSECONDS}, NULL);
 }
 
-void wait_for_lock(void)
+COLD void wait_for_lock(void)
 {
 	do {
 		for (unsigned spins = 0; atomic_load_explicit(&locked, memory_order_relaxed); spins++)
 			if (spins >= SPINS)
-				nap(NAP_NANOSECONDS);
-	} while (atomic_exchange_explicit(&locked, true, memory_order_acquire));
+				nap(1);
+	} while (!try_lock());
 }

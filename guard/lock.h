@@ -9,11 +9,17 @@
 extern _Atomic bool locked;
 
 void wait_for_lock(void);
-void nap(long nanoseconds);
+/* Sleeps for so many short moments. */
+void nap(long count);
+
+static inline bool try_lock(void)
+{
+	return atomic_compare_exchange_strong(&locked, &(bool){false}, true);
+}
 
 static inline void lock(void)
 {
-	if (atomic_exchange_explicit(&locked, true, memory_order_acquire))
+	if (!try_lock())
 		wait_for_lock();
 }
 

@@ -3,10 +3,11 @@
 #include "driver.h"
 #include "pools.h"
 #include "sizes.h"
+#include "speed.h"
 
 enum { USUAL_PITCH = 512 };
 
-CUresult memory_allocate(cuMemAlloc_v2_fn *real, CUdeviceptr *address, size_t bytes)
+HOT CUresult memory_allocate(cuMemAlloc_v2_fn *real, CUdeviceptr *address, size_t bytes)
 {
 	struct claim claim;
 	if (!claim_in_context(&claim, footprint(bytes)))
@@ -49,7 +50,7 @@ CUresult memory_allocate_pitched(cuMemAllocPitch_v2_fn *real, CUdeviceptr *addre
 }
 
 /* Either free takes an address of any origin, and one that is not on record goes to the driver all the same. */
-CUresult memory_free(cuMemFree_v2_fn *real, CUdeviceptr address)
+HOT CUresult memory_free(cuMemFree_v2_fn *real, CUdeviceptr address)
 {
 	uint64_t mark = records_mark();
 	CUresult result = real(address);

@@ -10,6 +10,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "speed.h"
+
 /* A standard error that is a broken pipe, or a file at its size limit, must not kill the program. */
 static void write_harmlessly(const char *line, size_t length)
 {
@@ -24,7 +26,7 @@ static void write_harmlessly(const char *line, size_t length)
 	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &earlier_mask, NULL, sizeof earlier_mask);
 }
 
-void say(const char *format, ...)
+COLD void say(const char *format, ...)
 {
 	char line[640] = "shardguard: ";
 	size_t length = strlen(line);

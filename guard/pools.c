@@ -4,21 +4,22 @@
 #include "lock.h"
 #include "message.h"
 #include "sizes.h"
+#include "speed.h"
 
-enum { MAX_POOLS = 4096, NAP_NANOSECONDS = 20000 };
+enum { MAX_POOLS = 4096 };
 
 static struct pool pools[MAX_POOLS];
-static _Atomic int extent; /* no pool from here on was ever entered */
+static _Atomic int pool_extent; /* no pool from here on was ever entered */
 static uint64_t measurements;
 
 void pools_forget(void)
 {
-	extent = 0;
+	pool_extent = 0;
 }
 
-static struct pool *find(CUmemoryPool handle, const struct gpu *gpu)
+static struct pool *find_open(CUmemoryPool handle, const struct gpu *gpu)
 {
-	for (struct pool *pool = pools; pool < pools + extent; pool++)
+	for (struct pool *pool = pools; pool < pools + pool_extent; pool++)
 		if (pool->state == OPEN && pool->handle == handle && (handle || pool->gpu == gpu))
 			return pool;
 	return NULL;
@@ -27,7 +28,7 @@ static struct pool *find(CUmemoryPool handle, const struct gpu *gpu)
 struct pool *pool_find(CUmemoryPool handle)
 {
 	lock();
-	struct pool *pool = handle ? find(handle, NULL) : NULL;
+	struct pool *pool = handle ? find_open(handle, NULL) : NULL;
 	unlock();
 	return pool;
 }
@@ -35,14 +36,14 @@ struct pool *pool_find(CUmemoryPool handle)
 struct pool *pool_enter(CUmemoryPool handle, struct gpu *gpu)
 {
 	lock();
-	struct pool *pool = find(handle, gpu);
+	struct pool *pool = find_open(handle, gpu);
 	for (int i = 0; !pool && i < MAX_POOLS; i++) {
-		if (i < extent && pools[i].state != VACANT)
+		if (i < pool_extent && pools[i].state != VACANT)
 			continue;
 		pool = &pools[i];
 		*pool = (struct pool){.state = OPEN, .handle = handle, .gpu = gpu};
-		if (i == extent)
-			extent++;
+		if (i == pool_extent)
+			pool_extent++;
 	}
 	unlock();
 	if (!pool)
@@ -124,22 +125,26 @@ static bool has_slack(const struct pool *pool)
 	return pool->state == OPEN && pool->gpu && (!pool->handle || pool->reserved > pool->used);
 }
 
-void pools_review(void)
+COLD static void review(void)
 {
-	if (!extent)
-		return;
 	lock();
-	for (struct pool *pool = pools; pool < pools + extent; pool++)
+	for (struct pool *pool = pools; pool < pools + pool_extent; pool++)
 		if (has_slack(pool))
 			visit(pool, false, 0);
 	unlock();
 }
 
-bool pools_trim(struct gpu *gpu)
+void pools_review(void)
+{
+	if (pool_extent)
+		review();
+}
+
+COLD bool pools_trim(struct gpu *gpu)
 {
 	bool any = false;
 	lock();
-	for (struct pool *pool = pools; pool < pools + extent; pool++) {
+	for (struct pool *pool = pools; pool < pools + pool_extent; pool++) {
 		if (has_slack(pool) && pool->gpu == gpu) {
 			visit(pool, true, 0);
 			any = true;
@@ -168,7 +173,7 @@ CUresult pool_destroy(cuMemPoolDestroy_fn *real, CUmemoryPool handle)
 	lock();
 	for (pool->state = CLOSING; pool->visitors; lock()) {
 		unlock();
-		nap(NAP_NANOSECONDS);
+		nap(1);
 	}
 	unlock();
 	CUresult result = real(handle);

@@ -6,6 +6,7 @@
 #include "budget.h"
 #include "lock.h"
 #include "message.h"
+#include "speed.h"
 
 enum { FIRST_BITS = 8 };
 
@@ -43,7 +44,7 @@ static void release(struct table *table)
 	*table = (struct table){0};
 }
 
-static bool grow(struct table *table)
+COLD static bool grow(struct table *table)
 {
 	struct table larger = {.bits = table->bits ? table->bits + 1 : FIRST_BITS, .count = table->count};
 	larger.capacity = (size_t)1 << larger.bits;
@@ -81,27 +82,30 @@ static void end(struct table *table, struct record *record)
 	table->count--;
 }
 
-void records_add(enum kind kind, struct record record)
+/* Where there is no room, the record is settled at once. */
+COLD static void do_without(struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
+{
+	settle(&(struct record){.bytes = bytes, .gpu = gpu, .owner = owner, .end = ending, .serial = UINT64_MAX});
+	SAY_ONCE("the driver layer is out of host memory, and some GPU memory goes uncounted");
+}
+
+void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
 {
 	struct table *table = &tables[kind];
 	lock();
-	record.serial = last_serial + 1;
-	record.references = 1;
-	atomic_store_explicit(&last_serial, record.serial, memory_order_release);
-	bool room = table->count < table->capacity / 2 || grow(table);
-	if (room) {
-		struct record *place = place_for(table, record.key);
+	if (table->count < table->capacity / 2 || grow(table)) {
+		uint64_t serial = last_serial + 1;
+		struct record *place = place_for(table, key);
 		if (place->serial)
 			settle(place);
 		else
 			table->count++;
-		*place = record;
+		*place = (struct record){key, bytes, gpu, owner, ending, serial, .references = 1};
+		atomic_store_explicit(&last_serial, serial, memory_order_release);
 	} else {
-		settle(&record);
+		do_without(gpu, bytes, owner, ending);
 	}
 	unlock();
-	if (!room)
-		SAY_ONCE("the driver layer is out of host memory, and some GPU memory goes uncounted");
 }
 
 struct record *records_find(enum kind kind, uint64_t key)

@@ -11,18 +11,22 @@
 
 enum kind { ADDRESSES, ARRAYS, CONTEXTS, HANDLES, MAPPINGS, KINDS };
 
+struct record;
+/* Settles a record's account, with the lock held. */
+typedef void record_end(const struct record *);
+
 struct record {
 	uint64_t key, bytes;
 	struct gpu *gpu;
 	uint64_t owner; /* the context, the pool or, for a mapping, the handle */
-	void (*end)(const struct record *); /* settles its account, with the lock held; NULL: a credit of its bytes */
+	record_end *end; /* NULL: a credit of its bytes */
 	uint64_t serial; /* 0: a vacant place */
 	uint64_t references;
 };
 
 uint64_t records_mark(void);
 /* With one reference. */
-void records_add(enum kind kind, struct record record);
+void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *end);
 /* Drops a reference to the record, if there is one from before the mark. Says whether there was. */
 bool records_drop(enum kind kind, uint64_t key, uint64_t mark);
 

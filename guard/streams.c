@@ -143,8 +143,7 @@ static CUresult close_order(const struct order *order, CUresult result, CUdevice
 		undo(order, *address);
 		*address = 0;
 	} else if (result == CUDA_SUCCESS) {
-		records_add(ADDRESSES, (struct record){.key = *address, .bytes = order->bytes, .gpu = gpu,
-						       .owner = (uintptr_t)pool, .end = end_allocation});
+		records_add(ADDRESSES, *address, gpu, order->bytes, (uintptr_t)pool, end_allocation);
 	}
 	if (surprised || result != CUDA_SUCCESS) {
 		lock();

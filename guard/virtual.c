@@ -58,7 +58,7 @@ CUresult virtual_map(cuMemMap_fn *real, CUdeviceptr address, size_t bytes, size_
 	CUresult result = real(address, bytes, offset, handle, flags);
 	if (result == CUDA_SUCCESS) {
 		add_reference(handle);
-		records_add(MAPPINGS, (struct record){.key = address, .bytes = bytes, .owner = handle, .end = end_mapping});
+		records_add(MAPPINGS, address, NULL, bytes, handle, end_mapping);
 	}
 	return result;
 }

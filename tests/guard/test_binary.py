@@ -14,11 +14,11 @@ HARDENED = ["-D_FORTIFY_SOURCE=2", "-fstack-protector-strong", "-fcf-protection"
 
 
 def needs(library):
-    """The libraries that it needs, and the newest version of glibc."""
+    """The libraries that it needs, and the oldest glibc that will do, from 2.17 on."""
     listing = subprocess.check_output(["readelf", "--dynamic", "--version-info", library], text=True)
     versions = [tuple(map(int, v.split("."))) for v in re.findall(r"GLIBC_([\d.]+)", listing)]
     assert "GLIBC_PRIVATE" not in listing
-    return re.findall(r"\(NEEDED\).*\[(.*)\]", listing), max(versions)
+    return re.findall(r"\(NEEDED\).*\[(.*)\]", listing), max((2, 17), *versions)
 
 
 @pytest.mark.parametrize("flags", [[], HARDENED], ids=["plain", "a packager's flags"])

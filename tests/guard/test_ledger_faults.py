@@ -17,11 +17,6 @@ from tests.guard.job import ROOM
 WARNING = "shardguard: cannot use the job's ledger"
 
 
-def let_the_clock_tick():
-    """A process looks its ledger over once per tick of the kernel's clock."""
-    time.sleep(0.03)
-
-
 def warnings(process):
     return [line for line in process.messages if line.startswith(WARNING)]
 
@@ -132,7 +127,6 @@ def test_a_ledger_damaged_in_use_is_mended_by_each_processs_next_call(job, damag
     first.allocate(256)
     free = ways.plain(first, 128)
     DAMAGE[damage](job.ledger)
-    let_the_clock_tick()
     free()
     assert (second.fill(), warnings(first), warnings(second)) == (ROOM - 128 - 256, [], [])
 

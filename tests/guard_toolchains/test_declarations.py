@@ -52,6 +52,7 @@ def test_each_function_has_nvidias_type_for_its_revision(tmp_path, major):
     symbols = [symbol for symbol in FUNCTIONS if major == "13" or symbol not in CUDA_13_ONLY]
     for function in map(FUNCTIONS.get, symbols):
         theirs = f"PFN_{function.name}_v{function.version}" + "_ptsz" * bool(function.flags)
-        source += f'if (__builtin_types_compatible_p({theirs}, {function.symbol}_fn *)) puts("{function.symbol}");\n'
+        same = f"__builtin_types_compatible_p({theirs}, {function.symbol}_fn *)"
+        source += f'if ({same}) puts("{function.symbol}");\n'
     include = f"-I{packages.toolkit(major)}/include"
     assert run_c(tmp_path, source + "}", include, "-D__CUDA_API_VERSION_INTERNAL") == symbols

@@ -63,14 +63,13 @@ def test_each_way_to_allocate_stops_at_the_budget_and_gives_it_back(job, really_
 
 
 SHAPES = {
-    "odd": (shape(3001, 1501), 1),
-    "bytes": (shape(5000, 4100, form=0x01), 1),
-    "narrow": (shape(1, 32768), 1),
-    "flat": (shape(16384, 9, channels=4), 1),
-    "volume": (shape(130, 130, 130), 1),
-    "layers": (shape(600, 600, 9, flags=0x01), 1),
-    "mipmap": (shape(2048, 2048), 12),
-    "compressed": (shape(4096, 4096, form=0x91, channels=4), 1),
+    "odd": shape(3001, 1501),
+    "bytes": shape(5000, 4100, form=0x01),
+    "narrow": shape(1, 32768),
+    "flat": shape(16384, 9, channels=4),
+    "volume": shape(130, 130, 130),
+    "layers": shape(600, 600, 9, flags=0x01),
+    "compressed": shape(4096, 4096, form=0x91, channels=4),
 }
 
 
@@ -79,7 +78,8 @@ def test_charges_are_close_to_what_the_card_loses(job, really_held):
     sizes = [(300_000, 600), (MIB, 100), (MIB + 1, 100), (3 * MIB, 50), (20 * MIB + 1, 20)]
     cases = {f"{size} bytes": (count, process.cuMemAlloc_v2, size) for size, count in sizes}
     cases["pooled"] = (100, process.cuMemAllocAsync, MIB + 1, 0)
-    cases.update({name: (12, process.cuMipmappedArrayCreate, *case) for name, case in SHAPES.items()})
+    cases.update({name: (12, process.cuArray3DCreate_v2, form) for name, form in SHAPES.items()})
+    cases["mipmap"] = (12, process.cuMipmappedArrayCreate, shape(2048, 2048), 12)
     ratios = {}
     for name, (count, allocate, *arguments) in cases.items():
         free, held = process.free_mib(), really_held(process)
