@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # 4:freezer:/slurm/uid_1000/job_7/step_0                                     cgroup v1; or slurm_NODE
@@ -51,15 +52,37 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
+class Process(NamedTuple):
+    name: bytes
+    parent: int
+    started: bytes  # which tells it from a later process with the same id
+
+    @classmethod
+    def read(cls, pid: int) -> Process:
+        """From '7 (a name) S 1 ...', where the start is the 22nd field."""
+        head, _, rest = _read(pid, "stat").rpartition(b") ")
+        fields = rest.split(b" ", 20)
+        return cls(head.partition(b"(")[2], int(fields[1]), fields[19]) if head else cls(b"", 0, b"")
+
+
 class Owners:
-    """Good for one poll, as process ids are used again."""
+    """A process stays its job's for as long as it is asked about, even if it then leaves its parent."""
 
     def __init__(self, daemon_uid: int) -> None:
         self._daemon_uid = daemon_uid
-        self._above: dict[int, Owner | None] = {0: None}
+        self._known: dict[int, tuple[bytes, Owner]] = {}
 
-    def of(self, pid: int) -> Owner | None:
-        return from_cgroups(_read(pid, "cgroup")) or self._from_ancestors(pid)
+    def of(self, pids: Iterable[int]) -> dict[int, Owner]:
+        """Leaves out the processes of no job, and those that have gone."""
+        before, self._known = self._known, {}
+        above: dict[int, Owner | None] = {0: None}
+        for pid in pids:
+            process = Process.read(pid)
+            if pid in before and before[pid][0] == process.started:
+                self._known[pid] = before[pid]
+            elif owner := from_cgroups(_read(pid, "cgroup")) or self._from_ancestors(pid, process, above):
+                self._known[pid] = process.started, owner
+        return {pid: owner for pid, (_, owner) in self._known.items()}
 
     def _stepd(self, pid: int) -> Owner | None:
         # The real uid, since a user's set-uid program has root's effective one, under any title.
@@ -67,14 +90,15 @@ class Owners:
         title = TITLE.match(_read(pid, "cmdline")) if uid and int(uid[1]) == self._daemon_uid else None
         return Owner(int(title[1])) if title else None
 
-    def _from_ancestors(self, pid: int) -> Owner | None:
+    def _from_ancestors(self, pid: int, process: Process, above: dict[int, Owner | None]) -> Owner | None:
         """As proctrack/linuxproc does it. The outermost slurmstepd counts: all below it is the job's own."""
-        chain: list[tuple[int, bool]] = []
-        while pid not in self._above and len(chain) < DEEPEST:
-            name, _, rest = _read(pid, "stat").rpartition(b") ")
-            chain.append((pid, name.partition(b"(")[2].startswith(b"slurmstepd")))
-            pid = int(rest.split(b" ", 2)[1]) if rest else 0
-        owner = self._above.get(pid)
-        for pid, named_stepd in reversed(chain):
-            owner = self._above[pid] = owner or (self._stepd(pid) if named_stepd else None)
+        chain = [(pid, process)]
+        while process.parent not in above and len(chain) < DEEPEST:
+            pid, process = process.parent, Process.read(process.parent)
+            chain.append((pid, process))
+        owner = above.get(process.parent)
+        for pid, process in reversed(chain):
+            owner = above[pid] = owner or (
+                self._stepd(pid) if process.name.startswith(b"slurmstepd") else None
+            )
         return owner

@@ -35,6 +35,7 @@ class Poller:
         self.node = site.node(node, self._settings)
         self.controller = Controller(site.installation(), self.node, site.timeout)
         self._nvml = Nvml(site.timeout)
+        self._finder = Owners(site.daemon_uid)
         self._tolerance = tolerance
         self._devices: list[Device] = []
         self._keep_jobs = keep_jobs
@@ -79,8 +80,7 @@ class Poller:
         reading = self._read_nvml(snapshot)
         # The jobs come after the processes, so that every process's job is among them.
         pids = {pid for card in (reading.cards if reading else ()) for pid in card.processes or ()}
-        finder = Owners(self._site.daemon_uid)
-        owners = {pid: owner for pid in pids if (owner := finder.of(pid))}
+        owners = self._finder.of(pids)
         if ask_controller or time.monotonic() >= self._jobs_until or set(owners.values()) != self._owners:
             self._read_jobs(snapshot, set(owners.values()))
         jobs, ids_by_sluid = self._jobs

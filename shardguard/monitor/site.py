@@ -86,10 +86,6 @@ class Site:
 
     def installation(self) -> Installation:
         plugin, where = self.plugin(), self.line().where
-        if plugin.name.endswith("\r"):
-            raise SetupError(
-                f"{where}: the path ends in a carriage return; save the file with Unix line ends"
-            )
         if not plugin.is_absolute() or not plugin.is_file():
             raise SetupError(
                 f"{where} names {plugin}, which is not a file here; install it, or correct the path"

@@ -96,12 +96,16 @@ def account(
     elsewhere: dict[
         int, tuple[str, int | None]
     ] = {}  # a job's policy and budget on GPUs that it does not hold
+    by_detail: dict[str, allocation.Allocation] = {}  # most jobs hold the same as some other
     for job in jobs.values():
         try:
-            held = job_allocation(job, devices, settings)
+            if job.detail not in by_detail:
+                by_detail[job.detail] = job_allocation(job, devices, settings)
         except ShareError:
             elsewhere[job.id] = UNKNOWN, None
             continue
+        held = by_detail[job.detail]
+        held.job = job
         policy = _policy(held, settings, options(job.id))
         # Without a UUID, the inventory and the controller disagree, and any card could be the job's own.
         elsewhere[job.id] = policy, 0 if held.gpus and all(gpu.uuid for gpu in held.gpus) else None

@@ -49,7 +49,7 @@ def _flaw(words: list[str]) -> str:
         return f"it starts with {quote(first)}, not with required, optional or include"
     if len(words) == 1:
         return f"{first} has no path after it"
-    if first == "include" and words[1].endswith("\r"):
+    if words[1].endswith("\r"):
         return "its path ends in a carriage return; save the file with Unix line ends"
     return ""
 
@@ -73,6 +73,9 @@ class Plugstack:
             mentions_us = "shardguard" in whole.partition("#")[0].replace("\0", "")
             if len(whole) > LONGEST_LINE:
                 self.ignored.append(Ignored(where, f"it is cut after {LONGEST_LINE} bytes", mentions_us))
+            if "\r" in whole.rstrip("\r\0"):
+                cause = "carriage returns alone do not end its lines; save the file with Unix line ends"
+                self.ignored.append(Ignored(where, cause, "shardguard" in whole))
             if words and (flaw := _flaw(words)):
                 self.ignored.append(Ignored(where, flaw, mentions_us))
             elif words and words[0] == "include":

@@ -114,3 +114,9 @@ def test_user_names_and_gpu_types_stay_plain_text_in_tables_logs_and_metrics(cap
     status.show(hostile, output.Screen())
     shown = capsys.readouterr().out.split("\n")
     assert len(shown) == 4 and shown[1].startswith(f"0 {HOSTILE_SHOWN} ") and HOSTILE_SHOWN in shown[2]
+
+
+def test_jobs_that_hold_the_same_shards_each_have_their_own_policy():
+    jobs = {id: Job(id, id, user, "", "", "gpu", "", "shard:1(1/4)") for id, user in enumerate("aba", 1)}
+    (gpu,) = account([Device(4)], None, jobs, {}, lambda _: {}, Settings(["exempt_users=b"]))
+    assert [use.policy for use in gpu.jobs.values()] == ["enforced", "exempt_user", "enforced"]
