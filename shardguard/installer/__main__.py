@@ -1,4 +1,4 @@
-"""`make install` and `make uninstall` run this, from a checkout where nothing is installed yet."""
+"""The Makefile runs this, from a checkout where nothing is installed yet."""
 
 from __future__ import annotations
 

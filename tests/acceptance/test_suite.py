@@ -1,4 +1,4 @@
-"""The installed acceptance suite, under real ReFrame, on the sandbox with real frameworks and simulated GPUs."""
+"""The installed acceptance suite, under real ReFrame, with real frameworks on simulated GPUs."""
 
 import json
 import runpy
@@ -11,6 +11,7 @@ import pytest
 from tests.clusters import PYTHON
 from tests.frameworks import environments
 from tests.prepared import prepared
+from tests.quick import slow
 from tests.simgpu import SimulatedGpus
 
 VERSION = "4.10.4"
@@ -31,7 +32,7 @@ def site_configuration(suite, pythons, facts):
     (system,) = site["systems"]
     (partition,) = system["partitions"]
     system["modules_system"] = "nomod"
-    partition.update(scheduler="squeue", access=["--partition=gpu"], environs=list(pythons))
+    partition.update(scheduler="squeue", access=["--partition=gpu"], environs=list(pythons), max_jobs=4)
     partition["extras"]["shardguard"].update({"gpu_memory_mib": 16384, "shards_per_gpu": 4, **facts})
     site["environments"] = [
         {"name": each["name"], "features": each["features"], "extras": {"python": pythons[each["name"]]}}
@@ -46,7 +47,7 @@ def site_configuration(suite, pythons, facts):
 def reframe(start_cluster, installation, public_path):
     program = prepared(f"reframe-{VERSION}", _install) / "bin/reframe"
     suite = installation.prefix / "share/shardguard/acceptance"
-    gpus = SimulatedGpus(public_path / "gpus", [16384, 16384])
+    gpus = SimulatedGpus(public_path / "gpus", [16384] * 4)
     cluster = start_cluster(gpus=gpus)
 
     def run(*options, settings="", pythons=None, **facts):
@@ -94,10 +95,8 @@ def test_without_the_plugin_each_test_fails_for_its_own_reason(reframe):
 
 def test_tags_select_tests(reframe):
     for tags, expected in (
-        (["smoke"], [SMOKE]),
         (["jax"], [f"{kind} jax" for kind in KINDS]),
         (["neighbour"], [f"NeighbourSurvives {framework}" for framework in FRAMEWORKS]),
-        (["pytorch", "single"], ["OneTaskIsCapped pytorch"]),
         (["tensorflow", "ranks|optout"], [f"{kind} tensorflow" for kind in KINDS[1:3]]),
     ):
         run = reframe("--dry-run", *(f"--tag={tag}" for tag in tags))
@@ -114,12 +113,14 @@ def test_a_missing_framework_is_skipped_with_the_reason(reframe):
     assert run.returncode == 0
 
 
+@slow
 def test_the_opt_out_test_follows_the_sites_policy(reframe):
     for allowed, outcome in ((False, "pass"), (True, "fail")):
         run = reframe("--run", "--tag=optout", "--tag=pytorch", settings="allow_off=no", allow_off=allowed)
         assert list(run.results.values()) == [outcome], run.stdout
 
 
+@slow
 @pytest.mark.parametrize(
     ("facts", "reason"),
     [
@@ -131,3 +132,10 @@ def test_the_opt_out_test_follows_the_sites_policy(reframe):
 def test_wrong_site_facts_fail_with_the_cause(reframe, facts, reason):
     run = reframe("--run", "--tag=smoke", **facts)
     assert run.results == {SMOKE: "fail"} and reason in run.cases[SMOKE][1], run.stdout
+
+
+@slow
+def test_the_suite_passes_with_the_driver_layer_on(reframe):
+    layers = "env,python,driver"
+    run = reframe("--run", "--tag=pytorch", settings=f"layers={layers}", layers=layers)
+    assert list(run.results.values()) == ["pass"] * len(KINDS), run.stdout

@@ -1,5 +1,6 @@
 """A real, unprivileged Apptainer under real srun, over the simulated GPU."""
 
+import json
 import os
 import re
 import shlex
@@ -119,6 +120,28 @@ def test_without_the_library_the_job_runs_and_the_env_layer_still_holds_it(site,
     bare = site.container("bare")
     assert site.srun(*bare, *jobs.raw(gpus, MOST), settings=ALL_LAYERS).stdout.split() == [str(MOST)]
     assert jobs.held(site.srun(*bare, *jobs.torch(gpus, environments.NEW_TORCH), settings=ALL_LAYERS)) == CAP
+
+
+def test_status_sees_the_overrun_of_a_container_without_the_library(site, gpus):
+    site.cluster.configure("layers=driver")
+    greedy = [*site.container("bare"), *jobs.raw(gpus, MOST), "cat"]
+    with site.cluster.popen("srun", "--gres=shard:1", *greedy, stdin=subprocess.PIPE) as job:
+        assert job.stdout.readline().strip() == str(MOST)
+        status = site.cluster.run("shardguard", "status", "--json", user="root")
+        job.communicate()
+    (found,) = json.loads(status.stdout)["gpus"][0]["jobs"]
+    assert (found["used_bytes"], found["over"]) == (MOST << 20, True)
+
+
+def test_a_writable_container_still_starts(site):
+    site.build("writable", "true", "--sandbox")
+    (site.folder / "writable/usr").mkdir()
+    for way in ("conf", "wrapper"):
+        start = site.container(way, image="writable")[:6]
+        run = site.srun(*start, "--bind", "/usr", "-w", "--no-mount=cwd", site.folder / "writable", "true")
+        assert run.returncode == 0, run.stderr
+    assert "a --writable container gets neither" in run.stderr
+    assert site.srun(*site.container("wrapper", "--nv"), "echo", "-w").stderr.count("--writable") == 0
 
 
 def test_a_ledger_that_has_gone_does_not_stop_the_container(site, gpus):

@@ -1,4 +1,4 @@
-"""The enroot hook alone, in a real step, given the files that enroot gives a hook. test_enroot.py has enroot."""
+"""The enroot hook alone, in a real step, with the files that enroot gives a hook."""
 
 import pytest
 

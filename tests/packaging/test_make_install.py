@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
+from shardguard.installation import Installation
 from tests.packaging.contents import assert_caps_a_job, assert_complete, files_under
+from tests.quick import slow
 
 
 def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_checkout, public_path):
@@ -18,6 +20,7 @@ def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_
     assert_caps_a_job(prefix)
 
 
+@slow
 def test_an_installation_rebuilds_itself_with_no_network(disposable_checkout, public_path):
     disposable_checkout.make("install", f"PREFIX={public_path}")
     disposable_checkout.remove()
@@ -44,8 +47,8 @@ def test_destdir_stages_files_that_work_at_the_prefix(checkout, public_path, tmp
 
 
 def test_the_systems_packages_replace_those_of_an_earlier_install(checkout, public_path):
-    checkout.make("install", f"PREFIX={public_path}")
-    assert (public_path / "lib/shardguard/python/rich").is_dir()
+    (public_path / "lib/shardguard/python/rich").mkdir(parents=True)
+    (public_path / "lib/shardguard/python/rich/__init__.py").touch()
     checkout.make(
         "install", f"PREFIX={public_path}", "PACKAGES=system", env={**os.environ, "PIP_NO_INDEX": "1"}
     )
@@ -54,7 +57,7 @@ def test_the_systems_packages_replace_those_of_an_earlier_install(checkout, publ
     assert_caps_a_job(public_path)
 
 
-@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("staged", [pytest.param(False, marks=slow), True])
 def test_uninstall_removes_its_own_files_and_no_others(checkout, public_path, staged):
     place = [f"DESTDIR={public_path}", "PREFIX=/usr"] if staged else [f"PREFIX={public_path}/usr"]
     others = {"bin/other", "lib/slurm/other.so", "share/man/man1/other.1", "share/shardguard/notes.txt"}
@@ -67,12 +70,12 @@ def test_uninstall_removes_its_own_files_and_no_others(checkout, public_path, st
     assert "Nothing is installed" in checkout.make("uninstall", *place).stdout
 
 
+@slow
 def test_jobs_still_run_where_the_line_outlives_the_installation(checkout, public_path, start_cluster):
     checkout.make("install", f"PREFIX={public_path}")
     cluster = start_cluster(plugin=False)
-    (cluster.etc / "plugstack.conf").write_text(
-        f"optional {public_path}/lib/slurm/spank_shardguard.so state_dir={cluster.state_dir} shards_per_gpu=4\n"
-    )
+    line = Installation(public_path).plugstack_line(f"state_dir={cluster.state_dir} shards_per_gpu=4")
+    (cluster.etc / "plugstack.conf").write_text(line + "\n")
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"
     checkout.make("uninstall", f"PREFIX={public_path}")
     assert "SHARDGUARD_FRACTION" not in cluster.srun("--gres=shard:1").env

@@ -14,9 +14,10 @@ import pytest
 from shardguard.commands.main import VERSION
 from tests import chroots
 from tests.packaging.contents import JOB, assert_complete, files_under, slurm_releases
+from tests.quick import slow
 
 APT = "apt-get -y -qq --no-install-recommends"
-each_choice_of_packages = pytest.mark.parametrize("packages", ["pip", "system"])
+each_choice_of_packages = pytest.mark.parametrize("packages", ["pip", pytest.param("system", marks=slow)])
 
 
 def output(*command):
