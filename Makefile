@@ -13,7 +13,8 @@ PYTEST := $(VENV)/python -m pytest $(PYTEST_FLAGS)
 INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --packages '$(PACKAGES)' \
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
-.PHONY: all install setup demo test lint test-frameworks test-toolchains test-matrix test-gpu bench soak fuzz clean
+.PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
+.PHONY: bench soak fuzz clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -24,19 +25,17 @@ install:
 setup:
 	@tools/setup.sh binutils procps
 
-.venv/ready: pyproject.toml
+.venv/ready: pyproject.toml | setup
 	@echo "shardguard: installing the Python packages of pyproject.toml into .venv"
 	@$(SYSTEM_PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[test,lint]'
 	@touch $@
 
-demo: setup
-	@$(MAKE) -s .venv/ready
+demo: .venv/ready
 	@$(VENV)/shardguard demo
 
-test: setup
-	@$(MAKE) -s .venv/ready
-	$(PYTEST)
+test: .venv/ready
+	$(PYTEST) --ignore=tests/monitor/test_prometheus.py
 
 lint: .venv/ready
 	$(VENV)/ruff check
@@ -45,12 +44,21 @@ lint: .venv/ready
 	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
 
 FRAMEWORKS ?= all
-test-frameworks: setup .venv/ready
+test-frameworks: .venv/ready
 	SHARDGUARD_TEST_FRAMEWORKS=$(FRAMEWORKS) $(PYTEST) tests/frameworks
 
 test-toolchains: .venv/ready
 	@tools/setup.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
 	$(PYTEST) tests/guard_toolchains
+
+# Unpacked, not installed, since the package would start a server on every address.
+$(BUILD)/prometheus/usr/bin/promtool:
+	mkdir -p '$(BUILD)/prometheus'
+	cd '$(BUILD)/prometheus' && apt-get download -qq prometheus \
+		$$(apt-cache pkgnames promtool) && for deb in *.deb; do dpkg -x "$$deb" .; done
+
+test-prometheus: .venv/ready $(BUILD)/prometheus/usr/bin/promtool
+	PATH='$(BUILD)/prometheus/usr/bin':"$$PATH" $(PYTEST) tests/monitor/test_prometheus.py
 
 RELEASES ?= bookworm trixie sid
 test-matrix: .venv/ready
@@ -62,10 +70,10 @@ test-gpu:
 	python3 -m pytest -rs $(PYTEST_FLAGS) tests/hardware
 
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py))))
-bench: setup .venv/ready
+bench: .venv/ready
 	@missed=0; for name in $(BENCHMARKS); do $(VENV)/python -m tests.bench.$$name || missed=1; done; exit $$missed
 
-soak: setup .venv/ready
+soak: .venv/ready
 	$(VENV)/python -m tests.soak
 
 SECONDS ?= 600
