@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 OLD, NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
-UNCAPPED_ALLOCATORS = ("platform", "cuda_async")
+UNCAPPED_ALLOCATORS = ("platform", "cuda_async", "address")
 
 
 def apply(edits: "Edits", target: "Target") -> None:

@@ -95,6 +95,7 @@ def test_a_running_job_outlasts_a_reconfiguration(start_cluster):
         cluster.write_slurm_conf()
         (cluster.state_dir / "n1/inventory").unlink(missing_ok=True)
         assert cluster.run("scontrol", "reconfigure", user="root").returncode == 0
+        cluster.wait_for_nodes()
 
     assert job_between(cluster, reconfigure) == [THREE, ONE]
     wait_for(lambda: len(keepers(cluster)) == 1)
