@@ -256,3 +256,13 @@ def test_whichever_driver_call_fails_the_charge_follows_what_is_really_held(job,
         if not struck:
             break
     assert 2 <= skip < 99
+
+
+def test_an_address_that_comes_again_ends_the_record_of_its_earlier_use(job):
+    process = job.start()
+    first = process.allocate(64)
+    process.call(process.unguarded("cuMemFree_v2"), first)  # as another thread does, before it settles up
+    if process.allocate(64) != first:
+        assert job.toolchain.name != "native"
+        pytest.skip("this toolchain's mmap does not reuse an address at once")
+    assert process.free_mib() == ROOM - 64

@@ -175,6 +175,7 @@ def test_a_child_that_ends_takes_nothing_of_its_parents_with_it(job):
     parent.run("fork_and_wait")
     parent.call(parent.address("cuMemFree_v2"), address)
     parent.call(parent.address("cuMemCreate"), OUT, 2 * MIB, ways.located(), 0)
+    assert other.free_mib() == ROOM - 128 - 512
     assert parent.run("_exit", 0) % 2**32 == 0  # the answer is the parent's: its child's status
     assert other.free_mib() == ROOM - 128 - 512
     parent.cuMemFree_v2(address)

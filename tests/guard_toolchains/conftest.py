@@ -4,11 +4,12 @@ import pytest
 
 from tests.guard.conftest import gpus, job  # noqa: F401
 from tests.guard.toolchain import NATIVE
+from tests.guard_toolchains import toolchains
 
 
 @pytest.fixture
-def toolchain():
-    return NATIVE
+def toolchain(request):
+    return toolchains.named(request.param) if hasattr(request, "param") else NATIVE
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,9 @@
 """The library builds with other compilers and against an old glibc, and needs no more for it."""
 
+from pathlib import Path
+
+import pytest
+
 from tests.guard.job import ROOM
 from tests.guard.test_binary import needs
 from tests.guard.toolchain import Toolchain
@@ -16,7 +20,11 @@ def test_the_aarch64_build_needs_only_glibc_2_17():
     assert needs(toolchains.named("aarch64").library()) == (["libc.so.6"], (2, 17))
 
 
-def test_the_old_programs_really_run_on_glibc_2_17(job):
-    job.toolchain = toolchains.named("glibc-2.17")
-    process = job.process()
-    assert process.call(process.dlsym(0, "confstr"), 2, bytes(11), 11)[1] == b"glibc 2.17\0"
+@pytest.mark.parametrize(
+    ("toolchain", "loader"), [("glibc-2.17", "ld-2.17.so"), ("musl", "musl")], indirect=["toolchain"]
+)
+def test_this_machines_build_holds_a_program_with_another_c_library(job, loader):
+    process = job.start()
+    maps = Path(f"/proc/{process.process.pid}/maps").read_text()
+    assert (loader in maps, "-linux-gnu/libc.so.6" in maps) == (True, False)
+    assert process.fill() == ROOM

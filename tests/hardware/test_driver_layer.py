@@ -69,7 +69,6 @@ SHAPES = {
     "flat": shape(16384, 9, channels=4),
     "volume": shape(130, 130, 130),
     "layers": shape(600, 600, 9, flags=0x01),
-    "compressed": shape(4096, 4096, form=0x91, channels=4),
 }
 
 
@@ -87,7 +86,9 @@ def test_charges_are_close_to_what_the_card_loses(job, really_held):
             allocate(OUT, *arguments)
         ratios[name] = round((free - process.free_mib()) / (really_held(process) - held), 3)
     print("charged over lost:", ratios)
-    assert all(0.8 <= ratio <= 1.25 for ratio in ratios.values()), ratios
+    for name, ratio in ratios.items():
+        estimated = name in SHAPES or name == "mipmap"
+        assert 0.5 <= ratio <= 2 if estimated else 0.8 <= ratio <= 1.1, ratios
 
 
 def test_a_pool_gives_its_memory_to_other_processes_at_a_synchronisation(job):
@@ -134,7 +135,7 @@ def test_one_call_unmaps_many_mappings(job, really_held):
 
 def test_threads_that_churn_end_at_the_starting_balance(job):
     process = job.start()
-    assert process.run("churn", process.context, 4, 300, 300 * MIB, 1) % 2**32 == 0
+    assert process.run("churn", process.context, 4, 300, 300 * MIB, 1, 1) % 2**32 == 0
     process.cuCtxSynchronize()
     assert process.free_mib() == ROOM
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum { MAX_THREADS = 16, KEPT = 8, PAGE = 2 << 20, OUT_OF_MEMORY = 2 };
-enum way { PLAIN, ASYNC, OWN_POOL, MAPPED, WAYS };
+enum way { PLAIN, ASYNC, MAPPED, OWN_POOL, DESTROYED_POOL, WAYS };
 
 typedef uint64_t word;
 typedef int function(word, word, word, word, word);
@@ -29,12 +29,13 @@ struct worker {
 	long rounds;
 	size_t largest;
 	unsigned seed;
-	int errors;
+	int ways_left_out, errors;
 };
 
 struct piece {
 	word address, bytes;
 	enum way way;
+	word pool;
 };
 
 static int take(struct piece *piece, word stream)
@@ -48,10 +49,12 @@ static int take(struct piece *piece, word stream)
 	case ASYNC:
 		return CALL(cuMemAllocAsync, &piece->address, piece->bytes, stream);
 	case OWN_POOL:
+	case DESTROYED_POOL:
 		if ((result = CALL(cuMemPoolCreate, &handle, on_device_0)))
 			return result;
 		result = CALL(cuMemAllocFromPoolAsync, &piece->address, piece->bytes, handle, stream);
-		return CALL(cuMemPoolDestroy, handle) ?: result;
+		piece->pool = piece->way == OWN_POOL && !result ? handle : 0;
+		return piece->pool ? result : CALL(cuMemPoolDestroy, handle) ?: result;
 	default:
 		piece->bytes = (piece->bytes + PAGE - 1) / PAGE * PAGE;
 		if ((result = CALL(cuMemCreate, &handle, piece->bytes, on_device_0)))
@@ -69,6 +72,9 @@ static int give(struct piece *piece, word stream)
 		return 0;
 	if (piece->way == MAPPED)
 		return CALL(cuMemUnmap, address, piece->bytes) ?: CALL(cuMemAddressFree, address, piece->bytes);
+	if (piece->pool)
+		return CALL(cuMemFreeAsync, address, stream) ?: CALL(cuStreamSynchronize, stream) ?:
+		       CALL(cuMemPoolDestroy, piece->pool);
 	return piece->way == PLAIN ? CALL(cuMemFree_v2, address) : CALL(cuMemFreeAsync, address, stream);
 }
 
@@ -82,7 +88,8 @@ static void *work(void *argument)
 	for (long round = 0; round != worker->rounds; round++) {
 		struct piece *piece = &pieces[rand_r(&worker->seed) % KEPT];
 		worker->errors += give(piece, stream) != 0;
-		*piece = (struct piece){0, 1 + rand_r(&worker->seed) % worker->largest, rand_r(&worker->seed) % WAYS};
+		*piece = (struct piece){.bytes = 1 + rand_r(&worker->seed) % worker->largest};
+		piece->way = rand_r(&worker->seed) % (WAYS - worker->ways_left_out);
 		int result = take(piece, stream);
 		worker->errors += result && result != OUT_OF_MEMORY;
 		if (round % 16 == 0)
@@ -96,7 +103,7 @@ static void *work(void *argument)
 
 /* Gives the number of errors other than refusals. With fewer than 0 rounds it never ends, and without a
  * context it waits for the budget to allow one. */
-int churn(void *context, int threads, long rounds, size_t largest, unsigned seed)
+int churn(void *context, int threads, long rounds, size_t largest, unsigned seed, int ways_left_out)
 {
 	struct worker workers[MAX_THREADS];
 	int errors = 0;
@@ -104,7 +111,7 @@ int churn(void *context, int threads, long rounds, size_t largest, unsigned seed
 	while (!context && CALL(cuDevicePrimaryCtxRetain, &context, 0) == OUT_OF_MEMORY)
 		;
 	for (int i = 0; i < threads; i++) {
-		workers[i] = (struct worker){.context = context, .rounds = rounds, .largest = largest, .seed = seed + i};
+		workers[i] = (struct worker){0, context, rounds, largest, seed + i, ways_left_out, 0};
 		pthread_create(&workers[i].thread, NULL, work, &workers[i]);
 	}
 	for (int i = 0; i < threads; i++) {

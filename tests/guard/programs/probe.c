@@ -108,7 +108,7 @@ static long cycle(int allocate(word *, size_t), int release(word), size_t bytes,
 	return granted;
 }
 
-int churn(void *context, int threads, long rounds, size_t largest, unsigned seed);
+int churn(void *context, int threads, long rounds, size_t largest, unsigned seed, int ways_left_out);
 
 #define NAMED(name) {#name, (void *)name},
 #ifdef LINKED
