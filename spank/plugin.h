@@ -28,6 +28,7 @@ void config_read(struct config *config, int count, char **words);
 
 /* system.c */
 const char *library_dir(void);
+long long now_ms(void);
 pid_t fork_detached(void);
 void leave_slurm(int keep_fd, int also_keep_fd);
 

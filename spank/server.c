@@ -91,7 +91,7 @@ static const struct policy *load_policy(const char *folder)
 }
 
 static void start(const struct policy *policy, const char *folder, const struct step *step, uid_t daemon_uid,
-		  const char *stepd)
+		  const char *stepd, long long started_ms)
 {
 	char *facts[10];
 	int n = 0;
@@ -106,6 +106,7 @@ static void start(const struct policy *policy, const char *folder, const struct 
 	FACT("ledger=%s", step->state.ledger);
 	FACT("daemon_uid=%u", daemon_uid);
 	FACT("stepd=%s", stepd);
+	FACT("started_ms=%lld", started_ms);
 
 	const char *failure = policy->start(folder, n, facts, step->config.count, step->config.words);
 	if (failure)
@@ -138,6 +139,7 @@ void server_run(const struct step *step, spank_t spank, int fd, int lifeline)
 {
 	char stepd[PATH_MAX] = "";
 	uid_t daemon_uid = geteuid();
+	long long started_ms = now_ms();
 
 	shared = step->shared;
 	leave_slurm(fd, lifeline);
@@ -151,7 +153,7 @@ void server_run(const struct step *step, spank_t spank, int fd, int lifeline)
 
 	const char *folder = library_dir();
 	const struct policy *policy = load_policy(folder);
-	start(policy, folder, step, daemon_uid, stepd);
+	start(policy, folder, step, daemon_uid, stepd, started_ms);
 
 	for (uint32_t served = 0; served < step->tasks; served++) {
 		set_alarm(0); /* a task may be long in coming: another plugin may be fetching its container */

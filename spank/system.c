@@ -1,4 +1,4 @@
-/* Finding the installation, and starting a process that Slurm neither waits for nor shares anything with. */
+/* What the contexts need of the system: where we are installed, the time, and a process apart from Slurm. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "plugin.h"
@@ -25,6 +26,15 @@ const char *library_dir(void)
 			return found;
 	}
 	return LIBRARY_DIR;
+}
+
+/* The clock of Python's time.monotonic(). */
+long long now_ms(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
 /* Like fork(), but the new process is nobody's child here, and the parent gets 1 for its id. */

@@ -10,7 +10,6 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "plugin.h"
@@ -23,14 +22,6 @@ struct exchange {
 	char *reply; /* records, each ending in a NUL */
 	size_t length, space;
 };
-
-static long long now_ms(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
-}
 
 /* After a call that failed: whether to repeat it, now that `fd` is ready. No wait passes the deadline. */
 static bool try_again(const struct exchange *exchange, int fd, short events)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 from .. import messages, policy
 from ..errors import ShardguardError
 from ..inventory import store
@@ -32,7 +30,7 @@ class Server:
             self._fault = str(error)
 
     def _gather(self, words: list[str]) -> None:
-        start, node = time.monotonic(), self._facts["node"]
+        start, node = int(self._facts["started_ms"]) / 1000, self._facts["node"]
         query = JobQuery(self._step.job_id, node)
         self._settings = settings = Settings(words)
         self._job = query.result(start + settings.timeout / 2)
