@@ -33,7 +33,7 @@ install -Dm644 -t "$root/usr/share/doc/shardguard/docs" docs/*.md
 
 for key in python libslurm; do
 	owner=$(owner_of "$(sed -n "s/.*\"$key\": \"\(.*\)\".*/\1/p" "$root/usr/lib/shardguard/build.json")")
-	depends=$depends${owner:+$owner, }
+	depends=$depends${owner:+${owner%-minimal}, }
 done
 recommends=
 if [ "$PACKAGES" = system ]; then

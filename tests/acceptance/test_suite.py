@@ -70,6 +70,14 @@ def reframe(start_cluster, installation, public_path):
     return run
 
 
+def test_each_test_and_each_framework_passes_with_the_plugin(reframe):
+    run = reframe("--run", "--tag=smoke|pytorch|single")
+    expected = [SMOKE, *(f"{kind} pytorch" for kind in KINDS), f"{KINDS[0]} jax", f"{KINDS[0]} tensorflow"]
+    assert run.results == dict.fromkeys(expected, "pass"), run.stdout
+    assert run.returncode == 0
+
+
+@slow
 def test_the_whole_suite_passes_with_the_plugin(reframe):
     run = reframe("--run")
     expected = [SMOKE, *(f"{kind} {framework}" for kind in KINDS for framework in FRAMEWORKS)]

@@ -13,6 +13,7 @@ from tests.containers import jobs
 from tests.frameworks import environments
 from tests.frameworks.cases import CAP, MOST
 from tests.prepared import prepared
+from tests.quick import slow
 
 VERSION = "1.4.5"
 ALL_LAYERS = "layers=env,python,driver"
@@ -80,7 +81,8 @@ def site(start_module_cluster, gpus, folder, recipes):
     return Site(start_module_cluster(gpus=gpus), gpus, folder, recipes)
 
 
-WAYS = [("conf",), ("wrapper",), ("wrapper", "--cleanenv"), ("wrapper", "--containall"), ("both",)]
+WAYS = [("conf",), ("wrapper", "--cleanenv")]
+WAYS += [pytest.param(way, marks=slow) for way in [("wrapper",), ("wrapper", "--containall"), ("both",)]]
 every_way = pytest.mark.parametrize("way", WAYS, ids=" ".join)
 
 
