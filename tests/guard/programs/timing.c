@@ -1,4 +1,4 @@
-/* For the benchmark. It prints nanoseconds.
+/* For the benchmark. It prints nanoseconds of processor time.
  *
  *     timing calls LIVE          an allocate-and-free pair beside LIVE allocations, early in a second and in
  *                                a tight loop; and a kernel launch
@@ -12,6 +12,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,10 +22,10 @@ enum { BATCHES = 20, FEW = 20, MANY = 10000, SPAWNS = 1500, BYTES = 4096 };
 typedef uint64_t word;
 typedef int function(word, word);
 
-static double now(clockid_t clock)
+static double now(void)
 {
 	struct timespec time;
-	clock_gettime(clock, &time);
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
 	return (double)time.tv_sec * 1e9 + (double)time.tv_nsec;
 }
 
@@ -40,11 +42,11 @@ static function *find(const char *name)
 	({                                                                            \
 		double best = 1e18;                                                   \
 		for (int batch = 0; batch < BATCHES; batch++) {                       \
-			double start = now(CLOCK_THREAD_CPUTIME_ID);                  \
+			double start = now();                                         \
 			for (int i = 0; i < count; i++)                               \
 				if (calls)                                            \
 					abort();                                      \
-			double each = (now(CLOCK_THREAD_CPUTIME_ID) - start) / count; \
+			double each = (now() - start) / count;                        \
 			best = each < best ? each : best;                             \
 		}                                                                     \
 		best;                                                                 \
@@ -70,11 +72,12 @@ static void time_calls(int live)
 static double spawn(char **environment)
 {
 	pid_t child;
-	double start = now(CLOCK_MONOTONIC);
+	struct rusage usage;
 	if (posix_spawn(&child, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environment))
 		abort();
-	waitpid(child, NULL, 0);
-	return now(CLOCK_MONOTONIC) - start;
+	wait4(child, NULL, 0, &usage);
+	timeradd(&usage.ru_utime, &usage.ru_stime, &usage.ru_utime);
+	return (double)usage.ru_utime.tv_sec * 1e9 + (double)usage.ru_utime.tv_usec * 1e3;
 }
 
 static int compare(const void *a, const void *b)
