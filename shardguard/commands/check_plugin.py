@@ -42,7 +42,7 @@ def stack(site: Site, findings: Findings) -> None:
         report("plugstack", f"Slurm ignores {ignored.where}, as {ignored.cause}")
     for again in plugstack.ours[1:]:
         findings.fault(
-            "plugstack", f"{again.where} lists the plugin again, which Slurm refuses; keep one line"
+            "plugstack", f"{again.where} lists the plugin again, to no effect; keep one line"
         )
     if line.required:
         danger = "after a Slurm upgrade, `required` fails every job and drains nodes"

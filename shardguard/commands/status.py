@@ -19,7 +19,7 @@ from .exits import FAILED, OK
 from .output import Screen, mib, print_json, table, text
 
 BAR = 10
-LONGEST_NAME = 24
+BESIDE_NAME = 72  # the columns of a usual row, less its name
 HEADERS = ("GPU", "JOB", "USER", "NAME", ">SHARDS", ">USED", ">BUDGET", "", "")
 
 
@@ -65,9 +65,10 @@ def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
     name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12], "bold")
     bar = _bar(gpu.used, gpu.memory, False, screen)
     yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
+    longest = min(max(screen.width - BESIDE_NAME, 8), 40)
     for id, use in sorted(gpu.jobs.items()):
         job, bar = use.job, _bar(use.used, use.budget, use.over, screen)
-        title = job.name if len(job.name) <= LONGEST_NAME else job.name[: LONGEST_NAME - 3] + "..."
+        title = job.name if len(job.name) <= longest else job.name[: longest - 3] + "..."
         budget = "-" if use.policy == "no_shards" else mib(use.budget)
         yield ["", id, job.user, title, use.shards or "-", mib(use.used), budget, bar, _remark(use)]
     if gpu.strays:

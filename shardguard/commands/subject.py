@@ -48,7 +48,8 @@ def _own_job(site: Site, node: str | None) -> int:
     """That of this process, which an ssh login that Slurm has adopted has too."""
     owner = Owners(site.daemon_uid).of([os.getpid()]).get(os.getpid())
     if owner and owner.sluid and node:
-        return Controller(site.installation(), node, site.timeout).jobs().ids_by_sluid.get(owner.sluid, 0)
+        with contextlib.suppress(ShardguardError):  # the variables may still tell
+            return Controller(site.installation(), node, site.timeout).jobs().ids_by_sluid.get(owner.sluid, 0)
     return owner.job_id if owner else 0
 
 

@@ -114,7 +114,14 @@ def test_a_sandboxs_shell_reads_commands_and_the_cluster_ends_with_it(installati
 
 
 def test_a_sandbox_that_is_terminated_tidies_up(installation):
-    command = [installation.command, "sandbox", "--", "sh", "-c", "echo $SLURM_CONF; sleep 600"]
+    command = [
+        installation.command,
+        "sandbox",
+        "--",
+        "sh",
+        "-c",
+        "(sleep 600 &); echo $SLURM_CONF; sleep 600",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sandbox:
         conf = Path(sandbox.stdout.readline().strip())
         assert conf.exists()

@@ -3,14 +3,16 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from shardguard.monitor.controller import Controller
 from shardguard.monitor.owners import Owner, Owners, from_cgroups
-from tests.clusters import wait_for
+from tests.clusters import TestCluster, wait_for
 from tests.monitor.actors import Holder
 
+FREEZER = Path("/sys/fs/cgroup/freezer")
 V2 = "0::/system.slice/slurmstepd.scope"
 USERS = "0::/user.slice/user-1000.slice/user@1000.service/app.slice"
 
@@ -50,14 +52,30 @@ def test_a_slurmstepds_title_counts_only_on_a_process_of_slurmds_user(public_pat
     assert owners.of([lookalike.pid]) == {}
 
 
-def test_the_controllers_sluid_is_the_one_that_slurm_prints(cluster):
+def test_the_controllers_sluid_is_the_one_that_slurm_prints(cluster, monkeypatch):
     """From 26.05 it names the job's cgroup. Before, no job has one."""
     job = Holder(cluster, 1, "--gres=shard:1")
-    shown = cluster.run("scontrol", "show", "job", str(job.id)).stdout.partition("SLUID=")[2].split()[:1]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", f"{cluster.etc}/slurm.conf")
-        known = Controller(cluster.installation, "n1", 20).jobs().ids_by_sluid
-    named = {from_cgroups(f"{V2}/{sluid}/step_0".encode()).sluid: job.id for sluid in shown}
-    assert known == (named if cluster.release >= (26, 5) else {}) and bool(known) == (
-        cluster.release >= (26, 5)
-    )
+    expected = {}
+    if cluster.release >= (26, 5):
+        sluid = cluster.run("squeue", "-h", "-j", str(job.id), "-O", "sluid").stdout.strip()
+        expected = {from_cgroups(f"{V2}/{sluid}/step_0".encode()).sluid: job.id}
+    monkeypatch.setenv("SLURM_CONF", f"{cluster.etc}/slurm.conf")
+    assert Controller(cluster.installation, "n1", 20).jobs().ids_by_sluid == expected
+
+
+@pytest.mark.root
+@pytest.mark.skipif(not FREEZER.is_dir(), reason="the sandbox has cgroups under v1 only")
+def test_a_process_that_has_left_its_parent_is_found_by_its_real_cgroup(installation):
+    cluster = TestCluster(installation, slurm_conf={"ProctrackType": "proctrack/cgroup"})
+    own = FREEZER / cluster.folder.name  # it stands for the machine's
+    own.mkdir()
+    (cluster.folder / "freezer").symlink_to(own)
+    (cluster.etc / "cgroup.conf").write_text(f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={cluster.folder}\n")
+    try:
+        with cluster:
+            script = "setsid -f sh -c 'echo $SLURM_JOB_ID $$; exec sleep 600'; sleep 600"
+            job, pid = map(int, cluster.popen("srun", "sh", "-c", script).stdout.readline().split())
+            assert Owners(daemon_uid=-1).of([pid]) == {pid: Owner(job)}  # no slurmstepd has that user
+    finally:
+        for path, _, _ in os.walk(own, topdown=False):
+            os.rmdir(path)
