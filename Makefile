@@ -7,7 +7,8 @@ SLURM_PREFIX ?=
 PACKAGES ?= pip
 BUILD ?= $(CURDIR)/build
 
-SYSTEM_PYTHON := $(or $(PYTHON),$(lastword python3 $(wildcard /usr/bin/python3 /usr/bin/python3.9 /usr/bin/python3.1[0-9])))
+SYSTEM_PYTHON := $(or $(PYTHON),$(shell for python in /usr/bin/python3 /usr/bin/python3.1[0-9] /usr/bin/python3.9; do \
+	$$python -ISc 'import sys; sys.exit(sys.hexversion < 0x03090000)' 2>/dev/null && echo $$python && break; done),python3)
 VENV := .venv/bin
 PYTEST := $(VENV)/python -m pytest $(PYTEST_FLAGS)
 INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --packages '$(PACKAGES)' \

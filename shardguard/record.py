@@ -109,10 +109,11 @@ def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str
         return value  # the user has replaced it since
     before, after = around
     if name in SEARCH_PATHS:
-        # Without an earlier value, the script's `$PYTHONPATH:/x` would have given ":/x".
-        if was is None:
+        # Without an earlier value, `$PYTHONPATH:/x` would have given ":/x", and `/x:$PYTHONPATH` "/x:".
+        # `module load`, which prepends, leaves no such empty entry.
+        if was is None and not (before and env.get("LOADEDMODULES")):
             return before + after
-        return before + after[1:] if after else before
+        return before + after[1:] if after else before[: -1 if was is None else None]
     kept = (before.strip(", "), (was or "").strip(", "), after.strip(", "))
     return ",".join(filter(None, kept))
 

@@ -22,6 +22,7 @@ void client_init(void)
 	bool is_srun = spank_context() == S_CTX_LOCAL;
 
 	unsetenv(REMOTE_CARRIER_VARIABLE);
+	unsetenv(INHERITED_VARIABLE);
 	if (!is_srun || !getenv("SLURM_JOB_ID"))
 		unsetenv(CARRIER_VARIABLE); /* this command makes a new job */
 
@@ -33,7 +34,7 @@ void client_init(void)
 	}
 }
 
-void client_after_options(bool option_given)
+void client_after_options(int options_given)
 {
 	/* Slurm keeps these in a job that has whole GPUs, where they are no longer true. */
 	unsetenv(SHARDS_VARIABLE);
@@ -45,7 +46,15 @@ void client_after_options(bool option_given)
 			setenv(CARRIER_VARIABLE, inherited, 1);
 		else
 			unsetenv(CARRIER_VARIABLE);
-	} else if (spank_context() == S_CTX_ALLOCATOR && !option_given && valid_twin()) {
+	} else if (spank_context() == S_CTX_LOCAL) {
+		/* The parts of a heterogeneous job have other ids, yet are the same job. */
+		const char *job = getenv("SLURM_HET_SIZE") ? NULL : getenv("SLURM_JOB_ID");
+
+		if (job && options_given == 1 && getenv(CARRIER_VARIABLE))
+			setenv(INHERITED_VARIABLE, job, 1);
+		else
+			unsetenv(INHERITED_VARIABLE);
+	} else if (spank_context() == S_CTX_ALLOCATOR && !options_given && valid_twin()) {
 		/* Not earlier, where it would beat an #SBATCH line. The carrier survives --export=NONE. */
 		setenv(CARRIER_VARIABLE, valid_twin(), 1);
 	}

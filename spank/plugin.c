@@ -12,7 +12,16 @@ SPANK_PLUGIN(shardguard, 1)
 
 static struct step step;
 static char option[sizeof step.option];
-static bool option_given;
+static int options_given;
+
+/* If plugstack.conf lists the plugin twice, Slurm calls each hook twice. The first line counts. */
+static bool is_first(bool *done)
+{
+	bool first = !*done;
+
+	*done = true;
+	return first;
+}
 
 static int on_option(int id, const char *value, int remote)
 {
@@ -23,7 +32,7 @@ static int on_option(int id, const char *value, int remote)
 		return -1;
 	}
 	snprintf(option, sizeof option, "%s", value ? value : "");
-	option_given = true;
+	options_given++;
 	return 0;
 }
 
@@ -37,7 +46,9 @@ static struct spank_option flag = {
 
 int slurm_spank_init(spank_t spank, int count, char **words)
 {
-	switch (spank_context()) {
+	static bool done;
+
+	switch (is_first(&done) ? spank_context() : S_CTX_ERROR) {
 	case S_CTX_LOCAL:
 	case S_CTX_ALLOCATOR:
 		client_init();
@@ -59,19 +70,24 @@ int slurm_spank_init(spank_t spank, int count, char **words)
 
 int slurm_spank_init_post_opt(spank_t spank, int count, char **words)
 {
-	if (spank_context() == S_CTX_REMOTE) {
+	static bool done;
+
+	if (spank_context() != S_CTX_REMOTE) {
+		client_after_options(options_given);
+	} else if (is_first(&done)) {
 		config_read(&step.config, count, words);
 		step_begin(&step, spank, option);
-	} else {
-		client_after_options(option_given);
 	}
 	return ESPANK_SUCCESS;
 }
 
 int slurm_spank_task_init(spank_t spank, int count, char **words)
 {
+	static bool done;
+
 	(void)count, (void)words;
-	task_apply_policy(&step, spank);
+	if (is_first(&done))
+		task_apply_policy(&step, spank);
 	return ESPANK_SUCCESS;
 }
 

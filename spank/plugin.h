@@ -14,6 +14,8 @@
 #define TWIN_VARIABLE "SHARDGUARD"
 /* How Slurm hands an option from sbatch or salloc to the job's own srun commands. */
 #define CARRIER_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_shardguard_shardguard"
+/* From srun to slurmstepd: the option was not typed, but inherited from the job with this id. */
+#define INHERITED_VARIABLE "SLURM_SHARDGUARD_INHERITED"
 
 /* config.c: the settings that must hold even where Python cannot run. The policy reports bad values. */
 struct config {
@@ -34,7 +36,7 @@ void leave_slurm(int keep_fd, int also_keep_fd);
 
 /* client.c: srun, sbatch and salloc */
 void client_init(void);
-void client_after_options(bool option_given);
+void client_after_options(int options_given);
 
 /* node.c: slurmd */
 void node_start_inventory(const struct config *config);

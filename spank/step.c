@@ -26,6 +26,16 @@ void step_init(spank_t spank)
 		spank_unsetenv(spank, SLURM_LIMIT_VARIABLE);
 }
 
+/* Gives the flag if it was inherited from this very job, which `srun --jobid` can leave; otherwise "". */
+static const char *if_own_jobs(spank_t spank, const char *flag)
+{
+	char from[16] = "", job[16] = "";
+
+	spank_getenv(spank, INHERITED_VARIABLE, from, sizeof from);
+	spank_getenv(spank, "SLURM_JOB_ID", job, sizeof job);
+	return strcmp(from, job) == 0 ? flag : "";
+}
+
 static void take_option(struct step *step, spank_t spank, const char *variable)
 {
 	char value[sizeof step->option];
@@ -33,6 +43,19 @@ static void take_option(struct step *step, spank_t spank, const char *variable)
 	if (!step->option[0] && spank_getenv(spank, variable, value, sizeof value) == ESPANK_SUCCESS &&
 	    option_is_valid(value))
 		strcpy(step->option, value);
+}
+
+/* A typed flag, or else the twin, or else an inherited flag. */
+static void choose_option(struct step *step, spank_t spank, const char *flag, bool is_batch)
+{
+	bool inherited = job_has(spank, INHERITED_VARIABLE);
+
+	snprintf(step->option, sizeof step->option, "%s", inherited ? "" : flag);
+	if (is_batch) /* Slurm 22.05 passes no option here under --export=NONE */
+		take_option(step, spank, CARRIER_VARIABLE);
+	take_option(step, spank, TWIN_VARIABLE);
+	if (inherited && !step->option[0])
+		snprintf(step->option, sizeof step->option, "%s", if_own_jobs(spank, flag));
 }
 
 static void keep_state(struct step *step)
@@ -89,10 +112,7 @@ void step_begin(struct step *step, spank_t spank, const char *option)
 		snprintf(step->name, sizeof step->name, "%u", id);
 	}
 
-	snprintf(step->option, sizeof step->option, "%s", option);
-	if (id == SLURM_BATCH_SCRIPT) /* Slurm 22.05 passes no option here under --export=NONE */
-		take_option(step, spank, CARRIER_VARIABLE);
-	take_option(step, spank, TWIN_VARIABLE);
+	choose_option(step, spank, option, id == SLURM_BATCH_SCRIPT);
 
 	step->node = getenv("SLURMD_NODENAME"); /* this process's own, which no job can set */
 	if (!step->node || spank_get_item(spank, S_JOB_UID, &step->uid) != ESPANK_SUCCESS) {

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -189,26 +188,9 @@ static void explain_silence(const struct step *step, int error)
 	fault(step, cause);
 }
 
-/* The job's soft limits are in force already, and may leave no room for a socket or a buffer. */
-static const int limited[] = { RLIMIT_NOFILE, RLIMIT_AS, RLIMIT_DATA };
-#define LIMITS (sizeof limited / sizeof *limited)
-
-static void lift_limits(struct rlimit saved[LIMITS])
-{
-	for (size_t i = 0; i < LIMITS; i++)
-		if (getrlimit(limited[i], &saved[i]) == 0 && saved[i].rlim_cur != saved[i].rlim_max)
-			setrlimit(limited[i], &(struct rlimit){ saved[i].rlim_max, saved[i].rlim_max });
-}
-
-static void restore_limits(const struct rlimit saved[LIMITS])
-{
-	for (size_t i = 0; i < LIMITS; i++)
-		if (saved[i].rlim_cur != saved[i].rlim_max)
-			setrlimit(limited[i], &saved[i]);
-}
-
 void task_apply_policy(const struct step *step, spank_t spank)
 {
+	spank_unsetenv(spank, INHERITED_VARIABLE);
 	if (!step->has_policy) {
 		spank_unsetenv(spank, DECISION_VARIABLE);
 		return;
@@ -219,13 +201,11 @@ void task_apply_policy(const struct step *step, spank_t spank)
 	}
 
 	struct exchange exchange = { .fd = -1, .deadline_ms = now_ms() + step->config.timeout_ms };
-	struct rlimit limits[LIMITS] = { 0 };
 	char name[16] = "";
 
 	/* proctrack/linuxproc spares whatever is called slurmstepd, so scancel would miss a waiting task. */
 	prctl(PR_GET_NAME, name);
 	prctl(PR_SET_NAME, "shardguard-wait");
-	lift_limits(limits);
 
 	if (!ask(&exchange, step, spank))
 		explain_silence(step, errno);
@@ -237,6 +217,5 @@ void task_apply_policy(const struct step *step, spank_t spank)
 	if (exchange.fd >= 0)
 		close(exchange.fd);
 	free(exchange.reply);
-	restore_limits(limits);
 	prctl(PR_SET_NAME, name);
 }

@@ -2,6 +2,7 @@
 # Installs the system packages that are missing, and says which.
 #
 #   tools/setup.sh [PACKAGE...]    those that the sandbox needs, and these Debian packages too
+# shellcheck disable=SC2086
 set -eu
 PATH=$PATH:/usr/local/sbin:/usr/sbin:/sbin
 
@@ -31,6 +32,13 @@ for package in $wanted; do
 done
 [ -n "$missing" ] || exit 0
 
+daemons=$(printf '%s\n' $missing | grep -x -e slurmd -e slurmctld -e munge || true)
+if [ -n "$daemons" ] && { [ -e /etc/slurm/slurm.conf ] || [ -e /run/slurm/conf ]; }; then
+	echo "shardguard: this machine belongs to a Slurm cluster, which newly installed daemons could join." >&2
+	echo "Use another machine, or install these yourself and keep their services off:$missing" >&2
+	exit 1
+fi
+
 echo "shardguard: installing with apt-get:$missing"
 as_root=
 if [ "$(id -u)" != 0 ]; then
@@ -38,5 +46,9 @@ if [ "$(id -u)" != 0 ]; then
 	as_root=sudo
 fi
 $as_root apt-get update -qq
-# shellcheck disable=SC2086
-$as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing >/dev/null
+# The sandbox runs daemons of its own, so the packages' services are neither started nor left enabled.
+$as_root env DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 \
+	apt-get install -y -qq --no-install-recommends $missing >/dev/null
+if [ -n "$daemons" ] && [ -d /run/systemd/system ]; then
+	$as_root systemctl disable --quiet $daemons
+fi

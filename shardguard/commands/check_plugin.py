@@ -41,9 +41,7 @@ def stack(site: Site, findings: Findings) -> None:
         report = findings.fault if ignored.is_ours else findings.warn
         report("plugstack", f"Slurm ignores {ignored.where}, as {ignored.cause}")
     for again in plugstack.ours[1:]:
-        findings.fault(
-            "plugstack", f"{again.where} lists the plugin again, to no effect; keep one line"
-        )
+        findings.fault("plugstack", f"{again.where} lists the plugin again, to no effect; keep one line")
     if line.required:
         danger = "after a Slurm upgrade, `required` fails every job and drains nodes"
         findings.warn("plugstack", f"{danger}; write `optional`, with on_error=fail if need be")

@@ -28,7 +28,9 @@ def current_plan() -> "Plan | None":
 
 def workers(plan: Plan, env: "Mapping[str, str]") -> int:
     """How many of the task's workers share a GPU, taking them to be spread evenly over its GPUs."""
-    count = next(filter(None, (whole_number(env.get(name, "")) for name in LAUNCHERS)), 1)
+    # DeepSpeed's name is one that a user's own variable could have, so it counts only beside a rank.
+    names = [name for name in LAUNCHERS if name != "LOCAL_SIZE" or "LOCAL_RANK" in env]
+    count = next(filter(None, (whole_number(env.get(name, "")) for name in names)), 1)
     # Scripts that give srun's own tasks a launcher's variables count processes that the plan has counted.
     tasks = len(env.get("SLURM_GTIDS", "0").split(","))
     if plan.procs_given or (count == tasks and "TORCHELASTIC_RUN_ID" not in env):

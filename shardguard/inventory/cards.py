@@ -106,8 +106,8 @@ class Pass:
         self.problem, self.retry = answer["problem"], answer["retry"]
         by_minor = {card["minor"]: card for card in answer["cards"]}
         for device in devices:
-            card = None if device.mig else by_minor.get(minor_of(device.file))
+            card = by_minor.get(minor_of(device.file))  # None for a MIG instance's own file
             if card and card["mig"]:
                 device.mig, device.uuid, device.memory = True, "", 0
             elif card:
-                device.uuid, device.memory = card["uuid"], card["memory"]
+                device.mig, device.uuid, device.memory = False, card["uuid"], card["memory"]

@@ -34,6 +34,8 @@ def wait_for(load: Callable[[], Inventory | None], stepd: str, node: str, deadli
             inventory = load()
             return store.with_cards(devices, inventory.devices if inventory else [])
         except ShardguardError as error:
+            if inventory:
+                return inventory.devices  # the keeper can do no better
             cause = str(error)
     while not (inventory and inventory.is_current()) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -16,7 +16,7 @@ TIMEOUT = 10  # seconds
 #    Priority=4294901759 Nice=0 Account=physics QOS=normal
 #    Partition=gpu AllocNode:Sid=login:4242
 #      Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES=shard:a100:1(1/4,0/4)
-RECORD = re.compile(r"^JobId=(\d{1,10}) (?:.*?JobName=(.*))?", re.MULTILINE)
+RECORD = re.compile(r"(?:\A|\n\n)JobId=(\d{1,10}) (?:.*?JobName=(.*))?")
 USER = re.compile(r"^ +UserId=(\S*)\((\d{1,10})\) ", re.MULTILINE)
 DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)$", re.MULTILINE)
 

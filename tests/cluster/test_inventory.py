@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from shardguard.inventory import store
+from shardguard.inventory.device import Device
 from shardguard.plan import Plan
 from shardguard.sandbox.config import Layout
 from tests import cases
@@ -118,3 +120,22 @@ def test_a_read_only_or_full_state_dir_still_gives_a_cap(start_cluster, public_p
         assert "cannot keep the state of job" in cluster.logged()[0]
     finally:
         subprocess.run(["umount", "--lazy", public_path], check=True)
+
+
+def test_a_card_has_its_size_again_once_mig_is_off(start_cluster, public_path):
+    cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
+    cluster.stop_daemon("n1")
+    wait_for(lambda: not cluster.running("keeper.main()"))
+    inventory = store.load(str(cluster.state_dir), "n1")
+    inventory.devices[0] = Device(4, "a100", inventory.devices[0].file, mig=True)
+    (cluster.state_dir / "n1/inventory").write_bytes(store.encode(inventory))
+    cluster.start_daemon("n1")
+    wait_for(lambda: [(gpu.mig, gpu.memory) for gpu in cluster.devices()] == [(False, 16 * GIB)] * 2)
+
+
+def test_a_launch_does_not_wait_for_a_gres_conf_that_slurmd_refuses(start_cluster):
+    cluster = start_cluster("timeout=3000")
+    wait_for(cluster.devices)
+    with open(cluster.etc / "gres.conf", "a") as conf:
+        print("Name=gpu File=/dev/null Count=x", file=conf)
+    assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"

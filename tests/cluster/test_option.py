@@ -125,3 +125,16 @@ def test_the_option_does_not_reach_another_job(cluster, outer, submit):
     cluster.run(outer, "--gres=shard:1", "--shardguard=off", "./outer.sh")
     cluster.wait_until_empty()
     assert caps(out.read_text()) == [TWO, TWO]
+
+
+def test_the_option_does_not_follow_srun_into_another_job(cluster):
+    attach = f"{SRUN} --overlap --jobid={cluster.hold('--gres=shard:2')}"
+    script = f"{attach} --gres=shard:2 {SHOW}; {attach} --gres=shard:2 --shardguard=off {SHOW}"
+    assert caps(cluster.sbatch(script, "--gres=shard:1", "--shardguard=off")) == [TWO, "none"]
+
+
+def test_a_twin_given_in_export_beats_an_inherited_flag(cluster):
+    script = f"{SRUN} --export=ALL,SHARDGUARD=off {SHOW}; {SRUN} printenv SLURM_SHARDGUARD_INHERITED"
+    output = cluster.sbatch(script, "--gres=shard:1", "--shardguard=procs=2")
+    assert caps(output) == ["none"]
+    assert not any(line.isdigit() for line in output.splitlines())

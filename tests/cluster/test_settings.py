@@ -166,3 +166,11 @@ def test_a_bad_setting_gives_one_line_that_names_it(cluster, word, named, on_err
     [line] = said(result.stderr)
     assert named in line
     assert (result.returncode, caps(result.stdout)) == ((0, ["none"] * 3) if on_error == "run" else (1, []))
+
+
+def test_of_two_lines_for_the_plugin_the_first_counts(cluster):
+    cluster.configure("gpu_memory=16G on_error=fail")
+    with open(cluster.etc / "plugstack.conf", "a") as plugstack:
+        print(cluster.installation.plugstack_line("gpu_memory=80G on_error=fail"), file=plugstack)
+    result = cluster.srun("--gres=shard:1", "--shardguard=on")
+    assert (result.env["SHARDGUARD_FRACTION"], len(said(result.stderr))) == (ONE, 1)

@@ -87,6 +87,8 @@ def test_each_part_of_a_heterogeneous_job_has_its_own_cap(start_cluster):
     parts = f"-l -w n1 --gres=shard:1 {SHOW} : -w n2 --gres=shard:3 {SHOW}"
     output = cluster.run("sh", "-c", f"{SRUN} {parts}").stdout
     assert caps("\n".join(sorted(output.splitlines()))) == [ONE, THREE]
+    script = "#SBATCH --gres=shard:1 --shardguard=procs=2\n#SBATCH hetjob\n#SBATCH --gres=shard:2\n"
+    assert caps(cluster.sbatch(f"{script}{SRUN} --het-group=1 {SHOW}")) == [ONE]
 
 
 def test_a_step_whose_binding_hides_its_gpu_is_capped(cluster):

@@ -48,6 +48,7 @@ def step(cluster, arguments, env=None, command=f"{PYTHON} job.py"):
         ("-w n1 --gres=shard:3 -n2", {}, [[0.375, 0.375, "0.375"]] * 2),
         ("-w n2 --gres=shard:t4:1", {}, [[0.5, 0.5, "0.5"]]),
         ("-w n2 --gres=shard:a100:1", {}, [[0.125, 0.125, "0.125"]]),
+        ("-w n1 --gres=shard:1 -J 'a\nJobId=9 x'", {}, [[0.25, 0.25, "0.25"]]),
         ("-w n1 --gres=shard:4", {}, [[1.0, 1.0, ""]]),
         ("-w n1 --gres=none", {}, [UNTOUCHED]),
         ("-w n1 --gres=gpu:1", {"SLURM_SHARDS_ON_NODE": "2"}, [UNTOUCHED]),

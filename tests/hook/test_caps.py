@@ -24,6 +24,8 @@ def plan_of(*gpus, given=False):
         (4, False, {"LOCAL_WORLD_SIZE": "2", **TORCHRUN}, 1),
         (1, False, {"LOCAL_WORLD_SIZE": "2", "SLURM_GTIDS": "0,1", **TORCHRUN}, 2),
         (1, False, {"LOCAL_WORLD_SIZE": "2", "SLURM_GTIDS": "0,1"}, 1),
+        (1, False, {"LOCAL_SIZE": "256"}, 1),
+        (1, False, {"LOCAL_SIZE": "2", "LOCAL_RANK": "0"}, 2),
         (1, False, {"OMPI_COMM_WORLD_LOCAL_SIZE": "3", "SLURM_GTIDS": "0"}, 3),
         (1, False, {"MPI_LOCALNRANKS": "3"}, 3),
         *((1, False, {"LOCAL_WORLD_SIZE": bad}, 1) for bad in ("", "0", "-2", "auto", "²")),

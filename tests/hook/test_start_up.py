@@ -122,6 +122,8 @@ def test_install_patches_a_framework_once_before_or_after_its_import(job, layers
         (None, "PYTHONPATH=$PYTHONPATH:/x"),
         (None, "PYTHONPATH=/x:$PYTHONPATH"),
         (None, "PYTHONPATH=/x:$PYTHONPATH:/y"),
+        (None, "LOADEDMODULES=a PYTHONPATH=$PYTHONPATH:/x"),
+        (None, "LOADEDMODULES=a PYTHONPATH=/x${PYTHONPATH:+:$PYTHONPATH}"),
         ("/mine", ""),
         ("/mine", "PYTHONPATH=$PYTHONPATH:/x"),
         ("/mine:", "PYTHONPATH=/x:$PYTHONPATH"),

@@ -123,3 +123,10 @@ def test_a_search_path_comes_back_as_the_script_would_have_made_it(before, scrip
     env = decide({} if before is None else {"PYTHONPATH": before}).env
     env["PYTHONPATH"] = script.format(env["PYTHONPATH"])
     assert decide(env, flag="off").env["PYTHONPATH"] == after
+
+
+@pytest.mark.parametrize(("script", "after"), [("/module:{}", "/module"), ("/module:{}:/x", "/module:/x")])
+def test_a_loaded_module_gains_no_empty_entry(script, after):
+    env = decide({"LOADEDMODULES": "python/3.12"}).env
+    env["PYTHONPATH"] = script.format(env["PYTHONPATH"])
+    assert decide(env, flag="off").env["PYTHONPATH"] == after

@@ -42,8 +42,9 @@ if _here in sys.path and __name__ == "sitecustomize":
     _place = sys.path.index(_here)
     # A script's `$PYTHONPATH:/x` would have had an empty entry, the working directory, where ours is.
     _unset = " PYTHONPATH=" in _wrote and "SHARDGUARD_WAS_PYTHONPATH" not in os.environ
+    _path = os.environ.get("PYTHONPATH", "")
     del sys.path[_place]
-    if _unset and ":" in os.environ.get("PYTHONPATH", ""):
+    if _unset and ":" in _path and (_path.startswith(_here) or not os.environ.get("LOADEDMODULES")):
         sys.path.insert(_place, __import__("site").makepath("")[0])
     _self = sys.modules.pop(__name__)
     try:
