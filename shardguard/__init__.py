@@ -32,7 +32,7 @@ def cap() -> float | None:
 
 
 def _is_the_command() -> bool:
-    program = (getattr(sys, "argv", None) or [""])[0]
+    program: str = (getattr(sys, "argv", None) or [""])[0]
     if program != "-m":
         return os.path.basename(program) == "shardguard"
     # While Python imports the package of a `-m` module, only its own command line names that module.
