@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import select
@@ -56,6 +57,7 @@ class Helper:
 
     def _child(self, function: Callable[[], object], answers: int, output: int) -> NoReturn:
         try:
+            gc.disable()  # a collection would copy every page that it shares with its caller
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             # One that hangs must keep neither the metrics' port nor its caller's pipes open.
             os.dup2(output, 1)

@@ -23,7 +23,6 @@ from shardguard.sandbox import config
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
 from tests.clusters import TestCluster, install_checkout
-from tests.monitor.actors import parse_metrics
 from tests.simgpu import MIB, SimulatedGpus
 
 GPUS, JOBS, PROCESSES, POLLS = 8, 256, 1000, 15
@@ -99,7 +98,7 @@ def measure(installation, stepd, scale):
             service.step()
             text = generate_latest(service.registry)
             times.append(cpu_ms() - start)
-    used = [value for key, value in parse_metrics(text.decode()).items() if key[0] == "job_used_bytes"]
+    used = [float(line.split()[-1]) for line in text.splitlines() if line.startswith(b"shardguard_job_used")]
     assert (len(used), sum(used)) == (jobs, processes * 2 * MIB), "the poll did not attribute every process"
     median = statistics.median(times)
     sizes = f"{GPUS} GPUs, {jobs} jobs and {processes} processes"
