@@ -50,7 +50,7 @@ class Overruns:
         self._grace = grace
         self._log = log
         self._open: dict[tuple[int, str], Overrun] = {}  # by job and GPU
-        self._told: dict[tuple[int, str], float] = {}  # by job and policy
+        self._told: dict[tuple[int, str, bool], float] = {}  # by job, policy, and whether far over
         self._controller_is_silent = False
         self.seen = 0
         self.cancelled = 0
@@ -83,7 +83,7 @@ class Overruns:
                 self._pursue(self._open[key], snapshot, gpu, use, now)
 
     def _pursue(self, overrun: Overrun, snapshot: Snapshot, gpu: GpuUse, use: Use, now: float) -> None:
-        if use.policy != ENFORCED or snapshot.problems.keys() - {"controller"}:
+        if use.policy != ENFORCED or not use.far_over or snapshot.problems.keys() - {"controller"}:
             overrun.since = None
         elif overrun.since is None:
             overrun.since, overrun.untold = now, True
@@ -93,13 +93,15 @@ class Overruns:
             self._cancel(_complaint(snapshot.node, gpu, use), gpu, use)
 
     def _warn(self, overrun: Overrun, complaint: str, use: Use, now: float) -> None:
-        if (use.job.id, use.policy) not in self._told:
+        news = use.job.id, use.policy, use.far_over
+        if news not in self._told:
             threat = f"; it will be cancelled if that lasts for {self._grace:g} s" if self._grace else ""
-            outcome = threat if use.policy == ENFORCED else "; the site does not enforce that yet"
+            outcome = threat if use.far_over else ""
+            outcome = outcome if use.policy == ENFORCED else "; the site does not enforce that yet"
             self._tell(use.job.id, f"{complaint}{outcome}; `shardguard fit SIZE` tells what to ask for")
             if self._controller_is_silent:
                 return
-            self._told[use.job.id, use.policy] = now
+            self._told[news] = now
         overrun.untold = False
         if overrun.since is not None:
             overrun.since = now  # the grace period is the owner's, so it starts with the warning

@@ -17,6 +17,10 @@ from .nvml import Card, Reading
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
 
+# A process that obeys its cap still passes its part where its CUDA context is larger than the headroom.
+CONTEXT_EXCESS = 256 << 20
+MOST_EXCUSED = 8  # processes
+
 
 @dataclass
 class Use:
@@ -29,6 +33,7 @@ class Use:
     used: int | None = 0
     pids: list[int] = field(default_factory=list)
     over: bool | None = None  # None where the use or the budget is unknown
+    far_over: bool = False  # by more than large contexts explain
 
 
 @dataclass
@@ -93,9 +98,8 @@ def account(
 ) -> list[GpuUse]:
     """`job_of` gives a process's job id, and `options` root's record of a job's steps."""
     devices, gpus = _gpus(devices, reading, settings)
-    elsewhere: dict[
-        int, tuple[str, int | None]
-    ] = {}  # a job's policy and budget on GPUs that it does not hold
+    # A job's policy and budget on the GPUs that it does not hold.
+    elsewhere: dict[int, tuple[str, int | None]] = {}
     by_detail: dict[str, allocation.Allocation] = {}  # most jobs hold the same as some other
     for job in jobs.values():
         try:
@@ -130,7 +134,9 @@ def account(
         for own in use.jobs.values():
             own.used = None if processes is None else own.used
             if own.used is not None and own.budget is not None:
+                excused = CONTEXT_EXCESS * min(len(own.pids), MOST_EXCUSED) if own.budget else 0
                 own.over = own.used > own.budget + tolerance
+                own.far_over = own.used > own.budget + tolerance + excused
     return [use for use, _ in gpus]
 
 

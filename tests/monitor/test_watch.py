@@ -64,6 +64,15 @@ def test_unless_asked_it_cancels_nothing_and_tells_the_owner_once(cluster, watch
     wait_for(lambda: not any(key[0].startswith("job_") for key in service.metrics()))
 
 
+def test_a_job_that_is_over_by_no_more_than_a_large_context_is_told_but_not_cancelled(cluster, watch):
+    service = watch(cluster, "--cancel-after=0.1")
+    slightly, far = (Holder(cluster, mib, "--gres=shard:1") for mib in (4096 + 256, 4096 + 258))
+    wait_for(lambda: far.state == "CANCELLED")
+    assert over(service.after_polls(ENOUGH_POLLS), slightly) == "enforced"
+    assert slightly.state == "RUNNING"
+    assert "over its budget" in slightly.told and "cancelled" not in slightly.told
+
+
 def test_a_batch_jobs_owner_is_told_in_its_output(cluster, gpus, watch):
     watch(cluster, "--cancel-after=1")
     output = cluster.work / "told.out"
