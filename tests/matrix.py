@@ -1,6 +1,6 @@
 """Builds the checkout and runs its cluster tests on other Slurm releases, each in a Debian chroot.
 
-python -m tests.matrix [RELEASE...]        as root; PYTEST_FLAGS replaces the choice of tests
+python -m tests.matrix [RELEASE...]        as root; TESTS replaces the choice of tests
 """
 
 import os
@@ -9,13 +9,18 @@ import sys
 from tests import chroots
 
 RELEASES = ("bookworm", "trixie", "sid")  # Slurm 22.05, 24.11 and 26.05
-TESTS = "-q tests/unit tests/cluster tests/commands tests/monitor --ignore=tests/monitor/test_prometheus.py"
+TESTS = (
+    "tests/unit tests/cluster tests/commands tests/monitor --ignore=tests/monitor/test_prometheus.py "
+    # Slurm 22.05, on which the other framework tests run, cannot give one job shards of two GPUs.
+    "tests/frameworks/test_driver_layer.py::"
+    "test_unequal_shares_stay_with_their_gpus_when_a_script_reorders_them"
+)
 
 
 def passes(release):
     root = chroots.make(release)
     checkout = chroots.copy_checkout(root)
-    flags = (os.environ.get("PYTEST_FLAGS") or TESTS).replace("'", "'\\''")
+    flags = f"{os.environ.get('PYTEST_FLAGS', '-q')} {os.environ.get('TESTS', TESTS)}".replace("'", "'\\''")
     script = f"""
         command -v make >/dev/null || apt-get install -y -qq make >/dev/null
         cd {checkout}

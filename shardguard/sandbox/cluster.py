@@ -155,7 +155,8 @@ class Cluster:
 
     def _spawn(self, name: str, command: list[str], extra: Mapping[str, str]) -> None:
         assert self._supervisor.stdin and self._supervisor.stdout
-        env = {**self.environment(), "LD_PRELOAD": str(self.installation.loopback), **extra}
+        own = {"LD_PRELOAD": str(self.installation.loopback), "TMPDIR": str(self.work)}
+        env = {**self.environment(), **own, **extra}
         request = {"command": command, "env": env, "output": f"{self.folder}/log/{name}.out"}
         print(json.dumps(request), file=self._supervisor.stdin, flush=True)
         if not self._supervisor.stdout.readline():
