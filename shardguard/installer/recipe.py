@@ -69,7 +69,7 @@ def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Pa
 
     library = Path(python.library)
     run_path = "" if python.home == "/usr" else f" -Wl,-rpath,{library.parent}"
-    make = ["make", "--silent", "-j2", f"OUT={out}", *(["WERROR=-Werror"] if options.strict else [])]
+    make = ["make", "--silent", "-j2", f"OUT={out}", "WERROR=-Werror" if options.strict else "WERROR="]
     flags = [f"SLURM_CFLAGS={slurm.cflags}", f"PYTHON_CFLAGS=-isystem {python.include}"]
     run(
         [*make, "-C", SOURCES / "spank", *flags, f"PYTHON_LIBS={library}{run_path}"],

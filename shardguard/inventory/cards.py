@@ -98,7 +98,6 @@ class Pass:
         """Fills in the devices that NVML knows. A MIG instance never gets its card's memory."""
         with open(self._fd) as pipe:
             text = pipe.read()
-        os.waitpid(self._pid, os.WNOHANG)
         try:
             answer = json.loads(text)
         except ValueError:

@@ -5,6 +5,7 @@ One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `st
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import sys
@@ -100,6 +101,9 @@ class Keeper:
             if self._counts.take():
                 self._count_shards()
             self._publish()
+            if not self._nvml:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(-1, os.WNOHANG)  # an earlier pass, whose exit the driver may hold up
             if not self._nvml and self._sizes.take():
                 self._nvml, self._nvml_deadline = cards.Pass(), time.monotonic() + NVML_TIMEOUT
             ready = select.select([life, self._nvml.fileno()] if self._nvml else [life], [], [], LOOK_EVERY)[

@@ -55,6 +55,12 @@ def test_no_launch_waits_for_nvml_and_the_size_comes_when_it_answers(start_clust
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
 
 
+def test_the_keeper_keeps_no_child_once_nvml_has_answered(start_cluster, public_path):
+    cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
+    keeper = cluster.running("keeper.main()")[0]
+    wait_for(lambda: cluster.run("ps", "--ppid", str(keeper), "-o", "pid=").stdout == "")
+
+
 def test_a_hung_nvml_ends_with_slurmd(start_cluster, public_path):
     gpus = SimulatedGpus(public_path, memory_mib=[16384] * 2)
     gpus.set_nvml_faults("hang")
