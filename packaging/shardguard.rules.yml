@@ -24,7 +24,8 @@ groups:
           description: It cancels no job meanwhile. Run `shardguard check` there.
 
       - alert: ShardguardWatchStalled
-        expr: time() - shardguard_last_poll_timestamp_seconds > 300
+        # Over a day, because the series ends when the service does.
+        expr: time() - max_over_time(shardguard_last_poll_timestamp_seconds[1d]) > 300
         for: 5m
         labels:
           severity: warning

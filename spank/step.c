@@ -60,11 +60,9 @@ static void choose_option(struct step *step, spank_t spank, const char *flag, bo
 
 static void keep_state(struct step *step)
 {
-	bool has_option = option_is_valid(step->option);
-
-	if (has_option || step->config.needs_ledger)
-		state_join(&step->state, &step->config, step->node, step->job_id);
-	if (has_option)
+	/* Also without an option, so that `shardguard watch` can tell "none" from a record that is lost. */
+	state_join(&step->state, &step->config, step->node, step->job_id);
+	if (option_is_valid(step->option))
 		state_record_option(&step->state, step->name, step->option);
 	if (step->config.needs_ledger)
 		state_make_ledger(&step->state, &step->config, step->node, step->uid);

@@ -30,11 +30,14 @@ def own_installation() -> Installation | None:
 def _as_before(installation: Installation, args: argparse.Namespace) -> None:
     """A rebuild keeps the choices of the build that it replaces."""
     try:
-        python = json.loads(installation.manifest.read_text())["python"]
+        before = json.loads(installation.manifest.read_text())
+        python, slurm_prefix = before["python"], before.get("slurm_prefix")
     except (OSError, ValueError, LookupError, TypeError):
         return
     if not args.python and os.path.exists(python):
         args.python = python
+    if not args.slurm_prefix and slurm_prefix:
+        args.slurm_prefix = Path(slurm_prefix)
     if not args.packages and not any(installation.packages.glob("_cffi_backend*")):
         args.packages = "system"
 

@@ -22,7 +22,7 @@ from .output import Screen, mib, print_json, table, text
 from .subject import REASONS, Subject
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
-RESTORE = 'the cap is undone for some programs; `eval "$(shardguard explain --exports)"` restores the job\'s'
+RESTORE = 'the cap is undone for some programs; `eval "$(shardguard explain --exports)"` restores it'
 
 
 def _gpus(subject: Subject) -> list[tuple[Gpu, HeldGpu | None]]:

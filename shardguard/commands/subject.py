@@ -156,7 +156,7 @@ def find(args: argparse.Namespace, env: Mapping[str, str]) -> Subject:
         subject.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
     records = Records(settings.state_dir, node, site.daemon_uid)
     subject.files.ledger = records.ledger(job_id)
-    if in_step and not args.exports:
+    if in_step:
         _in_step(site, subject, env, records.options(job_id) or {})
     else:
         _whole_job(site, subject, records.options(job_id))

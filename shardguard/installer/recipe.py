@@ -103,7 +103,9 @@ def _files(options: Options) -> dict[Path, Path]:
     files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
     files.update(resources.render(own / "sources", at, options.work / "resources"))
     built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
-    built_for.update(libpython=python.library, stdlib=python.stdlib)
+    built_for.update(
+        libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or "")
+    )
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
     files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
     files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")

@@ -52,6 +52,7 @@ class Overruns:
         self._open: dict[tuple[int, str], Overrun] = {}  # by job and GPU
         self._told: dict[tuple[int, str, bool], float] = {}  # by job, policy, and whether far over
         self._controller_is_silent = False
+        self._controller_has_answered = False  # in this very poll
         self.seen = 0
         self.cancelled = 0
 
@@ -66,6 +67,7 @@ class Overruns:
 
     def update(self, snapshot: Snapshot, now: float) -> None:
         self._controller_is_silent = "controller" in snapshot.problems
+        self._controller_has_answered = snapshot.certain
         self._told = {key: then for key, then in self._told.items() if now - then < TELL_EVERY}
         uses = {(job, gpu.name): (gpu, use) for gpu in snapshot.gpus for job, use in gpu.jobs.items()}
         for key in list(self._open):
@@ -125,7 +127,8 @@ class Overruns:
         try:
             request()
         except (ShardguardError, OSError) as error:
-            self._controller_is_silent = isinstance(error, NoAnswer)
+            # A refusal and a controller that is down look alike, unless it has just answered.
+            self._controller_is_silent = isinstance(error, NoAnswer) or not self._controller_has_answered
             self._log(f"event=failed job={job} error: {error}")
             return False
         return True

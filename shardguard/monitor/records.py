@@ -14,7 +14,7 @@ class Records:
     def __init__(self, state_dir: str, node: str, daemon_uid: int) -> None:
         self._folder = f"{state_dir}/{node}/jobs"
         self._daemon_uid = daemon_uid
-        self._jobs: set[str] | None = None
+        self._jobs: set[str] = set()
         try:
             # The plugin records nothing in folders that others can write to.
             if self._is_roots(f"{state_dir}/{node}") and self._is_roots(self._folder):
@@ -32,11 +32,11 @@ class Records:
 
     def options(self, job_id: int) -> dict[str, str] | None:
         """The value by step, for the steps that were given one. None where that cannot be told."""
-        if self._jobs is None:
-            return None
+        if str(job_id) not in self._jobs:
+            return None  # every shard step makes its job's folder, so the record is lost
         folder, found = f"{self._folder}/{job_id}", {}
         try:
-            for name in os.listdir(folder) if str(job_id) in self._jobs else ():
+            for name in os.listdir(folder):
                 if name.endswith(".option"):
                     with open(f"{folder}/{name}", errors="replace") as file:
                         value = file.read(64).strip()

@@ -154,6 +154,12 @@ def test_exports_can_be_repeated_and_explain_then_finds_the_cap_intact(cluster):
     assert json.loads(after_exports(cluster, then="shardguard explain --json"))["undone"] is False
 
 
+def test_exports_inside_a_step_restore_that_steps_cap_and_not_the_jobs(cluster):
+    script = 'PYTHONPATH=/x; eval "$(shardguard explain --exports)"; echo $SHARDGUARD_LIMIT_MB $PYTHONPATH'
+    lines = cluster.run("srun", "-n2", "--gres=shard:1", "sh", "-c", script).stdout.splitlines()
+    assert lines == [f"1536 {cluster.installation.packages}/shardguard/hook/site:/x"] * 2
+
+
 def test_names_and_the_users_own_values_stay_plain_text(cluster):
     job = cluster.hold("--gres=shard:1", "-J", HOSTILE)
     assert f"({HOSTILE_SHOWN})" in shardguard(cluster, "explain", job).stdout

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from shardguard.commands import output, status
+from shardguard.errors import SlurmError
 from shardguard.inventory.device import Device
 from shardguard.monitor import metrics
 from shardguard.monitor.helper import NoAnswer
@@ -82,6 +83,21 @@ def test_a_job_that_hovers_at_its_budget_is_logged_each_time_and_told_once_in_te
     for number, poll in enumerate("Ou" * 35):
         overruns.update(snapshot(poll), 10.0 * number)
     assert (requests.made, overruns.seen, len(lines)) == (["tell", "tell"], 35, 70)
+
+
+def test_a_warning_that_a_dead_controller_did_not_take_starts_no_grace_period(mocker):
+    requests = Requests()
+    overruns, cached = Overruns(requests, GRACE, print), snapshot("O")
+    cached.certain = False
+    down = mocker.patch.object(
+        requests, "notify", side_effect=SlurmError("Unable to contact slurm controller")
+    )
+    overruns.update(cached, 0)
+    mocker.stop(down)
+    overruns.update(snapshot("O"), 100)
+    assert requests.made == ["tell"]
+    overruns.update(snapshot("O"), 100 + GRACE)
+    assert requests.made[-1] == "cancel"
 
 
 def test_a_frozen_controller_costs_one_timeout_a_poll_and_the_owners_are_told_later():

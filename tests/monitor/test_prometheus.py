@@ -60,6 +60,7 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path)
         'shardguard_job_over_budget{instance="stalled",job_id="4",policy="enforced"}': "1x20",
         'shardguard_last_poll_timestamp_seconds{instance="a"}': "0+60x20",
         'shardguard_last_poll_timestamp_seconds{instance="stalled"}': "0x20",
+        'shardguard_last_poll_timestamp_seconds{instance="dead"}': "0+60x3 stale",
         'shardguard_source_up{instance="a",source="nvml"}': "0x20",
         'shardguard_source_up{instance="a",source="controller"}': "1x20",
     }
@@ -67,6 +68,7 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path)
         '{alertname="ShardJobOverBudget",instance="a",job_id="1"}',
         '{alertname="ShardguardSourceDown",instance="a"}',
         '{alertname="ShardguardWatchStalled",instance="stalled"}',
+        '{alertname="ShardguardWatchStalled",instance="dead"}',
     ]
     expectation = {
         "expr": 'count by (alertname, instance, job_id) (ALERTS{alertstate="firing"})',

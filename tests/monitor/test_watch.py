@@ -1,6 +1,7 @@
 """`shardguard watch` on a real cluster with simulated GPUs."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -136,6 +137,14 @@ def test_an_opt_out_that_is_not_valid_does_not_save_a_job(cluster, watch, settin
     service = watch(cluster, AT_ONCE)
     job = Holder(cluster, 6000, "--gres=shard:1", *flags, keep=keep)
     service.logged(f"event=cancelled job={job.id} ")
+
+
+def test_an_opt_out_whose_record_is_lost_is_not_cancelled(cluster, watch):
+    job = Holder(cluster, 6000, "--gres=shard:1", "--shardguard=off")
+    shutil.rmtree(cluster.state_dir / f"n1/jobs/{job.id}")
+    service = watch(cluster, "--cancel-after=0.1")
+    assert over(service.after_polls(ENOUGH_POLLS), job) == "unknown"
+    assert job.state == "RUNNING"
 
 
 def test_a_record_that_cannot_be_read_may_be_an_opt_out(cluster, watch):

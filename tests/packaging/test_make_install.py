@@ -22,13 +22,14 @@ def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_
 
 @slow
 def test_an_installation_rebuilds_itself_with_no_network(disposable_checkout, public_path):
-    disposable_checkout.make("install", f"PREFIX={public_path}")
+    disposable_checkout.make("install", f"PREFIX={public_path}", "SLURM_PREFIX=/usr")
     disposable_checkout.remove()
     before = files_under(public_path)
     (public_path / "lib/slurm/spank_shardguard.so").unlink()
     env = {**os.environ, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": ""}
     subprocess.run([public_path / "bin/shardguard", "build"], env=env, cwd="/", check=True)
     assert files_under(public_path) == before
+    assert '"slurm_prefix": "/usr"' in (public_path / "lib/shardguard/build.json").read_text()
     assert_caps_a_job(public_path)
 
 
