@@ -21,7 +21,11 @@ all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
 
 install:
+ifeq ($(if $(SUDO_USER),$(origin BUILD)),file)  # so as to leave nothing of root's in a user's checkout
+	@work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && $(MAKE) -s install BUILD="$$work"
+else
 	@$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+endif
 
 setup:
 	@tools/setup.sh binutils procps

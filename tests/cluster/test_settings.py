@@ -56,20 +56,20 @@ def test_other_partitions_are_only_logged(cluster):
 
 
 def test_an_exempt_user_or_account_has_no_cap(cluster):
-    cluster.configure(f"exempt_users=ada,{cluster.user}")
+    cluster.configure(f"exempt_users=someone_else,{cluster.user}")
     assert ours(cluster.srun("--gres=shard:1").env) == {}
     assert cluster.logged()[-1].endswith("reason=exempt_user")
-    cluster.configure("exempt_users=ada exempt_accounts=Staff")
+    cluster.configure("exempt_users=someone_else exempt_accounts=Staff")
     assert ours(cluster.srun("--gres=shard:1", "--account=staff").env) == {}
     assert cluster.logged()[-1].endswith("reason=exempt_account")
     assert ours(cluster.srun("--gres=shard:1", "--account=students").env) != {}
 
 
 def test_a_jobs_own_variables_exempt_nobody(cluster):
-    cluster.configure("gpu_memory=16G exempt_users=ada exempt_accounts=staff exempt_qos=high partitions=gpu")
-    claims = (
-        "SLURM_JOB_USER=ada,USER=ada,SLURM_JOB_ACCOUNT=staff,SLURM_JOB_QOS=high,SLURM_JOB_PARTITION=other"
+    cluster.configure(
+        "gpu_memory=16G exempt_users=someone_else exempt_accounts=staff exempt_qos=high partitions=gpu"
     )
+    claims = "SLURM_JOB_USER=someone_else,USER=someone_else,SLURM_JOB_ACCOUNT=staff,SLURM_JOB_QOS=high,SLURM_JOB_PARTITION=other"
     assert cluster.srun("--gres=shard:1", f"--export=ALL,{claims}").env["SHARDGUARD_FRACTION"] == ONE
 
 

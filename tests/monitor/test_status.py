@@ -165,7 +165,8 @@ def test_watching_follows_a_job_as_lines_of_json(cluster):
 def test_watching_on_a_terminal_draws_the_table_until_it_is_interrupted(cluster):
     Holder(cluster, 5000, "--gres=shard:1")
     ours, theirs = pty.openpty()
-    command = [cluster.installation.command, "status", "--watch=0.1"]
+    # Tests that a shell has started in the background pass on an ignored SIGINT.
+    command = ["env", "--default-signal=INT", cluster.installation.command, "status", "--watch=0.1"]
     follower = cluster.popen(*command, stdout=theirs, env={"TERM": "xterm", "COLUMNS": "100"})
     drawn = b""
     while drawn.count(b"OVER") < 2:
