@@ -69,7 +69,8 @@ def test_a_jobs_own_variables_exempt_nobody(cluster):
     cluster.configure(
         "gpu_memory=16G exempt_users=someone_else exempt_accounts=staff exempt_qos=high partitions=gpu"
     )
-    claims = "SLURM_JOB_USER=someone_else,USER=someone_else,SLURM_JOB_ACCOUNT=staff,SLURM_JOB_QOS=high,SLURM_JOB_PARTITION=other"
+    claims = "SLURM_JOB_USER=someone_else,USER=someone_else,"
+    claims += "SLURM_JOB_ACCOUNT=staff,SLURM_JOB_QOS=high,SLURM_JOB_PARTITION=other"
     assert cluster.srun("--gres=shard:1", f"--export=ALL,{claims}").env["SHARDGUARD_FRACTION"] == ONE
 
 
