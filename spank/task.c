@@ -4,6 +4,7 @@
  */
 #include <errno.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -188,6 +189,33 @@ static void explain_silence(const struct step *step, int error)
 	fault(step, cause);
 }
 
+static const int ENDING_SIGNALS[] = { SIGHUP, SIGINT, SIGQUIT, SIGTERM };
+#define ENDING_COUNT (sizeof ENDING_SIGNALS / sizeof *ENDING_SIGNALS)
+
+struct inherited {
+	char name[16];
+	struct sigaction actions[ENDING_COUNT];
+};
+
+/*
+ * Until it is executed a task has slurmstepd's name, which proctrack/linuxproc spares, and on newer releases
+ * its handlers, which swallow signals. With either, a task cancelled while it waits would go on to run.
+ */
+static void become_cancellable(struct inherited *inherited)
+{
+	for (size_t i = 0; i < ENDING_COUNT; i++)
+		sigaction(ENDING_SIGNALS[i], &(struct sigaction){ .sa_handler = SIG_DFL }, &inherited->actions[i]);
+	prctl(PR_GET_NAME, inherited->name);
+	prctl(PR_SET_NAME, "shardguard-wait");
+}
+
+static void restore(const struct inherited *inherited)
+{
+	prctl(PR_SET_NAME, inherited->name);
+	for (size_t i = 0; i < ENDING_COUNT; i++)
+		sigaction(ENDING_SIGNALS[i], &inherited->actions[i], NULL);
+}
+
 void task_apply_policy(const struct step *step, spank_t spank)
 {
 	spank_unsetenv(spank, INHERITED_VARIABLE);
@@ -201,12 +229,9 @@ void task_apply_policy(const struct step *step, spank_t spank)
 	}
 
 	struct exchange exchange = { .fd = -1, .deadline_ms = now_ms() + step->config.timeout_ms };
-	char name[16] = "";
+	struct inherited inherited = { 0 };
 
-	/* proctrack/linuxproc spares whatever is called slurmstepd, so scancel would miss a waiting task. */
-	prctl(PR_GET_NAME, name);
-	prctl(PR_SET_NAME, "shardguard-wait");
-
+	become_cancellable(&inherited);
 	if (!ask(&exchange, step, spank))
 		explain_silence(step, errno);
 	else if (exchange.reply[0] == '!')
@@ -217,5 +242,5 @@ void task_apply_policy(const struct step *step, spank_t spank)
 	if (exchange.fd >= 0)
 		close(exchange.fd);
 	free(exchange.reply);
-	prctl(PR_SET_NAME, name);
+	restore(&inherited);
 }

@@ -110,6 +110,17 @@ def test_scancel_ends_a_task_that_waits_for_the_policy(cluster, damaged):
     wait_for(lambda: not cluster.named("shardguard"))
 
 
+@pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM"])
+def test_a_signal_that_would_end_the_program_ends_the_waiting_task(cluster, damaged, name):
+    inject(damaged, HANG)
+    cluster.configure("timeout=20")
+    step = cluster.popen("srun", "--gres=shard:1", "echo", "ran")
+    wait_for(lambda: cluster.named("shardguard-wait"))
+    cluster.run("scancel", f"--signal={name}", "--name=echo")
+    stdout, _ = step.communicate(timeout=60)
+    assert (stdout, step.returncode) == ("", 128 + signal.Signals[f"SIG{name}"])
+
+
 def test_the_policy_runs_as_the_jobs_user_who_cannot_read_its_memory(cluster, damaged):
     inject(damaged, HANG)
     cluster.configure("timeout=3000")
