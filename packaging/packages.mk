@@ -25,10 +25,10 @@ dist: $(BUILD)/dist-tools/ready
 deb rpm:
 	@$(PACKAGE_SETTINGS) sh packaging/$@/build.sh
 
-test-containers: setup .venv/ready
+test-containers: .venv/ready
 	$(PYTEST) -rs tests/containers
 
-test-acceptance: setup .venv/ready
+test-acceptance: .venv/ready
 	$(PYTEST) tests/acceptance
 
 test-packages: .venv/ready

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import ctypes
 import os
 import pwd
 import shutil
 import signal
 import sys
-import time
 
 from ..errors import SetupError
 from ..sandbox import config, supervisor
@@ -48,15 +46,6 @@ def _shell() -> list[str]:
     return ["bash", "--norc", "--noprofile"] if shutil.which("bash") else ["sh"]
 
 
-def _end_leftovers() -> None:
-    """Such as an srun in the shell's background, whose cluster has gone."""
-    deadline = time.monotonic() + 5
-    while (pids := supervisor.descendants(os.getpid())) and time.monotonic() < deadline:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-
-
 def run(args: argparse.Namespace) -> int:
     gpus = args.gpu or TWO_A100
     if len(gpus) > config.STAND_INS:
@@ -66,9 +55,9 @@ def run(args: argparse.Namespace) -> int:
     if args.user:
         _check_user(args.user)
     layouts = [config.Layout.of([(gpu.type, gpu.shards) for gpu in gpus])] * args.nodes
-    ctypes.CDLL(None).prctl(supervisor.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    supervisor.adopt_orphans()
     with contextlib.ExitStack() as stack:
-        stack.callback(_end_leftovers)
+        stack.callback(supervisor.end_descendants, 5)  # such as an srun in the shell's background
         installation = stack.enter_context(build.for_sandbox(args, "cffi, prometheus_client, pynvml, rich"))
         cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts))
         if not args.program:

@@ -51,7 +51,7 @@ def public_folder(prefix: str) -> Path:
     return folder
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     """Below the range that the kernel hands out, so that no connection takes one in the meantime."""
     ports: list[int] = []
     for port in random.SystemRandom().sample(range(20000, 32000), 1000):
@@ -85,7 +85,7 @@ class Cluster:
         self.nodes = {f"n{number}": layout for number, layout in enumerate(layouts, 1)}
         self.slurm_conf = dict(slurm_conf or {})
         self._daemon_env = dict(daemon_env or {})
-        self._ports = _free_ports(1 + len(layouts))
+        self._ports = free_ports(1 + len(layouts))
         self._clients: set[subprocess.Popen[Any]] = set()
 
         self.folder = public_folder("shardguard-")

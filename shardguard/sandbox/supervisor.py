@@ -33,6 +33,19 @@ def descendants(ancestor: int) -> list[int]:
     return found
 
 
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_descendants(timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while (pids := descendants(os.getpid())) and time.monotonic() < deadline:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
 def reap(*_: object) -> None:
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -40,7 +53,7 @@ def reap(*_: object) -> None:
 
 
 def main(folder: str) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     signal.signal(signal.SIGCHLD, reap)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
@@ -50,12 +63,7 @@ def main(folder: str) -> None:
                 daemon = subprocess.Popen(request["command"], env=request["env"], cwd=folder, **streams)  # type: ignore[call-overload]
             print(daemon.pid, flush=True)
     finally:
-        deadline = time.monotonic() + 10
-        while (pids := descendants(os.getpid())) and time.monotonic() < deadline:
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.005)
+        end_descendants(10)
         reap()
         shutil.rmtree(folder, ignore_errors=True)
 

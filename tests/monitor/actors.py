@@ -1,12 +1,12 @@
 """Jobs that hold simulated GPU memory, and the service that watches them."""
 
 import itertools
-import socket
 import subprocess
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from shardguard.sandbox.cluster import free_ports
 from tests.clusters import PYTHON, wait_for
 from tests.simgpu.test_cards import HOLDER
 
@@ -14,10 +14,9 @@ INTERVAL = 0.2
 _numbers = itertools.count()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def fetch(port, path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"http://127.0.0.1:{port}{path}", timeout=10).read().decode()
 
 
 class Holder:
@@ -57,7 +56,7 @@ def parse_metrics(text):
 
 class Watch:
     def __init__(self, cluster, *arguments):
-        self.port = free_port()
+        (self.port,) = free_ports(1)
         self._log = cluster.work / f"watch-{next(_numbers)}.log"
         command = [cluster.installation.command, "watch", f"--interval={INTERVAL}", f"--listen={self.port}"]
         with self._log.open("w") as log:
@@ -79,8 +78,7 @@ class Watch:
         return wait_for(find)
 
     def scrape(self):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return direct.open(f"http://127.0.0.1:{self.port}/metrics", timeout=10).read().decode()
+        return fetch(self.port, "/metrics")
 
     def metrics(self):
         return parse_metrics(self.scrape())

@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import urllib.request
 from pathlib import Path
 
+from shardguard.sandbox.cluster import free_ports
 from tests.clusters import wait_for
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB
-from tests.monitor.actors import Holder, free_port
+from tests.monitor.actors import Holder, fetch
 
 RULES = Path(__file__).parent.parent.parent / "packaging/shardguard.rules.yml"
 
@@ -20,7 +20,7 @@ def promtool(*arguments, **options):
 
 def test_prometheus_scrapes_an_overrun_and_the_rule_sees_it(cluster, watch, tmp_path):
     job = Holder(cluster, 6000, "--gres=shard:1", "-J", HOSTILE)
-    service, port = watch(cluster), free_port()
+    service, (port,) = watch(cluster), free_ports(1)
     promtool("check", "metrics", input=service.scrape())
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -33,11 +33,8 @@ def test_prometheus_scrapes_an_overrun_and_the_rule_sees_it(cluster, watch, tmp_
     flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
 
     def query(expression):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            return json.load(direct.open(f"http://127.0.0.1:{port}/api/v1/query?query={expression}"))["data"][
-                "result"
-            ]
+            return json.loads(fetch(port, f"/api/v1/query?query={expression}"))["data"]["result"]
         except OSError:
             return []  # it is still starting
 

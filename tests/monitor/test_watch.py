@@ -1,8 +1,6 @@
 """`shardguard watch` on a real cluster with simulated GPUs."""
 
-import os
 import shutil
-import signal
 import subprocess
 import time
 from pathlib import Path
@@ -66,7 +64,7 @@ def test_unless_asked_it_cancels_nothing_and_tells_the_owner_once(cluster, watch
 
 
 def test_a_job_that_is_over_by_no_more_than_a_large_context_is_told_but_not_cancelled(cluster, watch):
-    service = watch(cluster, "--cancel-after=0.1")
+    service = watch(cluster, AT_ONCE)
     slightly, far = (Holder(cluster, mib, "--gres=shard:1") for mib in (4096 + 256, 4096 + 258))
     wait_for(lambda: far.state == "CANCELLED")
     assert over(service.after_polls(ENOUGH_POLLS), slightly) == "enforced"
@@ -142,7 +140,7 @@ def test_an_opt_out_that_is_not_valid_does_not_save_a_job(cluster, watch, settin
 def test_an_opt_out_whose_record_is_lost_is_not_cancelled(cluster, watch):
     job = Holder(cluster, 6000, "--gres=shard:1", "--shardguard=off")
     shutil.rmtree(cluster.state_dir / f"n1/jobs/{job.id}")
-    service = watch(cluster, "--cancel-after=0.1")
+    service = watch(cluster, AT_ONCE)
     assert over(service.after_polls(ENOUGH_POLLS), job) == "unknown"
     assert job.state == "RUNNING"
 
@@ -191,9 +189,7 @@ def test_it_outlives_a_restart_of_the_controller(start_cluster, gpus, watch):
     cluster = start_cluster(gpus=gpus)
     job = Holder(cluster, 100, "--gres=shard:1")
     service = watch(cluster, AT_ONCE, "--timeout=1")
-    controller = cluster.pid("slurmctld")
-    os.kill(controller, signal.SIGTERM)
-    wait_for(lambda: controller not in cluster.processes())
+    cluster.stop_daemon("slurmctld")
     service.logged("event=down source=controller")
     child = int(Path(f"/proc/{job.pid}/stat").read_text().split()[3])  # its slurmstepd is the job's too
     with gpus.pretend(child, 6000):

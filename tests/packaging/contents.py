@@ -1,9 +1,8 @@
 """What every way of installing must give."""
 
-import re
 import subprocess
 
-from shardguard.sandbox.cluster import find_program
+from tests.cluster.shorthand import slurm_release
 
 PUBLIC_FILES = {
     "bin/shardguard",
@@ -40,6 +39,5 @@ def assert_caps_a_job(prefix):
 
 def slurm_releases():
     """This machine's, and the lowest number that a later one could have."""
-    version = subprocess.check_output([find_program("slurmd"), "-V"], text=True)
-    year, month = re.search(r"(\d+)\.(\d+)", version).groups()
-    return f"{year}.{month}", f"{year}.{int(month) + 1:02d}"
+    year, month = slurm_release()
+    return f"{year}.{month:02d}", f"{year}.{month + 1:02d}"
