@@ -34,6 +34,7 @@ _shardguard() {
 		return
 		;;
 	--packages) words="pip system" ;;
+	--auth) words="munge slurm" ;;
 	--settings)
 		compopt -o nospace 2>/dev/null
 		words="mode= layers= partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom=
@@ -48,7 +49,7 @@ _shardguard() {
 		*:status) words="$cluster --json --watch --tolerance" ;;
 		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance" ;;
 		*:demo) words=$builds ;;
-		*:sandbox) words="$builds --settings --gpu --nodes --user" ;;
+		*:sandbox) words="$builds --settings --gpu --nodes --user --auth --configless" ;;
 		*:build) words="$builds --prefix --destdir" ;;
 		*) return ;;
 		esac

@@ -132,6 +132,8 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--nodes", type=arguments.nodes, default=1, metavar="N", help="how many nodes (default: 1)")
     add("--user", metavar="NAME", help="under root, whose shell it is (default: nobody)")
+    add("--auth", choices=("munge", "slurm"), default="munge", help="Slurm's AuthType (default: munge)")
+    add("--configless", action="store_true", help="have the nodes fetch their files from the controller")
     _builds(sandbox)
 
     build = command("build", "compile and install the plugin for this machine's Slurm")

@@ -59,11 +59,13 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         stack.callback(supervisor.end_descendants, 5)  # such as an srun in the shell's background
         installation = stack.enter_context(build.for_sandbox(args, "cffi, prometheus_client, pynvml, rich"))
-        cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts))
+        cluster = stack.enter_context(
+            Cluster(installation, " ".join(words), layouts, auth=args.auth, configless=args.configless)
+        )
         if not args.program:
             print(
                 "A throwaway cluster is up, with the partitions gpu and other. Its GPUs are stand-ins.\n"
-                f"Each step reads {cluster.etc}/plugstack.conf; the logs are in {cluster.folder}/log.\n"
+                f"The line is in {cluster.etc}/plugstack.conf; the logs are in {cluster.folder}/log.\n"
                 "Try `srun --gres=shard:1 shardguard explain`. `exit` ends the cluster.",
                 file=sys.stderr,
             )

@@ -23,13 +23,14 @@ from typing import Any
 from ..errors import SetupError
 from ..installation import Installation
 from ..installer.toolchain import hidden_from_users
-from . import config, supervisor
+from . import config, private_run, supervisor
 
 # What could lead a command to another cluster, or bring another job's state into this one.
 FOREIGN = ("SLURM", "_SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
 FOREIGN_TO_JOBS = ("SHARDGUARD", "CUDA_VISIBLE_DEVICES")
 LISTENING_CLIENTS = ("srun", "salloc", "sattach")
 START_TIMEOUT = 30.0
+FAILURES = ("fatal:", "initialization failed", "failed to load configs")
 
 
 def find_program(name: str) -> str:
@@ -68,6 +69,10 @@ class Cluster:
 
     `settings` are those of the plugstack line; None leaves the plugin out. `slurm_conf` replaces or adds
     settings of slurm.conf, and `daemon_env` adds to slurmd's environment.
+
+    `auth` is "munge" or "slurm". With `configless`, slurmd fetches its files from the controller, so a change
+    needs `scontrol reconfigure`. With either auth/slurm or configless mode, each daemon has its own /run,
+    and commands run on the first node.
     """
 
     def __init__(
@@ -77,13 +82,17 @@ class Cluster:
         layouts: Sequence[config.Layout] = (config.TWO_A100,),
         slurm_conf: Mapping[str, str] | None = None,
         daemon_env: Mapping[str, str] | None = None,
+        auth: str = "munge",
+        configless: bool = False,
     ) -> None:
-        programs = ("munged", "slurmctld", "slurmd", "sinfo", *LISTENING_CLIENTS)
+        programs = ["slurmctld", "slurmd", "sinfo", *LISTENING_CLIENTS, *["munged"] * (auth == "munge")]
         self._programs = {name: find_program(name) for name in programs}
         self.installation = installation
         self.user = "nobody" if os.geteuid() == 0 else pwd.getpwuid(os.geteuid()).pw_name
         self.nodes = {f"n{number}": layout for number, layout in enumerate(layouts, 1)}
         self.slurm_conf = dict(slurm_conf or {})
+        self.auth, self.configless = auth, configless
+        self._has_private_run = auth != "munge" or configless
         self._daemon_env = dict(daemon_env or {})
         self._ports = free_ports(1 + len(layouts))
         self._clients: set[subprocess.Popen[Any]] = set()
@@ -125,14 +134,36 @@ class Cluster:
         version = subprocess.run([self._programs["slurmd"], "-V"], capture_output=True, text=True).stdout
         major, minor = re.findall(r"\d+", version)[:2]
         self.release = (int(major), int(minor))
+        if self.auth == "slurm" and self.release < (23, 11):
+            raise SetupError(f"auth/slurm needs Slurm 23.11 or later, and this is {version.strip()}")
         self._write("etc/cgroup.conf", config.cgroup_conf(self.release))
         self.write_slurm_conf()
+        if self._has_private_run:
+            self._lay_out_private_run()
+
+    def _lay_out_private_run(self) -> None:
+        key = os.urandom(64).hex()
+        for name in ("keys", "run", *(f"run/{daemon}" for daemon in ("slurmctld", *self.nodes))):
+            (self.folder / name).mkdir()
+            (self.folder / name).chmod(0o755)
+        # A configless node has the key with no slurm.conf beside it, and uses auth/slurm if it finds one.
+        for name in ("etc", "keys") if self.auth == "slurm" else ():
+            self._write(f"{name}/slurm.key", key, 0o600)
+        for node in self.nodes:  # a configless slurmd uses munged's default socket for its first request
+            (self.run_dir(node) / "munge").symlink_to(self.folder / "munge")
+        (self.folder / "munge/munge.socket.2").symlink_to("socket")
+        private_run.check(self.run_dir("slurmctld"))
+
+    def run_dir(self, daemon: str = "n1") -> Path:
+        """What that daemon sees as /run, under auth/slurm or in configless mode."""
+        return self.folder / "run" / daemon
 
     def write_slurm_conf(self) -> None:
         """From `nodes` and `slurm_conf`. Running daemons take it up when they are reconfigured."""
         owner = pwd.getpwuid(os.geteuid()).pw_name
         self._write("etc/gres.conf", config.gres_conf(self.folder, self.nodes))
-        text = config.slurm_conf(self.folder, owner, self._ports, self.nodes, self.slurm_conf)
+        changes = {**config.mode_settings(self.auth, self.configless), **self.slurm_conf}
+        text = config.slurm_conf(self.folder, owner, self._ports, self.nodes, changes)
         self._write("etc/slurm.conf", text)
 
     def configure(self, settings: str | None) -> None:
@@ -148,7 +179,8 @@ class Cluster:
         path = [part for part in env.get("PATH", os.defpath).split(":") if not hidden_from_users(Path(part))]
         slurm = os.path.dirname(self._programs["sinfo"])
         env["PATH"] = ":".join([f"{self.folder}/bin", str(self.installation.command.parent), *path, slurm])
-        env.update(SLURM_CONF=f"{self.etc}/slurm.conf", HOME=str(self.work), PWD=str(self.work))
+        conf = "/run/slurm/conf/slurm.conf" if self.configless else f"{self.etc}/slurm.conf"
+        env.update(SLURM_CONF=conf, HOME=str(self.work), PWD=str(self.work))
         env.update(USER=user or self.user, LOGNAME=user or self.user)
         env.pop("TMPDIR", None)
         return env
@@ -157,18 +189,26 @@ class Cluster:
         assert self._supervisor.stdin and self._supervisor.stdout
         own = {"LD_PRELOAD": str(self.installation.loopback), "TMPDIR": str(self.work)}
         env = {**self.environment(), **own, **extra}
+        if self._has_private_run and name != "munged":
+            command = [*private_run.wrapper(self.run_dir(name)), *command]
         request = {"command": command, "env": env, "output": f"{self.folder}/log/{name}.out"}
         print(json.dumps(request), file=self._supervisor.stdin, flush=True)
         if not self._supervisor.stdout.readline():
             raise SetupError(f"the sandbox cannot run {command[0]}")
 
+    def slurmd_flags(self, node: str) -> list[str]:
+        return ["-D", "-N", node, *[f"--conf-server=127.0.0.1:{self._ports[0]}"] * self.configless]
+
     def start_daemon(self, name: str) -> None:
         """`name` is "slurmctld" or a node's. Returns once it listens."""
         port = self._ports[["slurmctld", *self.nodes].index(name)]
         if name == "slurmctld":
-            self._spawn(name, [self._programs[name], "-D", "-i"], {})
+            self._spawn(name, [self._programs[name], "-D", "-i"], {"SLURM_CONF": f"{self.etc}/slurm.conf"})
         else:
-            self._spawn(name, [self._programs["slurmd"], "-D", "-N", name], self._daemon_env)
+            env = {"SLURM_CONF": f"{self.folder}/keys/slurm.conf"} if self.configless else {}
+            self._spawn(
+                name, [self._programs["slurmd"], *self.slurmd_flags(name)], {**env, **self._daemon_env}
+            )
         # Connecting to find out would put an error in the daemon's log.
         listening = f" 0100007F:{port:04X} 00000000:0000 0A "
         self._await(name, lambda: listening in Path("/proc/net/tcp").read_text())
@@ -177,7 +217,7 @@ class Cluster:
         deadline = time.monotonic() + START_TIMEOUT
         while not ready():
             output = (self.folder / f"log/{name}.out").read_text(errors="replace")
-            if time.monotonic() > deadline or "fatal:" in output or "initialization failed" in output:
+            if time.monotonic() > deadline or any(failure in output for failure in FAILURES):
                 raise SetupError(f"the sandbox's {name} did not start:\n{output[-2000:].strip()}")
             time.sleep(0.01)
 
@@ -188,14 +228,16 @@ class Cluster:
                 raise SetupError(f"Slurm does not accept the sandbox's GPU layout: {state}")
         return [state.split()[0] for state in states] == ["idle"] * len(self.nodes)
 
+    def _start_munged(self) -> None:
+        munge = self.folder / "munge"
+        files = [f"--{name}-file={munge}/{name}" for name in ("key", "pid", "seed", "log")]
+        self._spawn("munged", [self._programs["munged"], "-F", "-f", f"--socket={munge}/socket", *files], {})
+        self._await("munged", (munge / "pid").exists)
+
     def __enter__(self) -> Cluster:
         try:
-            munge = self.folder / "munge"
-            files = [f"--{name}-file={munge}/{name}" for name in ("key", "pid", "seed", "log")]
-            self._spawn(
-                "munged", [self._programs["munged"], "-F", "-f", f"--socket={munge}/socket", *files], {}
-            )
-            self._await("munged", (munge / "pid").exists)
+            if self.auth == "munge":
+                self._start_munged()
             for name in ("slurmctld", *self.nodes):
                 self.start_daemon(name)
             self._await("slurmctld", self._all_idle)
@@ -227,7 +269,9 @@ class Cluster:
     ) -> subprocess.Popen[str]:
         """Starts a command in `work`, with `env` added and its output piped. Root can choose a `user`."""
         account = pwd.getpwnam(user or self.user) if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
-        if account.pw_uid != os.geteuid():
+        if self._has_private_run:
+            command = (*private_run.wrapper(self.run_dir(), account), *command)
+        elif account.pw_uid != os.geteuid():
             options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])
         piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {

@@ -30,10 +30,21 @@ TWO_A100 = Layout.of([("a100", 4), ("a100", 4)])
 STAND_INS = 64
 
 
+def mode_settings(auth: str, configless: bool) -> dict[str, str]:
+    """What auth/slurm and configless mode change in slurm.conf."""
+    settings = {"AuthType": "auth/slurm", "CredType": "cred/slurm", "AuthInfo": ""} if auth == "slurm" else {}
+    # Without PlugStackConfig, slurmd uses the plugstack.conf that it has fetched.
+    return (
+        {**settings, "SlurmctldParameters": "enable_configless", "PlugStackConfig": ""}
+        if configless
+        else settings
+    )
+
+
 def slurm_conf(
     folder: Path, user: str, ports: Sequence[int], nodes: Mapping[str, Layout], changes: Mapping[str, str]
 ) -> str:
-    """`ports` are the controller's, then each node's. `changes` replace or add settings."""
+    """`ports` are the controller's, then each node's. `changes` replace or add settings; "" drops one."""
     settings = {
         "ClusterName": "sandbox",
         "SlurmctldHost": "localhost(127.0.0.1)",
@@ -63,11 +74,13 @@ def slurm_conf(
         "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1",
         **changes,
     }
-    lines = [f"{key}={value}" for key, value in settings.items()]
+    lines = [f"{key}={value}" for key, value in settings.items() if value != ""]
     for (name, layout), port in zip(nodes.items(), ports[1:]):
         lines.append(
             f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} "
-            f"Sockets=4 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=4096 Gres={layout.gres}"
+            f"Sockets=4 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=4096"
+            + f" Gres={layout.gres}"
+            * bool(layout.gres)
         )
     lines += ["PartitionName=gpu Nodes=ALL Default=YES", "PartitionName=other Nodes=ALL"]
     return "\n".join(lines) + "\n"
