@@ -28,7 +28,7 @@ else
 endif
 
 setup:
-	@tools/setup.sh binutils procps
+	@tools/setup.sh binutils procps strace
 
 .venv/ready: pyproject.toml | setup
 	@echo "shardguard: installing the Python packages of pyproject.toml into .venv"

@@ -22,6 +22,10 @@ from . import fit
 from .findings import WARNING, Findings
 
 CONTEXT = Settings().headroom  # about what a CUDA context takes
+UNKNOWN = (
+    "so each GPU's memory, its own shard count and whether it can be monitored are unknown, "
+    "and the table has only Slurm's totals; restart slurmd with the plugin enabled"
+)
 SIZE_SLACK = 0.05  # an "80G" card has a little less
 
 
@@ -79,9 +83,7 @@ def _state(site: Site, settings: Settings, node: str, findings: Findings) -> Non
             return
     kept = site.kept_inventory(node, settings)
     if not kept:
-        findings.warn(
-            "inventory", f"{settings.state_dir} has none for the node {quote(node)}; restart slurmd"
-        )
+        findings.warn("inventory", f"{settings.state_dir} has none for the node {quote(node)}, {UNKNOWN}")
     elif not kept.is_current():
         findings.warn("inventory", "it is older than Slurm's configuration; if that lasts, restart slurmd")
     else:
@@ -89,7 +91,6 @@ def _state(site: Site, settings: Settings, node: str, findings: Findings) -> Non
 
 
 def _on_node(site: Site, settings: Settings, node: str, findings: Findings) -> list[Worth]:
-    _state(site, settings, node, findings)
     devices = site.inventory(node, settings).devices
     reading = None
     if any(device.shards for device in devices):
@@ -149,12 +150,14 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
     gpus = []
     with findings.about("gpus"):
         if node:
+            _state(site, settings, node, findings)
+        has_inventory = bool(node and site.kept_inventory(node, settings))
+        if node and has_inventory:
             gpus = _on_node(site, settings, node, findings)
         else:
-            gpus = [
-                Worth.of(None, k.type, k.memory, k.shards, settings) for k in fit.kinds(site, settings, nodes)
-            ]
-        if not gpus and (node or nodes):
+            kinds = fit.kinds(site, settings, [listed for listed in nodes if node in (None, listed.name)])
+            gpus = [Worth.of(None, kind.type, kind.memory, kind.shards, settings) for kind in kinds]
+        if not gpus and (has_inventory or nodes):
             findings.warn("gpus", f"{node or 'the cluster'} has no shards, so there is nothing to cap")
     _judge(gpus, settings, findings)
     return gpus

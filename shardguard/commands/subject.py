@@ -78,10 +78,6 @@ def _load(site: Site, subject: Subject) -> None:
     except (SetupError, NotEnabled):
         subject.job = scontrol.job(subject.job_id, subject.node)
     if not subject.devices and not all(s.total for s in gres.job_shards(subject.job.detail).values()):
-        if subject.is_here:
-            with contextlib.suppress(SlurmError):
-                subject.devices = site.inventory(subject.node, subject.settings).devices
-                return
         subject.devices = [Device(n, name) for name, n in gres.node_shards(scontrol.node_gres(subject.node))]
         subject.notes.append(
             "this Slurm gives only the node's total of shards, which is taken as spread evenly"

@@ -54,13 +54,15 @@ class Keeper:
 
     def _say(self, topic: str, problem: object) -> None:
         if problem and self._said.get(topic) != str(problem):
-            syslog.syslog(syslog.LOG_WARNING, f"node {self._slurmd.node}: {topic}: {problem}")
+            syslog.syslog(syslog.LOG_WARNING, f"node {self._slurmd.node or '?'}: {topic}: {problem}")
         self._said[topic] = str(problem)
 
     def _count_shards(self) -> None:
         stamps = self._slurmd.stamps()
         self._seen = store.Inventory([], stamps)
         try:
+            if not self._slurmd.node:
+                self._slurmd.find_name(SLURMD_TIMEOUT)
             devices = self._slurmd.devices(SLURMD_TIMEOUT)
         except ShardguardError as error:
             self._say("cannot list the GPUs", error)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..installation import Installation
-from ..inventory import slurmd, store
+from ..inventory import store
 from ..settings import Settings
 from ..slurm import conf, library, listing
 from ..slurm.plugstack import Line, Plugstack
@@ -52,7 +51,6 @@ class Site:
         self.plugstack = Plugstack(path, self._files)
         if plugstack and not self.plugstack.exists:
             raise SlurmError(f"{plugstack} does not exist")
-        self._asked_slurmd: dict[str, store.Inventory] = {}
 
     def reread(self) -> None:
         """As each new step does."""
@@ -104,14 +102,12 @@ class Site:
         named = given or os.environ.get("SLURMD_NODENAME")
         if named:
             return named
-        host = socket.gethostname()
-        hosts = (host, host.partition(".")[0])
         kept = [path.parent.name for path in Path(settings.state_dir).glob("*/inventory")]
         for name in kept:
-            if name in hosts or len(kept) == 1:
+            if name in listing.host_names() or len(kept) == 1:
                 return name
         with contextlib.suppress(SlurmError):
-            return next((node.name for node in (self.nodes() if ask else ()) if node.host in hosts), None)
+            return next((node.name for node in (self.nodes() if ask else ()) if node.is_this_host()), None)
         return None
 
     def node(self, given: str | None, settings: Settings) -> str:
@@ -126,19 +122,11 @@ class Site:
         return store.load(settings.state_dir, node, self.daemon_uid)
 
     def inventory(self, node: str, settings: Settings) -> store.Inventory:
-        """Of this machine's node. Until slurmd has restarted with the plugin, `slurmd -G` tells."""
+        """Only slurmd's keeper makes one: a second slurmd must never be started by a command."""
         inventory = self.kept_inventory(node, settings)
-        if inventory:
-            return inventory
-        missing = f"the node {quote(node)} has no inventory in {settings.state_dir}"
-        program = listing.program("slurmd")
-        if not (program and self.conf and self.conf.path.exists() and slurmd.sees_every_gpu()):
-            raise SlurmError(f"{missing}; restart its slurmd")
-        if node not in self._asked_slurmd or not self._asked_slurmd[node].is_current():
-            daemon = slurmd.Slurmd(program, node)
-            daemon.conf = self.conf.path
-            try:
-                self._asked_slurmd[node] = store.Inventory(daemon.devices(self.timeout), daemon.stamps())
-            except SlurmError as error:
-                raise SlurmError(f"{missing}, and {error}; check --node, or restart slurmd") from None
-        return self._asked_slurmd[node]
+        if not inventory:
+            raise SlurmError(
+                f"the node {quote(node)} has no inventory in {settings.state_dir}, so its cards cannot be "
+                "matched to Slurm's GPUs; restart its slurmd, or check --node"
+            )
+        return inventory

@@ -54,22 +54,39 @@ class SlurmConf:
     def __init__(self, path: Path, files: Files) -> None:
         self.path = path
         self.files = files
+        self.lines: list[str] = []
+        self.missing: list[Path] = []  # the included files that do not exist; slurmd refuses to start then
         self._pairs: list[tuple[str, str]] = []
-        if files.read(path) is None:
+        text = files.read(path)
+        if text is None:
             raise SlurmError(f"{path} does not exist; set SLURM_CONF to the cluster's slurm.conf")
-        for pair in self._read(path, 0):  # one by one, as an include may use the cluster's name
-            self._pairs.append(pair)
+        for line in self._expand(text, (path,)):  # one by one, as an include may use the cluster's name
+            self.lines.append(line)
+            self._pairs += [(key.lower(), quoted or bare) for key, quoted, bare in PAIR.findall(line)]
 
-    def _read(self, path: Path, depth: int) -> Iterator[tuple[str, str]]:
-        text = re.sub(r"(?<!\\)#.*", "", self.files.read(path) or "")
-        for line in re.sub(r"\\[ \t\r]*\n", "", text).split("\n"):
+    def lines_of(self, name: str) -> list[str] | None:
+        """The lines of another of Slurm's files, such as gres.conf. None where it does not exist."""
+        path = self.path.with_name(name)
+        text = self.files.read(path)
+        return None if text is None else list(self._expand(text, (path,)))
+
+    def _expand(self, text: str, including: tuple[Path, ...]) -> Iterator[str]:
+        """Drops comments, joins continued lines, and puts each included file in place of its Include."""
+        for line in re.sub(r"\\[ \t\r]*\n", "", re.sub(r"(?<!\\)#.*", "", text)).split("\n"):
             include = INCLUDE.match(line)
-            if include and depth < DEEPEST:
-                pattern = self.path.parent / include[1].replace("%c", self.get("ClusterName").lower())
-                for included in self.files.matching(pattern):
-                    yield from self._read(included, depth + 1)
-            for key, quoted, bare in PAIR.findall(line):
-                yield key.lower(), quoted or bare
+            if not include:
+                yield line
+            elif len(including) <= DEEPEST and "*" not in include[1]:  # Slurm does not expand a wildcard
+                yield from self._include(include[1].replace("%c", self.get("ClusterName").lower()), including)
+
+    def _include(self, name: str, including: tuple[Path, ...]) -> Iterator[str]:
+        # A relative name starts at slurm.conf's folder. In Slurm 22.05 it starts at the including file's.
+        for path in dict.fromkeys((self.path.parent / name, including[-1].parent / name)):
+            text = self.files.read(path)
+            if text is not None:
+                yield from () if path in including else self._expand(text, (*including, path))
+                return
+        self.missing.append(self.path.parent / name)
 
     def every(self, key: str) -> list[str]:
         return [value for name, value in self._pairs if name == key.lower()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import socket
 import subprocess
 from typing import NamedTuple
 
@@ -20,6 +21,15 @@ class Node(NamedTuple):
     host: str
     gres: str
     partitions: list[str]
+
+    def is_this_host(self) -> bool:
+        return self.host in host_names()
+
+
+def host_names() -> tuple[str, str]:
+    """This host's name, in full and without its domain."""
+    host = socket.gethostname()
+    return host, host.partition(".")[0]
 
 
 def program(name: str) -> str | None:

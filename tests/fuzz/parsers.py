@@ -11,7 +11,7 @@ import atheris
 with atheris.instrument_imports(include=["shardguard"]):
     from shardguard import option, policy
     from shardguard.errors import SettingError, ShareError, SlurmError
-    from shardguard.inventory import slurmd, store
+    from shardguard.inventory import gres_report, slurmd, store
     from shardguard.inventory.device import Device
     from shardguard.layers import alloc_conf
     from shardguard.plan import Plan
@@ -34,7 +34,7 @@ def slurm_strings(text):
     with contextlib.suppress(ShareError):
         gres.node_shards(text)
     with contextlib.suppress(SlurmError):
-        slurmd.parse(text)
+        gres_report.parse(text)
     slurmd.Slurmd.started_as("slurmd", "n1", text.split(" "))
     scontrol.parse_jobs(text.replace("[", "("), "n1")  # a range of hosts would run scontrol
 

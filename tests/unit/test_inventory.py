@@ -1,6 +1,6 @@
 import pytest
 
-from shardguard.inventory import slurmd, store
+from shardguard.inventory import gres_report, slurmd, store
 from shardguard.inventory.device import Device
 
 AUTODETECTED = """
@@ -13,7 +13,7 @@ slurmd: Gres Name=mps Type=(null) Count=100 ID=7565421 Links=(null)
 
 
 def test_ranges_and_mig_instances_are_read():
-    assert [(gpu.shards, gpu.type, gpu.file, gpu.mig) for gpu in slurmd.parse(AUTODETECTED)] == [
+    assert [(gpu.shards, gpu.type, gpu.file, gpu.mig) for gpu in gres_report.parse(AUTODETECTED)] == [
         (4, "a100", "/dev/nvidia0", False),
         (5, "a100", "/dev/nvidia1", False),
         (0, "1g.5gb", "/dev/nvidia-caps/nvidia-cap22", True),
@@ -21,22 +21,22 @@ def test_ranges_and_mig_instances_are_read():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "node", "extra"),
+    ("arguments", "node", "dynamic_conf"),
     [
-        (["-D", "-s"], "host", ()),
-        (["--systemd", "--conf-server", "ctl:6817", "-N", "gpu7"], "gpu7", ()),
-        (["-DNgpu7", "-f", "/etc/-N"], "gpu7", ()),
-        (
-            ["-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"],
-            "host",
-            ("-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"),
-        ),
-        (["-F", "--conf=Gres=gpu:2"], "host", ()),
+        (["-D", "-s"], "host", None),
+        (["--systemd", "--conf-server", "ctl:6817", "-N", "gpu7"], "gpu7", None),
+        (["-DNgpu7", "-f", "/etc/-N"], "gpu7", None),
+        (["-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"], "host.example", "Gres=gpu:2,shard:8 Feature=x"),
+        (["-DZ", "-N", "gpu7"], "gpu7", ""),
+        (["-F", "--conf=Gres=gpu:2"], "", None),
+        (["-DFNvidia"], "", None),
+        (["-NFast"], "Fast", None),
     ],
 )
-def test_only_the_daemons_flags_that_bear_on_its_gpus_are_repeated(arguments, node, extra):
+def test_the_daemons_flags_tell_which_node_it_is(mocker, arguments, node, dynamic_conf):
+    mocker.patch("socket.gethostname", return_value="host.example")
     daemon = slurmd.Slurmd.started_as("/usr/sbin/slurmd (deleted)", "host", arguments)
-    assert (daemon.program, daemon.node, daemon.extra) == ("/usr/sbin/slurmd", node, extra)
+    assert (daemon.program, daemon.node, daemon.dynamic_conf) == ("/usr/sbin/slurmd", node, dynamic_conf)
 
 
 def test_included_files_are_watched_too(tmp_path, monkeypatch):

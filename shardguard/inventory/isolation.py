@@ -1,0 +1,74 @@
+"""The configuration and the environment of a `slurmd -G` that must leave the live slurmd alone.
+
+Given the site's own files, that second slurmd would, before it lists anything:
+
+- remove and rebind /run/slurm/sack.socket under auth/slurm, which breaks every Slurm client on the node;
+- set up cgroup v2, and move into the live daemon's scope;
+- send a reconfigure request to every slurmstepd in SlurmdSpoolDir, and rewrite the hwloc file there.
+
+So it gets a new slurm.conf with only the settings that decide which GPUs a node has. Every Include is already
+expanded, so no relative path can lead out of the private folder.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import SlurmError
+from ..slurm.conf import SlurmConf
+
+# Slurm's own rpm packages lack auth/none, so the site's AuthType has to stay.
+COPIED = ("ClusterName", "AuthType", "CredType", "GresTypes", "PluginDir", "SelectType")
+NODE_LINE = re.compile(r"(?:^|\s)(NodeName\s*=.*)", re.IGNORECASE)
+TOPOLOGY = re.compile(r"(CPUs|Boards|SocketsPerBoard|CoresPerSocket|ThreadsPerCore)=", re.IGNORECASE)
+# These hand over the live daemon's descriptors, keys and systemd unit.
+LIVE_DAEMONS_VARIABLES = ("SLURM", "SACK_", "NOTIFY_SOCKET", "LISTEN_", "RUNTIME_DIRECTORY")
+
+
+def _node_lines(site: SlurmConf, dynamic_line: str) -> list[str]:
+    """A dynamic node is written out as a static one, since -Z writes to the default spool folder."""
+    parameters = site.get("SlurmdParameters").split(",")
+    if not dynamic_line:
+        lines = [found[1] for found in map(NODE_LINE.search, site.lines) if found]
+    elif TOPOLOGY.search(dynamic_line):
+        lines, parameters = [dynamic_line], [*parameters, "config_overrides"]
+    else:  # given more CPUs than it finds, slurmd takes the hardware's topology, as it does under -Z
+        lines = [f"{dynamic_line} CPUs=8192"]
+        parameters = [word for word in parameters if word.lower() != "config_overrides"]
+    chosen = ",".join(filter(None, parameters))
+    return [f"SlurmdParameters={chosen}", *lines] if chosen else lines
+
+
+def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup_plugin: str) -> Path:
+    """Fills `folder`, which only this user may enter, and gives its slurm.conf."""
+    gres = site.lines_of("gres.conf")
+    if site.missing:
+        raise SlurmError(f"the included file {site.missing[0]} does not exist")
+    settings = {key: site.get(key) for key in COPIED}
+    settings.update(
+        AuthInfo="disable_sack" if site.get("AuthType") == "auth/slurm" else site.get("AuthInfo"),
+        SlurmctldHost="localhost",  # required, and never contacted
+        SlurmdSpoolDir=str(folder),
+        SlurmdPidFile=f"{folder}/slurmd.pid",
+    )
+    lines = [f'{key}="{value}"' for key, value in settings.items() if value]
+    files = {
+        "slurm.conf": lines + _node_lines(site, dynamic_line),
+        "gres.conf": gres,
+        "cgroup.conf": [f"CgroupPlugin={cgroup_plugin}"],
+        "slurm.key": [os.urandom(64).hex()],  # auth/slurm needs one to start; this one opens nothing
+    }
+    for name, content in files.items():
+        if content is not None:
+            (folder / name).touch(0o600)
+            (folder / name).write_bytes(os.fsencode("\n".join(content) + "\n"))
+    return folder / "slurm.conf"
+
+
+def environment(inherited: Mapping[str, str], conf: Path) -> dict[str, str]:
+    """SLURM_CONFIG_FETCH, like AuthInfo=disable_sack, keeps auth/slurm from opening its socket."""
+    env = {name: value for name, value in inherited.items() if not name.startswith(LIVE_DAEMONS_VARIABLES)}
+    return {**env, "SLURM_CONF": str(conf), "SLURM_CONFIG_FETCH": "1"}
