@@ -196,9 +196,12 @@ def test_uneven_gpus_are_joined_by_device_file_and_mig_is_left_unknown(start_clu
     assert uses(found) == {(by_type["a100"]["index"], job.id): (100, 15360, False, "enforced")}
 
 
-def test_it_works_before_slurmd_has_restarted_with_the_plugin(start_cluster, gpus):
+def test_before_slurmd_has_restarted_with_the_plugin_it_shows_use_but_no_budget(start_cluster, gpus):
     cluster = start_cluster(gpus=gpus, plugin=False)
     cluster.configure("")
     job = Holder(cluster, 100, "--gres=shard:1")
-    assert uses(status(cluster, "--node=n1"))[0, job.id][:3] == (100, 4096, False)
+    found = status(cluster, "--node=n1", status=3)
+    (use,) = found["gpus"][0]["jobs"]
+    assert (use["id"], use["used_bytes"], use["budget_bytes"], use["over"]) == (job.id, 100 * MIB, None, None)
+    assert "has no inventory" in found["problems"]["inventory"]
     assert "cannot tell which of Slurm's nodes this is" in status(cluster, status=3)["error"]
