@@ -8,7 +8,7 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 PACKAGE_SETTINGS = VERSION='$(VERSION)' DIST='$(abspath $(DIST))' BUILD='$(abspath $(BUILD))' \
 	PACKAGES='$(PACKAGES)' PYTHON='$(SYSTEM_PYTHON)' SLURM_PREFIX='$(SLURM_PREFIX)' SLURM_PACKAGE='$(SLURM_PACKAGE)'
 
-.PHONY: uninstall dist deb rpm test-containers test-acceptance test-packages
+.PHONY: uninstall dist deb rpm test-containers test-acceptance test-packages test-compat
 
 uninstall:
 	@$(INSTALLER) --uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
@@ -34,3 +34,7 @@ test-acceptance: .venv/ready
 test-packages: .venv/ready
 	@tools/setup.sh binutils debootstrap dpkg-dev git mandoc rpm python3-cffi python3-rich python3-prometheus-client
 	$(PYTEST) -rs tests/packaging
+
+test-compat: .venv/ready
+	@tools/setup.sh git
+	$(PYTEST) tests/compat

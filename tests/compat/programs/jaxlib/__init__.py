@@ -1,0 +1,1 @@
+"""Enough of JAX for the hook to patch. The real frameworks are in tests/frameworks."""
