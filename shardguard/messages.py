@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from .layers.apply import coverage
 from .sizes import describe
 from .text import word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .budget import Decision
+    from .layers.layer import Coverage
     from .plan import Plan
     from .settings import Settings
     from .slurm.allocation import Allocation, HeldGpu
@@ -27,16 +29,19 @@ def _holding(gpu: HeldGpu) -> str:
     return f"{gpu.step} of {gpu.total} shards of {article if size else 'one'} {size}{name}"
 
 
-def _limits(plan: Plan, layers: tuple[str, ...], may: str) -> str:
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _limits(plan: Plan, covered: Coverage, may: str) -> str:
     """What the layers in use really hold. Where GPUs differ, it gives the smallest limit."""
     cap = plan.smallest_cap()
     least = min(plan.gpus, key=lambda gpu: gpu.step * (gpu.memory or 1) / gpu.total)
     together = _amount(least.step * least.memory // least.total, least.step / least.total)
-    if layers == ("driver",):
-        return f"CUDA programs {may} {together} together"
-    names = "PyTorch, JAX, TensorFlow and CuPy" if "python" in layers else "PyTorch 2.10+, JAX and CuPy"
-    limits = f"{names} {may} {_amount(cap.size, cap.fraction)} per process"
-    return f"{limits}, and all CUDA programs {together} together" if "driver" in layers else limits
+    if not covered.per_process:
+        return f"{covered.together} {may} {together} together"
+    limits = f"{_listed(covered.per_process)} {may} {_amount(cap.size, cap.fraction)} per process"
+    return f"{limits}, and all {covered.together} {together} together" if covered.together else limits
 
 
 def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings, spelling: str) -> str:
@@ -44,12 +49,13 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Set
     if len(plan.gpus) > 1:
         source = "the least of " + source
     procs = max(gpu.procs for gpu in plan.gpus)
-    if procs > 1 and settings.layers != ("driver",):
+    covered = coverage(settings.layers)
+    if procs > 1 and covered.per_process:
         source += f", divided among {procs} processes; {spelling}procs=N changes that"
     if decision.reason:
-        limits = _limits(plan, settings.layers, "would be held to")
+        limits = _limits(plan, covered, "would be held to")
         return f"report mode, nothing is capped yet: {limits} ({source})"
-    line = f"{_limits(plan, settings.layers, 'may use')} ({source})"
+    line = f"{_limits(plan, covered, 'may use')} ({source})"
     if decision.off_ignored:
         return f"{line}; {OFF_IGNORED}"
     return f"{line}; opt out with {spelling}off" if settings.allow_off else line

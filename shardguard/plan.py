@@ -9,6 +9,7 @@ The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
 VARIABLE = "SHARDGUARD_PLAN"
+LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
 MIB = 1 << 20
 
 

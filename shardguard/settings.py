@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+# Each is a module in layers/. They are applied in this order.
 LAYERS = ("env", "python", "driver")
 LONGEST_TIMEOUT = 3600  # as in spank/config.c
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from .. import policy, record
 from ..errors import ShareError
 from ..inventory.slurmd import sees_every_gpu
+from ..layers.apply import Audit, audit
 from ..monitor.plain import plain
 from ..plan import Gpu, Plan
 from ..slurm.allocation import HeldGpu
 from . import subject as subjects
 from .exits import FOUND, OK
-from .holders import Holder, holders
 from .output import Screen, mib, print_json, table, text
 from .subject import REASONS, Subject
 
@@ -67,7 +67,7 @@ def _verdict(subject: Subject) -> str:
     return f"The cap is {amount} per process (layers: {', '.join(subject.layers)}). {more}"
 
 
-def _print(subject: Subject, held: list[Holder] | None) -> None:
+def _print(subject: Subject, held: list[Audit] | None) -> None:
     screen, job = Screen(), subject.job
     whose = f" ({job.name}) of {job.user}" if job else ""
     step = f"step {subject.step}" if subject.step else "as a whole"
@@ -91,7 +91,7 @@ def _print(subject: Subject, held: list[Holder] | None) -> None:
         screen.say(f"shardguard: {note}")
 
 
-def _as_json(subject: Subject, held: list[Holder] | None) -> dict[str, object]:
+def _as_json(subject: Subject, held: list[Audit] | None) -> dict[str, object]:
     plan, job = subject.plan, subject.job
 
     def entry(gpu: Gpu, known: HeldGpu | None) -> dict[str, object]:
@@ -124,7 +124,7 @@ def _as_json(subject: Subject, held: list[Holder] | None) -> dict[str, object]:
         "layers": subject.layers,
         "gpus": [entry(*pair) for pair in _gpus(subject)],
         "undone": None if held is None else any(not one.layers for one in held),
-        "programs": held and [one._asdict() for one in held],
+        "programs": held and [vars(one) for one in held],
         "notes": subject.notes,
     }
 
@@ -173,7 +173,7 @@ def run(args: argparse.Namespace) -> int:
         return OK
     held = None
     if subject.plan and not subject.reason and subject.is_inside:
-        held = holders(os.environ, subject.plan, subject.layers, subject.files)
+        held = audit(os.environ, subject.plan, subject.layers, subject.files)
     undone = any(not one.layers for one in held or ())
     subject.notes += [RESTORE] * undone
     if args.json:

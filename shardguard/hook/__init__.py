@@ -5,18 +5,24 @@
 
 import sys
 
-from . import cupy, jax, pytorch, tensorflow, variables
+from ..frameworks.table import FRAMEWORKS
+from . import variables
 from .imports import AfterImport
 
-# What to do to each of these modules once it has been run.
-PATCHES = {
-    "torch.cuda": pytorch.patch,
-    "jaxlib.xla_client": jax.patch,
-    "tensorflow.python.eager.context": tensorflow.patch_context,
-    "tensorflow.python.client.pywrap_tf_session": tensorflow.patch_sessions,
-    "tensorflow.python.training.server_lib": tensorflow.patch_servers,
-    "cupy.cuda": cupy.patch,
-}
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .imports import Patch
+
+
+def _function(name: str) -> "Patch":
+    """'hook.jax.patch', from the top of this package under whatever name it was loaded."""
+    module, _, function = name.rpartition(".")
+    found: "Patch" = getattr(__import__(module, globals(), fromlist=[function], level=2), function)
+    return found
+
+
+# All are loaded now: an upgrade may replace the files while the job runs.
+PATCHES = {module: _function(name) for each in FRAMEWORKS for module, name in each.patches.items()}
 
 
 def install() -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from ..layers.target import whole_number
+from ..frameworks.target import whole_number
 from ..plan import VARIABLE, Gpu, Plan
 from . import driver
 

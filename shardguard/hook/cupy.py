@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from ..layers.cupy import VARIABLE, parse
+from ..frameworks.cupy import FRAMEWORK, VARIABLE, parse
 from . import variables
 from .caps import cap_of, current_plan
 from .faults import contained, escapes
@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-NAME = "CuPy"
+NAME = FRAMEWORK.name
 
 
 def _in_bytes(text: str, memory: int) -> int:

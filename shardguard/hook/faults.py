@@ -3,6 +3,8 @@
 import os
 from contextlib import contextmanager, suppress
 
+from ..plan import LEDGER
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -19,7 +21,7 @@ def not_capped(what: str, why: str) -> None:
 
 def escapes(what: str, why: str) -> None:
     """For a program's choice that takes its memory past the framework's limit, but not past the driver's."""
-    if "SHARDGUARD_LEDGER" not in os.environ:
+    if LEDGER not in os.environ:
         not_capped(what, why)
 
 

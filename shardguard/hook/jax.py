@@ -4,8 +4,8 @@ import functools
 import os
 import sys
 
-from ..layers.jax import ALLOCATOR, NEW, OLD, PREALLOCATE
-from ..layers.target import number
+from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
+from ..frameworks.target import number
 from . import variables
 from .caps import cap_of, current_plan, ordinals
 from .faults import contained, escapes
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-NAME = "JAX"
+NAME = FRAMEWORK.name
 PLATFORMS = ("cuda", "rocm")
 CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
 

@@ -5,8 +5,7 @@ import os
 import sys
 import threading
 
-from ..layers import alloc_conf
-from ..layers.pytorch import HIDING, VARIABLE
+from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
 from . import driver, variables
 from .caps import cap_of, current_plan
 from .faults import contained, escapes
@@ -16,12 +15,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-NAME = "PyTorch"
+NAME = FRAMEWORK.name
 
 
 def _users_fraction() -> float:
-    settings = (alloc_conf.parse(variables.users(name))[0] for name in (VARIABLE, *HIDING))
-    fractions = (alloc_conf.fraction(each.get(alloc_conf.FRACTION, "")) for each in settings)
+    fractions = (fraction_in(variables.users(name)) for name in (VARIABLE, *HIDING))
     return min((fraction for fraction in fractions if fraction is not None), default=1.0)
 
 

@@ -7,6 +7,7 @@ import copy
 import functools
 import os
 
+from ..frameworks.tensorflow import FRAMEWORK
 from .caps import cap_of, current_plan, ordinals
 from .faults import contained, escapes
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from ..plan import Cap
 
-NAME = "TensorFlow"
+NAME = FRAMEWORK.name
 
 
 def _fit(limits: "Any", cap: "Cap") -> None:

@@ -3,24 +3,16 @@
 import os
 
 from .. import record
-from ..layers import cupy, jax, julia, paddle, pytorch, tensorflow
-from ..layers.target import Target
+from ..frameworks.table import FRAMEWORKS
+from ..frameworks.target import Target
 from .caps import current_plan
 from .faults import contained
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
 
-_WRITERS: "dict[str, Callable[[record.Edits, Target], None]]" = {
-    pytorch.VARIABLE: pytorch.apply,
-    jax.OLD: jax.apply,
-    jax.PREALLOCATE: jax.apply,
-    cupy.VARIABLE: cupy.apply,
-    julia.VARIABLE: julia.apply,
-    paddle.VARIABLE: paddle.apply,
-    tensorflow.VARIABLE: tensorflow.apply,
-}
+_OWNERS = {name: framework for framework in FRAMEWORKS for name in (*framework.limits, *framework.switches)}
 
 
 def users(name: str) -> str:
@@ -53,12 +45,13 @@ def rewrite(names: "Iterable[str]", **defaults: str) -> None:
     for name in names:
         _take_back(env, name)
     env = {**defaults, **env}
-    edits = record.Edits(env)
+    edits, target = record.Edits(env), Target(plan.smallest_cap())
+    target.has_hook = True
     for name in names:
         if name in record.SEARCH_PATHS:
             edits.prepend(name, entries[name] or "")
-        elif name in _WRITERS:
-            _WRITERS[name](edits, Target(plan.smallest_cap(), ("env", "python")))
+        elif name in _OWNERS:
+            _OWNERS[name].apply(edits, target)
     os.environ.update((name, value) for name, value in env.items() if before.get(name) != value)
     for name in before.keys() - env.keys():
         del os.environ[name]
@@ -69,7 +62,7 @@ def patch_setdefault() -> None:
     plain = os._Environ.setdefault
 
     def setdefault(environ: "os._Environ[str]", key: str, value: str) -> str:
-        known = environ is os.environ and (key in _WRITERS or key in record.SEARCH_PATHS)
+        known = environ is os.environ and (key in _OWNERS or key in record.SEARCH_PATHS)
         if known and isinstance(value, str) and ours(key) and record.WAS + key not in environ:
             with contained(key):
                 rewrite([key], **{key: value})

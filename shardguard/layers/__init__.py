@@ -1,1 +1,1 @@
-"""The ways to enforce a cap: one module for each framework's variables. `apply.py` lists them."""
+"""The ways to enforce a cap: one module for each name in `settings.LAYERS`, with a `LAYER` in it."""

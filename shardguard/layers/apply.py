@@ -1,39 +1,70 @@
-"""Writes a plan into an environment, by each layer in use."""
+"""The layers in use, together."""
 
 from __future__ import annotations
 
 from .. import plan as plans
-from . import cupy, jax, julia, paddle, pytorch, tensorflow
-from .target import Target
+from ..frameworks.table import FRAMEWORKS
+from ..frameworks.target import Target
+from ..settings import LAYERS
+from .layer import Coverage, Task
+from .layer import Files as Files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
     from ..record import Edits
     from ..settings import Settings
+    from .layer import Layer
 
-FRAMEWORKS = (pytorch, jax, cupy, tensorflow, paddle, julia)
+BY_NAME: dict[str, Layer] = {
+    name: __import__(name, globals(), fromlist=["LAYER"], level=1).LAYER for name in LAYERS
+}
 
 
-class Files:
-    """Where the layers' files are on this node."""
-
-    def __init__(self, package: str, guard: str = "", ledger: str = "") -> None:
-        self.hook = package + "/hook/site"
-        self.guard = guard
-        self.ledger = ledger  # "" where root could not make one
+def _task(plan: plans.Plan, layers: Sequence[str], files: Files, expandable_segments: bool = False) -> Task:
+    target = Target(plan.smallest_cap(), expandable_segments)
+    for name in layers:
+        BY_NAME[name].announce(target)
+    return Task(plan, target, files)
 
 
 def apply(edits: Edits, plan: plans.Plan, settings: Settings, files: Files) -> None:
-    cap = plan.smallest_cap()
+    """Writes a plan into an environment."""
+    task = _task(plan, settings.layers, files, settings.expandable_segments)
+    cap = task.target.cap
     edits.set("SHARDGUARD_FRACTION", cap.text)
     edits.set("SHARDGUARD_LIMIT_MB", str(cap.mib) if cap.mib else None)
     edits.set(plans.VARIABLE, plan.encode())
-    if "env" in settings.layers:
-        target = Target(cap, settings.layers, settings.expandable_segments)
-        for framework in FRAMEWORKS:
-            framework.apply(edits, target)
-    if "python" in settings.layers:
-        edits.prepend("PYTHONPATH", files.hook)
-    if "driver" in settings.layers:
-        edits.prepend("LD_PRELOAD", files.guard)
-        edits.set("SHARDGUARD_LEDGER", files.ledger or None)
+    for name in settings.layers:
+        BY_NAME[name].apply(edits, task)
+
+
+def coverage(layers: Sequence[str]) -> Coverage:
+    covered = Coverage()
+    for name in layers:
+        BY_NAME[name].describe(covered)
+    return covered
+
+
+class Audit:
+    """Whether an environment still holds one program to its cap, after whatever a script has done to it."""
+
+    def __init__(self, program: str) -> None:
+        self.program = program
+        self.layers: list[str] = []  # those that hold it now; none where the cap is undone
+        self.changes: list[str] = []  # what has undone the others
+
+
+def audit(env: Mapping[str, str], plan: plans.Plan, layers: Sequence[str], files: Files) -> list[Audit]:
+    """Covers only the programs that these layers hold at a launch."""
+    task = _task(plan, layers, files)
+    found = {framework.name: Audit(framework.name) for framework in FRAMEWORKS}
+    for name in layers:
+        for program, cause in BY_NAME[name].audit(env, task).items():
+            own = found.setdefault(program, Audit(program))
+            if not cause:
+                own.layers.append(name)
+            elif cause not in own.changes:
+                own.changes.append(cause)
+    return [own for own in found.values() if own.layers or own.changes]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..errors import SetupError
+from ..frameworks import alloc_conf
+from ..frameworks.pytorch import HIDING, VARIABLE
 from ..installation import Installation
-from ..layers import alloc_conf
-from ..layers.pytorch import HIDING, VARIABLE
 from ..text import quote
 from .cluster import Cluster
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardguard.layers import alloc_conf
+from shardguard.frameworks import alloc_conf
 from tests import cases
 from tests.cluster.shorthand import ONE, SHOW, SRUN, caps, ours, said
 

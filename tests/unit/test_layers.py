@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardguard.layers import alloc_conf
+from shardguard.frameworks import alloc_conf
 from tests import cases
 from tests.unit.helpers import decide
 

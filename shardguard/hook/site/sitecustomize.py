@@ -5,11 +5,13 @@ import sys
 
 _here = os.path.dirname(__file__)
 _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
+# The default is for jobs that were launched by 0.1.0, which did not set the variable. It never grows.
+_hooked = os.environ.get("SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy").split(",")
 
 
 class _Tripwire:
     def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
-        if name in ("torch", "jaxlib", "tensorflow", "cupy"):
+        if name in _hooked:
             self.trip()
 
     def trip(self):  # type: () -> bool

@@ -1,6 +1,7 @@
 """PaddlePaddle: a limit in MiB. It takes no percentage, so it needs the GPU's size."""
 
 from ..plan import MIB
+from .framework import Framework
 from .target import set_limit, whole_number
 
 TYPE_CHECKING = False
@@ -16,6 +17,13 @@ def parse(text: str) -> "Limit":
     return None if mib is None else mib * MIB
 
 
-def apply(edits: "Edits", target: "Target") -> None:
-    if target.cap.mib:
-        set_limit(edits, VARIABLE, str(target.cap.mib), target.cap, parse)
+class Paddle(Framework):
+    name = "Paddle"
+    limits = (VARIABLE,)
+
+    def apply(self, edits: "Edits", target: "Target") -> None:
+        if target.cap.mib:
+            set_limit(edits, VARIABLE, str(target.cap.mib), target.cap, parse)
+
+
+FRAMEWORK = Paddle()

@@ -1,7 +1,4 @@
-"""What a framework's module is asked to write, and the rule for a limit that the user has set too.
-
-Runs on Python 3.6.
-"""
+"""What a framework's module is asked to write, and the rule for a limit that the user has set too."""
 
 from ..text import quote
 
@@ -17,10 +14,12 @@ if TYPE_CHECKING:
 
 
 class Target:
-    def __init__(self, cap: "Cap", layers: "tuple[str, ...]", expandable_segments: bool = False) -> None:
+    def __init__(self, cap: "Cap", expandable_segments: bool = False) -> None:
         self.cap = cap
-        self.layers = layers
         self.expandable_segments = expandable_segments
+        # What the other layers do. Each sets its own in `Layer.announce`.
+        self.has_hook = False  # a hook caps the framework inside the process, whatever its variables say
+        self.has_guard = False  # the driver refuses what escapes the framework's own limit
 
 
 def number(text: str) -> "float | None":

@@ -1,4 +1,4 @@
-"""PyTorch's allocator settings, read as PyTorch reads them. Runs on Python 3.6.
+"""PyTorch's allocator settings, read as PyTorch reads them.
 
     max_split_size_mb:512, roundup_power2_divisions:[256:1,>:2], per_process_memory_fraction:0.5
 

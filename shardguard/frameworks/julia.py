@@ -1,5 +1,6 @@
 """CUDA.jl: a hard limit on its memory pool."""
 
+from .framework import Framework
 from .target import number, percentage, set_limit
 
 TYPE_CHECKING = False
@@ -21,5 +22,12 @@ def parse(text: str) -> "Limit":
     return None if count is None else int(count * UNITS[unit])
 
 
-def apply(edits: "Edits", target: "Target") -> None:
-    set_limit(edits, VARIABLE, str(target.cap.size or target.cap.percent), target.cap, parse)
+class CudaJl(Framework):
+    name = "CUDA.jl"
+    limits = (VARIABLE,)
+
+    def apply(self, edits: "Edits", target: "Target") -> None:
+        set_limit(edits, VARIABLE, str(target.cap.size or target.cap.percent), target.cap, parse)
+
+
+FRAMEWORK = CudaJl()

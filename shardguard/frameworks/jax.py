@@ -1,0 +1,45 @@
+"""JAX: a fraction of the GPU, taken as it is needed."""
+
+from .framework import Framework
+from .target import number, set_limit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ..record import Edits
+    from .target import Target
+
+# Every JAX knows the old name. With both set, even to the same value, JAX falls back to the CPU.
+OLD, NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+UNCAPPED_ALLOCATORS = ("platform", "cuda_async", "address")
+
+
+class Jax(Framework):
+    name = name_without_hook = "JAX"
+    limits = (OLD, NEW)
+    switches = (PREALLOCATE,)
+    patches = {"jaxlib.xla_client": "hook.jax.patch"}
+
+    def apply(self, edits: "Edits", target: "Target") -> None:
+        kept, dropped = (NEW, OLD) if NEW in edits.env else (OLD, NEW)
+        if dropped in edits.env:
+            if (number(edits.env[dropped]) or 2) < (number(edits.env[kept]) or 2):
+                kept, dropped = dropped, kept
+            edits.set(dropped, None)
+        set_limit(edits, kept, target.cap.text, target.cap, number)
+        edits.set_default(PREALLOCATE, "false")
+        allocator = (edits.get(ALLOCATOR) or "").lower()
+        if allocator in UNCAPPED_ALLOCATORS and not target.has_guard:
+            edits.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")
+
+    def audit(self, env: "Mapping[str, str]", target: "Target") -> "str | None":
+        allocator = env.get(ALLOCATOR, "").lower()
+        return (
+            f"{ALLOCATOR} is {allocator}" if allocator in UNCAPPED_ALLOCATORS else super().audit(env, target)
+        )
+
+
+FRAMEWORK = Jax()

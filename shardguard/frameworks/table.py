@@ -1,0 +1,19 @@
+"""The one list of frameworks. To add one, write a module that has a `FRAMEWORK`, and name it here."""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .framework import Framework
+
+# In the order in which the notice and `shardguard explain` name them.
+MODULES = (
+    "pytorch",
+    "jax",
+    "tensorflow",
+    "cupy",
+    "julia",
+    "paddle",
+)
+
+FRAMEWORKS: "list[Framework]" = [
+    __import__(name, globals(), fromlist=["FRAMEWORK"], level=1).FRAMEWORK for name in MODULES
+]

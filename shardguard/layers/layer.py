@@ -1,0 +1,52 @@
+"""What every layer does: it applies itself, describes itself for the notice, and audits an environment."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ..frameworks.target import Target
+    from ..plan import Plan
+    from ..record import Edits
+
+
+class Files:
+    """Where the layers' files are on this node."""
+
+    def __init__(self, package: str, guard: str = "", ledger: str = "") -> None:
+        self.hook = package + "/hook/site"
+        self.guard = guard
+        self.ledger = ledger  # "" where root could not make one
+
+
+class Task:
+    """What the layers enforce on one task."""
+
+    def __init__(self, plan: Plan, target: Target, files: Files) -> None:
+        self.plan = plan
+        self.target = target
+        self.files = files
+
+
+class Coverage:
+    """Which programs the layers hold, for the notice. A later layer may replace an earlier one's entry."""
+
+    def __init__(self) -> None:
+        self.per_process: list[str] = []  # each process is held to the cap
+        self.together = ""  # all of these share the budget
+
+
+class Layer:
+    def announce(self, target: Target) -> None:
+        """Tells the frameworks what this layer takes care of, before any layer is applied."""
+
+    def apply(self, edits: Edits, task: Task) -> None:
+        raise NotImplementedError
+
+    def describe(self, coverage: Coverage) -> None:
+        raise NotImplementedError
+
+    def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
+        """For each program that this layer holds at a launch: what has undone that in `env`, or ""."""
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+"""The `python` layer: puts the start-up hook, `hook/site/sitecustomize.py`, on PYTHONPATH."""
+
+from __future__ import annotations
+
+import posix
+
+from .. import plan, record
+from ..frameworks.table import FRAMEWORKS
+from .layer import Layer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from ..frameworks.target import Target
+    from ..record import Edits
+    from .layer import Coverage, Task
+
+# The packages whose import makes sitecustomize.py load the rest of the hook.
+TRIGGERS = "SHARDGUARD_HOOKED"
+HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
+
+
+def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
+    entries = env.get("PYTHONPATH", "").split(":")
+    if folder not in entries:
+        return "PYTHONPATH has lost the hook"
+    for entry in (entry or "." for entry in entries[: entries.index(folder)]):
+        if any(posix.access(f"{entry}/sitecustomize{ending}", posix.F_OK) for ending in (".py", "")):
+            return f"the sitecustomize in {entry} comes before the hook"
+    return "" if plan.VARIABLE in env else f"{plan.VARIABLE} is unset"
+
+
+class Python(Layer):
+    def announce(self, target: Target) -> None:
+        target.has_hook = True
+
+    def apply(self, edits: Edits, task: Task) -> None:
+        packages = (module.partition(".")[0] for framework in HOOKED for module in framework.patches)
+        edits.set(TRIGGERS, ",".join(dict.fromkeys(packages)))
+        edits.prepend("PYTHONPATH", task.files.hook)
+
+    def describe(self, coverage: Coverage) -> None:
+        coverage.per_process = [each.name for each in FRAMEWORKS if each.patches or each.name_without_hook]
+
+    def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
+        cause = _what_hides_the_hook(env, record.written(env).get("PYTHONPATH") or task.files.hook)
+        return {framework.name: cause for framework in HOOKED}
+
+
+LAYER = Python()
