@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from . import hook, option, plan, policy
 from .errors import SettingError, ShareError, SlurmError
-from .inventory.device import Device
 from .layers.apply import Files
+from .node.devices import DeviceFinder
 from .settings import Settings
 from .sizes import is_count
 from .slurm import allocation, gres, scontrol
@@ -66,7 +66,7 @@ def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Alloca
         job = _own_part(scontrol.parts(step.job_id, node), env)
         held = gres.job_shards(job.detail).values()
         if not settings.shards_per_gpu.every and not all(shards.total for shards in held):
-            devices = [Device(count, name) for name, count in gres.node_shards(scontrol.node_gres(node))]
+            devices = DeviceFinder(node).find(lambda: scontrol.node_gres(node))
     except SlurmError as error:
         if not env.get(COUNT):
             raise ShareError(f"cannot find this job's share ({error}); {REMEDY}") from None

@@ -13,3 +13,16 @@ def word(text: str) -> str:
     if 0 < len(text) <= SHOWN and all(c.isalnum() or c in "_-.,:/+@%" for c in text):
         return text
     return quote(text).replace(" ", r"\x20").replace("=", r"\x3d")
+
+
+def plain(text: str) -> str:
+    """Escapes whatever does not print: control characters, changes of direction and undecodable bytes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _escape(c) for c in text)
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return ascii(character)[1:-1]

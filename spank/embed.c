@@ -8,7 +8,7 @@
 
 #include "embed.h"
 
-/* From shardguard/installer/bundle.py: (name, package, folder or None, code) for each module, in import order. */
+/* write_bundle in shardguard/installer/generate.py makes this: (name, package, folder or None, code) for each module. */
 __asm__(".section .rodata\n"
 	"bundle_start: .incbin \"bundle.bin\"\n"
 	"bundle_end:\n"

@@ -8,7 +8,7 @@
 
 #include "plugin.h"
 
-#define KEEPER "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.inventory import keeper; keeper.main()"
+#define KEEPER "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.node import keeper; keeper.main()"
 
 /*
  * The name under which slurm.conf lists this host. slurmd's -N, which the keeper reads, overrides it.

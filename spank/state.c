@@ -5,7 +5,7 @@
  *   STEP.option   the step's --shardguard value, for `shardguard watch`
  *   ledger        the driver layer's; it belongs to the job's user, and root never reads it
  *
- * shardguard/inventory/state.py removes the folders that a crash has left. A failure here fails no launch.
+ * shardguard/node/state.py removes the folders that a crash has left. A failure here fails no launch.
  */
 #include <dirent.h>
 #include <errno.h>

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from shardguard.installation import Installation
-from shardguard.inventory import store
+from shardguard.node import inventory as store
 from shardguard.sandbox.cluster import Cluster, public_folder
 from shardguard.sandbox.config import TWO_A100, Layout
 from tests.cache import cache_dir

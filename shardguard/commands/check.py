@@ -6,14 +6,14 @@ import argparse
 from dataclasses import asdict
 
 from ..errors import ShardguardError
-from ..monitor.site import Site
+from ..node.site import Site
 from . import check_gpus, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
 
 
-def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.Worth]:
+def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.OneShard]:
     with findings.about("plugstack"):
         site = Site(args.plugstack, args.timeout)
         check_plugin.stack(site, findings)
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return FOUND if faults else OK
 
 
-def _row(gpu: check_gpus.Worth) -> list[object]:
+def _row(gpu: check_gpus.OneShard) -> list[object]:
     cap = "none" if gpu.shards == 1 else mib(gpu.cap_bytes) if gpu.cap_bytes else f"{gpu.fraction * 100:g}%"
     monitored = {True: "yes", False: "no", None: "-"}[gpu.monitored]
     index = "-" if gpu.index is None else gpu.index

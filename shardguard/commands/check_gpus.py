@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 import pwd
-import stat
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ShardguardError
-from ..monitor import usage
-from ..monitor.controller import Controller
-from ..monitor.nvml import Nvml
-from ..monitor.site import Site
+from ..gpus.card import why_unmonitored, with_card
+from ..gpus.device import Device
+from ..gpus.reader import CardReader
+from ..node.inventory import Inventory
+from ..node.kinds import kinds
+from ..node.site import Site
+from ..node.state import is_protected
 from ..plan import Gpu, Plan
 from ..settings import Settings
 from ..sizes import describe
 from ..slurm import allocation, gres, listing
 from ..text import quote
-from . import fit
 from .findings import WARNING, Findings
 
 CONTEXT = Settings().headroom  # about what a CUDA context takes
@@ -30,8 +31,8 @@ SIZE_SLACK = 0.05  # an "80G" card has a little less
 
 
 @dataclass
-class Worth:
-    """Of one shard."""
+class OneShard:
+    """What one shard of a GPU gives."""
 
     index: int | None  # None for a kind of GPU that is seen from a login node
     type: str
@@ -43,7 +44,7 @@ class Worth:
     monitored: bool | None
 
     @classmethod
-    def of(cls, index: int | None, name: str, memory: int, shards: int, settings: Settings) -> Worth:
+    def of(cls, index: int | None, name: str, memory: int, shards: int, settings: Settings) -> OneShard:
         gpu = Gpu("", "", memory, shards, 1, 1, 1)
         cap = Plan("", settings.headroom, False, [gpu]).cap(gpu)
         size, fraction = (cap.size, cap.fraction) if shards > 1 else (None, 1.0)
@@ -71,17 +72,13 @@ def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) ->
             )
 
 
-def _state(site: Site, settings: Settings, node: str, findings: Findings) -> None:
+def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, findings: Findings) -> None:
     for folder in map(Path, (settings.state_dir, f"{settings.state_dir}/{node}")):
-        status = folder.stat() if folder.exists() else None
-        if status and (
-            status.st_uid not in (0, site.daemon_uid) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        ):
+        if folder.exists() and not is_protected(folder.stat(), site.daemon_uid):
             findings.fault(
                 "inventory", f"users can write to {folder}, so it is not used; give it to root, 755"
             )
             return
-    kept = site.kept_inventory(node, settings)
     if not kept:
         findings.warn("inventory", f"{settings.state_dir} has none for the node {quote(node)}, {UNKNOWN}")
     elif not kept.is_current():
@@ -90,32 +87,33 @@ def _state(site: Site, settings: Settings, node: str, findings: Findings) -> Non
         findings.ok("inventory", f"{node} has {len(kept.devices)} GPU{'s' * (len(kept.devices) != 1)}")
 
 
-def _on_node(site: Site, settings: Settings, node: str, findings: Findings) -> list[Worth]:
-    devices = site.inventory(node, settings).devices
+def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Findings) -> list[OneShard]:
     reading = None
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):
-            reading = Nvml(site.timeout).read()
-    seen = usage.account(devices, reading, {}, {}, lambda _: None, settings)
+            reading = CardReader(site.timeout).read()
     found = []
     for index, device in enumerate(devices):
         if not device.shards:
             continue
         gpu = allocation.held_gpu(index, None, devices, settings)
-        found.append(Worth.of(index, gpu.type, gpu.memory, gpu.total, settings))
-        found[-1].monitored = seen[index].used is not None
-        if reading and seen[index].used is None:
-            cause = seen[index].problem or "NVML does not give its processes' memory"
+        found.append(OneShard.of(index, gpu.type, gpu.memory, gpu.total, settings))
+        card = reading.card_of(device) if reading else None
+        found[-1].monitored = bool(
+            card and card.processes is not None and None not in card.processes.values()
+        )
+        if reading and not found[-1].monitored:
+            cause = why_unmonitored(device, reading) or "NVML does not give its processes' memory"
             findings.warn("monitor", f"cannot monitor GPU {index}: {cause}")
-        real = seen[index].memory
+        real = with_card(device, card).memory
         if real and gpu.memory and abs(gpu.memory - real) > SIZE_SLACK * real:
             sizes = f"GPU {index} has {describe(real)}, but gpu_memory= says {describe(gpu.memory)}"
             findings.warn("gpus", f"{sizes}; correct it, or give the sizes by type")
     return found
 
 
-def _judge(gpus: list[Worth], settings: Settings, findings: Findings) -> None:
-    alike: dict[tuple[str, int | None, int], list[Worth]] = {}
+def _judge(gpus: list[OneShard], settings: Settings, findings: Findings) -> None:
+    alike: dict[tuple[str, int | None, int], list[OneShard]] = {}
     for gpu in gpus:
         alike.setdefault((gpu.type, gpu.memory_bytes, gpu.shards), []).append(gpu)
     for (name, memory, shards), group in alike.items():
@@ -134,7 +132,7 @@ def _judge(gpus: list[Worth], settings: Settings, findings: Findings) -> None:
             )
 
 
-def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> list[Worth]:
+def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> list[OneShard]:
     nodes: list[listing.Node] = []
     with findings.about("controller", WARNING):
         nodes = site.nodes()
@@ -145,19 +143,19 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
             if given and given not in [listed.name for listed in nodes]:
                 raise ShardguardError(f"Slurm has no node {quote(given)} in a partition; correct --node")
             if os.path.isfile(site.plugin()):
-                Controller(site.installation(), node, site.timeout).jobs()
+                site.controller(node).jobs()
                 findings.ok("controller", "it answers through the plugin's bindings")
     gpus = []
     with findings.about("gpus"):
+        kept = site.devices(node, settings).inventory() if node else None
         if node:
-            _state(site, settings, node, findings)
-        has_inventory = bool(node and site.kept_inventory(node, settings))
-        if node and has_inventory:
-            gpus = _on_node(site, settings, node, findings)
+            _state(site, settings, node, kept, findings)
+        if kept:
+            gpus = _on_node(site, settings, kept.devices, findings)
         else:
-            kinds = fit.kinds(site, settings, [listed for listed in nodes if node in (None, listed.name)])
-            gpus = [Worth.of(None, kind.type, kind.memory, kind.shards, settings) for kind in kinds]
-        if not gpus and (has_inventory or nodes):
+            found = kinds(site, settings, [listed for listed in nodes if node in (None, listed.name)])
+            gpus = [OneShard.of(None, kind.type, kind.memory, kind.shards, settings) for kind in found]
+        if not gpus and (kept or nodes):
             findings.warn("gpus", f"{node or 'the cluster'} has no shards, so there is nothing to cap")
     _judge(gpus, settings, findings)
     return gpus

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
+from ..gpus.helper import Helper
 from ..installation import Installation
 from ..installer.toolchain import hidden_from_users
-from ..monitor.helper import Helper
-from ..monitor.site import Site
-from ..slurm import library, listing
+from ..node.site import Site
+from ..slurm import command, library, listing
 from ..slurm.library import REBUILD
 from .findings import Findings
 
@@ -72,7 +72,7 @@ def _release(site: Site, findings: Findings) -> bool:
     built = "{}.{:02d}".format(*Helper("the plugin", site.timeout).call(lambda: _stamp(plugin)))
     # sinfo -V reads slurm.conf first, on some releases.
     programs = [
-        name for name in ("slurmd", "sinfo") if listing.program(name) and (site.conf or name != "sinfo")
+        name for name in ("slurmd", "sinfo") if command.program(name) and (site.conf or name != "sinfo")
     ]
     releases = {name: listing.release(site.timeout, name) for name in programs}
     for name, release in releases.items():
@@ -87,7 +87,7 @@ def _release(site: Site, findings: Findings) -> bool:
 
 
 def _srun_loads_it(site: Site, findings: Findings) -> None:
-    if "--shardguard" not in listing.run(site.timeout, "srun", "--help"):
+    if "--shardguard" not in command.run(site.timeout, "srun", "--help"):
         raise SetupError("srun does not load it; `srun -vv true` tells why")
     findings.ok("plugin", "srun loads it")
 
@@ -123,7 +123,7 @@ def _as_a_user() -> dict[str, Any]:
 
 
 def _interpreter(site: Site, installation: Installation, python: str, findings: Findings) -> None:
-    command: list[str | Path] = [
+    arguments: list[str | Path] = [
         python,
         "-I",
         "-B",
@@ -134,7 +134,7 @@ def _interpreter(site: Site, installation: Installation, python: str, findings: 
     ]
     try:
         result = subprocess.run(
-            command,
+            arguments,
             capture_output=True,
             errors="replace",
             timeout=site.timeout,

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 
 from .. import policy, record
 from ..errors import ShareError
-from ..inventory.slurmd import sees_every_gpu
 from ..layers.apply import Audit, audit
-from ..monitor.plain import plain
+from ..node.slurmd import sees_every_gpu
 from ..plan import Gpu, Plan
 from ..slurm.allocation import HeldGpu
+from ..text import plain
 from . import subject as subjects
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table, text

@@ -3,67 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import re
-from dataclasses import dataclass, field
 
 from ..errors import ShareError, SlurmError
-from ..inventory.device import Device
-from ..monitor.site import Site
-from ..plan import Gpu, Plan
+from ..node.kinds import Kind, kinds
+from ..node.site import Site
 from ..settings import Settings
-from ..slurm import allocation, gres, listing
+from ..slurm import listing
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table
 
 NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
-
-
-@dataclass
-class Kind:
-    """GPUs that are alike to a user."""
-
-    type: str
-    shards: int
-    memory: int  # 0 where unknown
-    request: str  # "shard:a100", or "shard" where Slurm takes no type
-    nodes: list[str] = field(default_factory=list)
-    partitions: set[str] = field(default_factory=set)
-
-    def cap(self, shards: int, procs: int, settings: Settings) -> int:
-        """Of each process. All the shards bring no cap, and the whole memory."""
-        if shards == self.shards:
-            return self.memory // procs
-        gpu = Gpu("", "", self.memory, self.shards, shards, shards, procs)
-        return Plan("", settings.headroom, False, [gpu]).cap(gpu).size or 0
-
-    def fewest(self, size: int, procs: int, settings: Settings) -> int | None:
-        low, high = 1, self.shards + 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.cap(middle, procs, settings) >= size else (middle + 1, high)
-        return low if low <= self.shards else None
-
-
-def _request(site: Site, gpu_type: str) -> str:
-    """Where slurm.conf lists shards without a type, a job that names one gets no step."""
-    listed = ",".join(site.conf.every("Gres")).lower() if site.conf else ""
-    typeless = re.search(r"\bshard:\d+[kmg]?(,|$)", listed) and f"shard:{gpu_type.lower()}:" not in listed
-    return f"shard:{gpu_type}" if gpu_type and not typeless else "shard"
-
-
-def kinds(site: Site, settings: Settings, nodes: list[listing.Node]) -> list[Kind]:
-    found: dict[tuple[str, int, int], Kind] = {}
-    for node in nodes:
-        inventory = site.kept_inventory(node.name, settings)
-        devices = inventory.devices if inventory else [Device(n, t) for t, n in gres.node_shards(node.gres)]
-        for index in (index for index, device in enumerate(devices) if device.shards):
-            gpu = allocation.held_gpu(index, None, devices, settings)
-            key = (gpu.type, gpu.total, gpu.memory)
-            if key not in found:
-                found[key] = Kind(*key, _request(site, gpu.type))
-            found[key].nodes += [node.name] * (node.name not in found[key].nodes[-1:])
-            found[key].partitions.update(node.partitions)
-    return [found[key] for key in sorted(found)]
 
 
 def _nodes(site: Site, settings: Settings, only: str | None, notes: list[str]) -> list[listing.Node]:
@@ -71,7 +20,7 @@ def _nodes(site: Site, settings: Settings, only: str | None, notes: list[str]) -
         return [node for node in site.nodes() if only in (None, node.name)]
     except SlurmError as error:
         here = site.find_node(only, settings, ask=False)
-        if not here or not site.kept_inventory(here, settings):
+        if not here or not site.devices(here, settings).inventory():
             raise
         notes.append(f"these are only the GPUs of {here}: {error}")
         return [listing.Node(here, here, "", [])]

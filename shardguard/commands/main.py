@@ -150,7 +150,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _fail(args: argparse.Namespace, message: str) -> int:
-    from ..monitor.plain import plain
+    from ..text import plain
 
     print("shardguard: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
     if getattr(args, "json", False):

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..monitor.plain import plain
 from ..plan import MIB
+from ..text import plain
 
 PIPE_WIDTH = 1000  # so that a row stays one line for grep
 

@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..monitor.poll import Poller, Snapshot
-from ..monitor.site import Site
 from ..monitor.usage import ENFORCED, GpuUse, Use, total
+from ..node.site import Site
 from .exits import FAILED, OK
 from .output import Screen, mib, print_json, table, text
 

@@ -10,16 +10,14 @@ from dataclasses import dataclass, field
 
 from .. import budget, option, plan, policy, standalone
 from ..errors import SetupError, ShardguardError, SlurmError
-from ..inventory.device import Device
+from ..gpus.device import Device
 from ..layers.apply import Files
 from ..monitor import usage
-from ..monitor.controller import Controller
-from ..monitor.owners import Owners
-from ..monitor.records import Records
-from ..monitor.site import NotEnabled, Site
+from ..node.owners import Owners
+from ..node.site import NotEnabled, Site
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
-from ..slurm import allocation, gres, listing, scontrol
+from ..slurm import allocation, command, gres, listing, scontrol
 from ..slurm.job import Job, Step
 
 REASONS = {**budget.REASONS, "not_enabled": "the plugin is not enabled on this cluster"}
@@ -49,14 +47,14 @@ def _own_job(site: Site, node: str | None) -> int:
     owner = Owners(site.daemon_uid).of([os.getpid()]).get(os.getpid())
     if owner and owner.sluid and node:
         with contextlib.suppress(ShardguardError):  # the variables may still tell
-            return Controller(site.installation(), node, site.timeout).jobs().ids_by_sluid.get(owner.sluid, 0)
+            return site.controller(node).jobs().ids_by_sluid.get(owner.sluid, 0)
     return owner.job_id if owner else 0
 
 
 def _only_job(site: Site, node: str | None) -> str:
     where = [f"--nodelist={node}"] if node else []
     mine = ("--all", "--noheader", f"--user={os.getuid()}", "--states=running", "--format=%A", *where)
-    jobs = listing.run(site.timeout, "squeue", *mine).split()
+    jobs = command.run(site.timeout, "squeue", *mine).split()
     if len(jobs) != 1:
         have = "several running: " + " ".join(sorted(jobs, key=int)[:10]) if jobs else "none running"
         raise SlurmError(f"this is no job's shell, and you have {have}; name one: shardguard explain JOBID")
@@ -74,11 +72,13 @@ def _files(site: Site) -> Files:
 def _load(site: Site, subject: Subject) -> None:
     """The job's record and its node's GPUs. A login node may have neither the bindings nor an inventory."""
     try:
-        subject.job = Controller(site.installation(), subject.node, site.timeout).job(subject.job_id)
+        subject.job = site.controller(subject.node).job(subject.job_id)
     except (SetupError, NotEnabled):
         subject.job = scontrol.job(subject.job_id, subject.node)
     if not subject.devices and not all(s.total for s in gres.job_shards(subject.job.detail).values()):
-        subject.devices = [Device(n, name) for name, n in gres.node_shards(scontrol.node_gres(subject.node))]
+        subject.devices = site.devices(subject.node, subject.settings).find(
+            lambda: scontrol.node_gres(subject.node)
+        )
         subject.notes.append(
             "this Slurm gives only the node's total of shards, which is taken as spread evenly"
         )
@@ -143,14 +143,14 @@ def find(args: argparse.Namespace, env: Mapping[str, str]) -> Subject:
     if node not in nodes:
         raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")
 
-    inventory = site.kept_inventory(node, settings)
+    inventory = site.devices(node, settings).inventory()
     subject = Subject(job_id, node, settings, _files(site), layers=settings.layers)
     subject.is_here = node == here or inventory is not None
     subject.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
     subject.devices = inventory.devices if inventory else []
     if len(nodes) > 1:
         subject.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
-    records = Records(settings.state_dir, node, site.daemon_uid)
+    records = site.job_folders(node, settings)
     subject.files.ledger = records.ledger(job_id)
     if in_step:
         _in_step(site, subject, env, records.options(job_id) or {})

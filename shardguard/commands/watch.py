@@ -14,9 +14,9 @@ import prometheus_client
 from ..errors import SetupError
 from ..monitor import metrics
 from ..monitor.overruns import Overruns
-from ..monitor.plain import plain
 from ..monitor.poll import Poller
-from ..monitor.site import Site
+from ..node.site import Site
+from ..text import plain
 from .exits import FAILED, OK
 
 LOOPBACK = ("127.0.0.1", 9874)

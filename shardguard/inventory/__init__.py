@@ -1,1 +1,1 @@
-"""A node's GPUs by Slurm's index: shard count, type, memory and UUID."""
+"""Keeps a released import path working. The code is in `gpus/` and `node/`."""

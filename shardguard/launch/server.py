@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from .. import messages, policy
 from ..errors import ShardguardError
-from ..inventory import store
 from ..layers.apply import Files
+from ..node.devices import DeviceFinder
 from ..settings import Settings
 from ..slurm import allocation, gres
 from ..slurm.job import Step
-from . import devices
 from .query import JobQuery
 from .wire import Task
 
@@ -35,15 +34,11 @@ class Server:
         self._settings = settings = Settings(words)
         self._job = query.result(start + settings.timeout / 2)
 
-        def load() -> store.Inventory | None:
-            return store.load(settings.state_dir, node, int(self._facts["daemon_uid"]))
-
+        finder = DeviceFinder(node, settings.state_dir, int(self._facts["daemon_uid"]))
         if self._needs_inventory():
-            deadline = start + settings.timeout * 0.9
-            self._devices = devices.wait_for(load, self._facts["stepd"], node, deadline)
+            self._devices = finder.find_for_launch(self._facts["stepd"], start + settings.timeout * 0.9)
         else:
-            inventory = load()
-            self._devices = inventory.devices if inventory else []
+            self._devices = finder.find()
 
     def _needs_inventory(self) -> bool:
         given = self._settings.shards_per_gpu

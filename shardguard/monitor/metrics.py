@@ -5,8 +5,7 @@ from __future__ import annotations
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..text import SHOWN
-from .plain import plain
+from ..text import SHOWN, plain
 from .poll import SOURCES, Snapshot
 from .usage import total
 

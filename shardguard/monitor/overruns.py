@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import ShardguardError
+from ..gpus.helper import NoAnswer
+from ..node.controller import Controller
 from ..plan import MIB
 from ..text import word
-from .controller import Controller
-from .helper import NoAnswer
 from .poll import Snapshot
 from .usage import ENFORCED, GpuUse, Use
 

@@ -6,13 +6,15 @@ import time
 from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
-from ..inventory.device import Device
+from ..gpus.card import Reading
+from ..gpus.device import Device
+from ..gpus.reader import CardReader
+from ..node.controller import Jobs
+from ..node.owners import Owners
+from ..node.site import Site
+from ..slurm.cgroups import Owner
+from ..text import quote
 from . import usage
-from .controller import Controller, Jobs
-from .nvml import Nvml, Reading
-from .owners import Owner, Owners
-from .records import Records
-from .site import Site
 
 SOURCES = ("settings", "inventory", "nvml", "controller")
 
@@ -33,8 +35,8 @@ class Poller:
         self._site = site
         self._settings = site.settings()
         self.node = site.node(node, self._settings)
-        self.controller = Controller(site.installation(), self.node, site.timeout)
-        self._nvml = Nvml(site.timeout)
+        self.controller = site.controller(self.node)
+        self._cards = CardReader(site.timeout)
         self._finder = Owners(site.daemon_uid)
         self._tolerance = tolerance
         self._devices: list[Device] = []
@@ -50,14 +52,18 @@ class Poller:
             self.controller.installation = self._site.installation()
         except (ShardguardError, OSError) as error:
             snapshot.problems["settings"] = str(error)
-        try:
-            self._devices = self._site.inventory(self.node, self._settings).devices
-        except (ShardguardError, OSError) as error:
-            snapshot.problems["inventory"] = str(error)
+        inventory = self._site.devices(self.node, self._settings).inventory()
+        if inventory:
+            self._devices = inventory.devices
+        else:
+            snapshot.problems["inventory"] = (
+                f"the node {quote(self.node)} has no inventory in {self._settings.state_dir}, so its cards "
+                "cannot be matched to Slurm's GPUs; restart its slurmd, or check --node"
+            )
 
     def _read_nvml(self, snapshot: Snapshot) -> Reading | None:
         try:
-            reading = self._nvml.read()
+            reading = self._cards.read()
         except (ShardguardError, OSError) as error:
             snapshot.problems["nvml"] = str(error)
             return None
@@ -85,8 +91,8 @@ class Poller:
             self._read_jobs(snapshot, set(owners.values()))
         jobs, ids_by_sluid = self._jobs
         job_of = {pid: owner.job_id or ids_by_sluid.get(owner.sluid, 0) for pid, owner in owners.items()}
-        records = Records(self._settings.state_dir, self.node, self._site.daemon_uid)
+        folders = self._site.job_folders(self.node, self._settings)
         snapshot.gpus = usage.account(
-            self._devices, reading, jobs, job_of, records.options, self._settings, self._tolerance
+            self._devices, reading, jobs, job_of, folders.options, self._settings, self._tolerance
         )
         return snapshot

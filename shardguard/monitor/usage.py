@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from .. import budget
 from ..errors import ShareError
-from ..inventory.device import Device
+from ..gpus.card import Card, Reading, why_unmonitored, with_card
+from ..gpus.device import Device
 from ..option import Request
 from ..settings import Settings
 from ..slurm import allocation
 from ..slurm.job import Job, Step
-from .nvml import Card, Reading
 
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
@@ -65,15 +65,10 @@ def _gpus(
     known, gpus = [], []
     for index, device in enumerate(devices):
         card = reading.card_of(device) if reading else None
-        mig = device.mig or bool(card and card.mig)
-        uuid, memory = (card.uuid, card.memory) if card and not mig else (device.uuid, device.memory)
-        known.append(Device(device.shards, device.type, device.file, mig, uuid, memory))
-        if mig:
-            problem = "MIG instances are not monitored"
-        else:
-            problem = card.problem if card else "NVML does not list it" if reading else "NVML gave no reading"
+        known.append(now := with_card(device, card))
         shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
-        gpus.append((GpuUse(index, uuid, device.type, shards, memory or None, problem), card))
+        problem = why_unmonitored(device, reading)
+        gpus.append((GpuUse(index, now.uuid, device.type, shards, now.memory or None, problem), card))
     taken = {card.uuid for _, card in gpus if card}
     for card in reading.cards if reading else ():
         if card.uuid not in taken and not card.mig:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..errors import ShareError
-from ..inventory.device import Device
+from ..gpus.device import Device
 from ..plan import Gpu
 from ..sizes import is_count
 from . import gres

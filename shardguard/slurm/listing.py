@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
 import socket
-import subprocess
 from typing import NamedTuple
 
 from ..errors import SlurmError
 from ..text import quote
-
-# A user's defaults for these commands would hide rows or change their form.
-DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_")
+from .command import run
+from .scontrol import hostnames
 
 
 class Node(NamedTuple):
@@ -30,34 +26,6 @@ def host_names() -> tuple[str, str]:
     """This host's name, in full and without its domain."""
     host = socket.gethostname()
     return host, host.partition(".")[0]
-
-
-def program(name: str) -> str | None:
-    """Daemons are in folders that a user's PATH leaves out."""
-    client = shutil.which("sinfo")
-    beside = os.path.join(os.path.dirname(os.path.realpath(client)), "../sbin") if client else "/usr/sbin"
-    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
-
-
-def run(timeout: float, name: str, *arguments: str) -> str:
-    env = {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
-    try:
-        result = subprocess.run(
-            [program(name) or name, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="surrogateescape",
-            timeout=timeout,
-            env=env,
-        )
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"{name} did not answer within {timeout:g} s; try `scontrol ping`") from None
-    except OSError as error:
-        raise SlurmError(f"cannot run {name}: {error.strerror}; put Slurm's commands on PATH") from None
-    if result.returncode != 0:
-        last = (result.stderr or result.stdout).strip().rpartition("\n")[2]
-        raise SlurmError(f"{name} failed: {quote(last)}")
-    return result.stdout
 
 
 def release(timeout: float, name: str) -> str:
@@ -96,4 +64,4 @@ def locate(timeout: float, job: str) -> tuple[int, list[str]]:
     if state not in ("RUNNING", "SUSPENDED"):
         advice = "; `shardguard fit SIZE` tells what shards give" if state == "PENDING" else ""
         raise SlurmError(f"job {job} holds no GPU now: it is {state.lower()}{advice}")
-    return int(id), run(timeout, "scontrol", "show", "hostnames", hosts).split()
+    return int(id), hostnames(hosts, timeout)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import subprocess
 
 from ..errors import SlurmError
 from ..text import quote
+from .command import run
 from .job import Job
 
 TIMEOUT = 10  # seconds
@@ -22,27 +22,17 @@ DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)$", re.MULTIL
 
 
 def _show(*what: str) -> str:
-    command = ["scontrol", "--details", "show", *what]
-    try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="surrogateescape", timeout=TIMEOUT
-        )
-    except subprocess.TimeoutExpired:
-        raise SlurmError(f"scontrol did not answer within {TIMEOUT} s") from None
-    except OSError as error:
-        raise SlurmError(f"cannot run scontrol: {error.strerror}") from None
-    if result.returncode != 0:
-        raise SlurmError(f"scontrol show {what[0]} failed: {quote((result.stderr or result.stdout).strip())}")
-    return result.stdout
+    return run(TIMEOUT, "scontrol", "--details", "show", *what)
+
+
+def hostnames(nodes: str, timeout: float = TIMEOUT) -> list[str]:
+    """'n[1-2],m' is n1, n2 and m."""
+    return run(timeout, "scontrol", "show", "hostnames", nodes).split() if "[" in nodes else nodes.split(",")
 
 
 def _field(text: str, line_start: str, key: str) -> str:
     found = re.search(rf"^ +(?={line_start}=)(?:\S+ )*?{key}=(\S*)", text, re.MULTILINE)
     return found[1] if found and found[1] != "(null)" else ""
-
-
-def _lists(nodes: str, node: str) -> bool:
-    return node in (_show("hostnames", nodes).split() if "[" in nodes else nodes.split(","))
 
 
 def parse_jobs(output: str, node: str) -> list[Job]:
@@ -51,7 +41,7 @@ def parse_jobs(output: str, node: str) -> list[Job]:
     found = []
     for head, end in zip(heads, [*(head.start() for head in heads[1:]), len(output)]):
         text = output[head.end() : end]
-        detail = next((gres for nodes, gres in DETAIL.findall(text) if _lists(nodes, node)), None)
+        detail = next((gres for nodes, gres in DETAIL.findall(text) if node in hostnames(nodes)), None)
         user = USER.search(text)
         if detail is not None and user:
             account, qos = _field(text, "Priority", "Account"), _field(text, "Priority", "QOS")

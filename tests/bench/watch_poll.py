@@ -18,7 +18,7 @@ from prometheus_client import generate_latest
 
 from shardguard.commands.watch import Service
 from shardguard.monitor.poll import Poller
-from shardguard.monitor.site import Site
+from shardguard.node.site import Site
 from shardguard.sandbox import config
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from shardguard.inventory import store
-from shardguard.inventory.device import Device
+from shardguard.gpus.device import Device
+from shardguard.node import inventory as store
 from shardguard.plan import Plan
 from shardguard.sandbox.config import Layout
 from tests import cases

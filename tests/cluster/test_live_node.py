@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.inventory import store
-from shardguard.inventory.slurmd import Slurmd
+from shardguard.node import inventory as store
+from shardguard.node.slurmd import Slurmd
 from shardguard.sandbox.cluster import find_program
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import SHOW, caps, slurm_release
@@ -88,7 +88,7 @@ def traced(cluster, *command):
 LIST_GPUS = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from shardguard.inventory.slurmd import Slurmd
+from shardguard.node.slurmd import Slurmd
 print([gpu.shards for gpu in Slurmd.started_as(sys.argv[2], "n1", sys.argv[3:]).devices(60)])
 """
 WRITES = re.compile(

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.monitor.site import Site
+from shardguard.node.site import Site
 from shardguard.slurm.conf import FETCHED, Files
 from shardguard.slurm.plugstack import Plugstack
 

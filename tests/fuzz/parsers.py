@@ -12,8 +12,9 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard import option, policy
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
-    from shardguard.inventory import gres_report, slurmd, store
-    from shardguard.inventory.device import Device
+    from shardguard.gpus.device import Device
+    from shardguard.node import gres_report, slurmd
+    from shardguard.node import inventory as store
     from shardguard.plan import Plan
     from shardguard.settings import Settings
     from shardguard.slurm import allocation, gres, scontrol

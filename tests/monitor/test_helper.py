@@ -7,7 +7,7 @@ import time
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.monitor.helper import Helper, NoAnswer
+from shardguard.gpus.helper import Helper, NoAnswer
 from shardguard.sandbox.supervisor import descendants
 
 

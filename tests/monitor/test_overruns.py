@@ -5,10 +5,10 @@ from prometheus_client import generate_latest
 
 from shardguard.commands import output, status
 from shardguard.errors import SlurmError
-from shardguard.inventory.device import Device
+from shardguard.gpus.card import Card, Reading
+from shardguard.gpus.device import Device
+from shardguard.gpus.helper import NoAnswer
 from shardguard.monitor import metrics
-from shardguard.monitor.helper import NoAnswer
-from shardguard.monitor.nvml import Card, Reading
 from shardguard.monitor.overruns import Overruns
 from shardguard.monitor.poll import Snapshot
 from shardguard.monitor.usage import account

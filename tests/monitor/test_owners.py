@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from shardguard.monitor.controller import Controller
-from shardguard.monitor.owners import Owner, Owners, from_cgroups
+from shardguard.node.controller import Controller
+from shardguard.node.owners import Owners
+from shardguard.slurm.cgroups import Owner, from_cgroups
 from tests.clusters import TestCluster, wait_for
 from tests.monitor.actors import Holder
 

@@ -1,7 +1,7 @@
 """The policy without Slurm."""
 
 from shardguard import policy
-from shardguard.inventory.device import Device
+from shardguard.gpus.device import Device
 from shardguard.layers.apply import Files
 from shardguard.settings import Settings
 from shardguard.slurm import allocation

@@ -3,7 +3,7 @@
 import pytest
 
 from shardguard.errors import ShareError
-from shardguard.inventory.device import Device
+from shardguard.gpus.device import Device
 from shardguard.settings import Settings
 from shardguard.slurm import gres
 from shardguard.slurm.allocation import resolve

@@ -1,7 +1,8 @@
 import pytest
 
-from shardguard.inventory import gres_report, slurmd, store
-from shardguard.inventory.device import Device
+from shardguard.gpus.device import Device
+from shardguard.node import gres_report, slurmd
+from shardguard.node import inventory as store
 
 AUTODETECTED = """
 slurmd: gpu/nvml: _get_system_gpu_list_nvml: 2 GPU system device(s) detected

@@ -12,9 +12,13 @@ from collections.abc import Iterator
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
 
 
+def is_protected(status: os.stat_result, daemon_uid: int) -> bool:
+    """Whether only root and slurmd's user can write to the file or folder."""
+    return status.st_uid in (0, daemon_uid) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _is_ours_alone(fd: int) -> bool:
-    status = os.fstat(fd)
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return is_protected(os.fstat(fd), os.geteuid())
 
 
 @contextlib.contextmanager

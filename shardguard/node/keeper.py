@@ -5,7 +5,6 @@ One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `st
 
 from __future__ import annotations
 
-import contextlib
 import os
 import select
 import sys
@@ -13,13 +12,17 @@ import syslog
 import time
 
 from ..errors import ShardguardError
-from . import cards, state, store
+from ..gpus.card import NoDriver, Reading, with_card
+from ..gpus.helper import Call
+from ..gpus.reader import CardReader
+from . import inventory, state
 from .slurmd import Slurmd
 
 LOOK_EVERY = 1.0  # seconds, as are the others
 SLURMD_TIMEOUT = 60.0
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
 FIRST_RETRY, LAST_RETRY = 5.0, 600.0
+NO_SIZE = "NVML gave no memory size"
 
 
 class Backoff:
@@ -45,11 +48,11 @@ class Keeper:
     def __init__(self, state_dir: str, slurmd: Slurmd) -> None:
         self._state_dir = state_dir
         self._slurmd = slurmd
-        self._inventory: store.Inventory | None = None
-        self._seen = store.Inventory([], {"": ""})  # the configuration at the last attempt
+        self._inventory: inventory.Inventory | None = None
+        self._seen = inventory.Inventory([], {"": ""})  # the configuration at the last attempt
         self._counts, self._sizes = Backoff(), Backoff()
-        self._nvml: cards.Pass | None = None
-        self._nvml_deadline = 0.0
+        self._reader = CardReader(NVML_TIMEOUT)
+        self._listing: Call[Reading] | None = None
         self._said: dict[str, str] = {}
 
     def _say(self, topic: str, problem: object) -> None:
@@ -59,7 +62,7 @@ class Keeper:
 
     def _count_shards(self) -> None:
         stamps = self._slurmd.stamps()
-        self._seen = store.Inventory([], stamps)
+        self._seen = inventory.Inventory([], stamps)
         try:
             if not self._slurmd.node:
                 self._slurmd.find_name(SLURMD_TIMEOUT)
@@ -69,18 +72,20 @@ class Keeper:
             self._counts.later()
             return
         # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
-        known = self._inventory or store.load(self._state_dir, self._slurmd.node, os.geteuid())
-        self._inventory = store.Inventory(store.with_cards(devices, known.devices if known else []), stamps)
+        known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
+        self._inventory = inventory.Inventory(
+            inventory.with_cards(devices, known.devices if known else []), stamps
+        )
         if any(device.shards for device in devices):
             self._sizes.now()
 
     def _publish(self) -> None:
         if not self._inventory:
             return
-        node_dir, data = f"{self._state_dir}/{self._slurmd.node}", store.encode(self._inventory)
-        stored = store.load(self._state_dir, self._slurmd.node, os.geteuid())
+        node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(self._inventory)
+        stored = inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
         try:
-            if not stored or store.encode(stored) != data:
+            if not stored or inventory.encode(stored) != data:
                 with state.own_folder(node_dir) as folder:
                     state.replace_file(folder, "inventory", data)
             state.sweep(node_dir)
@@ -88,12 +93,26 @@ class Keeper:
         except OSError as error:
             self._say("cannot write the inventory", error)
 
-    def _take_sizes(self, nvml: cards.Pass) -> None:
-        nvml.finish(self._inventory.devices if self._inventory else [])
-        self._say("NVML gave no memory size", nvml.problem)
-        if nvml.retry:
+    def _start_sizing(self) -> None:
+        try:
+            self._listing = self._reader.start_listing()
+        except (ShardguardError, OSError) as error:
+            self._say(NO_SIZE, error)
             self._sizes.later()
-        self._nvml = None
+
+    def _take_sizes(self, listing: Call[Reading]) -> None:
+        self._listing = None
+        try:
+            reading = listing.result()
+        except ShardguardError as error:
+            reading = Reading([], [str(error)], worth_retrying=not isinstance(error, NoDriver))
+        if self._inventory:
+            self._inventory.devices = [
+                with_card(gpu, reading.card_at(gpu.file)) for gpu in self._inventory.devices
+            ]
+        self._say(NO_SIZE, "; ".join(reading.problems))
+        if reading.worth_retrying:
+            self._sizes.later()
 
     def run(self, life: int) -> None:
         """Returns when the file `life` ends."""
@@ -103,20 +122,14 @@ class Keeper:
             if self._counts.take():
                 self._count_shards()
             self._publish()
-            if not self._nvml:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(-1, os.WNOHANG)  # an earlier pass, whose exit the driver may hold up
-            if not self._nvml and self._sizes.take():
-                self._nvml, self._nvml_deadline = cards.Pass(), time.monotonic() + NVML_TIMEOUT
-            ready = select.select([life, self._nvml.fileno()] if self._nvml else [life], [], [], LOOK_EVERY)[
-                0
-            ]
-            if self._nvml and (life in ready or time.monotonic() > self._nvml_deadline):
-                self._nvml.kill()  # the next pass starts only once this one has really gone
+            if not self._listing and self._sizes.take():
+                self._start_sizing()
+            listing = self._listing
+            ready = select.select([life, listing.fileno()] if listing else [life], [], [], LOOK_EVERY)[0]
             if life in ready:
-                return
-            if self._nvml and ready:
-                self._take_sizes(self._nvml)
+                return listing.cancel() if listing else None
+            if listing and (ready or time.monotonic() > listing.deadline):
+                self._take_sizes(listing)
 
 
 def main() -> None:

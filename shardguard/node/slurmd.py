@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 from ..errors import SlurmError
+from ..gpus.device import Device
 from ..slurm import conf, listing
 from ..text import quote
-from . import gres_report, isolation, store
-from .device import Device
+from . import gres_report, inventory, isolation
 
 # cgroup/v1 does nothing until it is used. "disabled" exists only in newer releases.
 CGROUP_PLUGINS = ("cgroup/v1", "disabled")
@@ -36,7 +36,7 @@ class _StampedFiles(conf.Files):
         self.stamps: dict[str, str] = {}
 
     def read(self, path: Path) -> str | None:
-        self.stamps.setdefault(str(path), store.stamp(str(path)))
+        self.stamps.setdefault(str(path), inventory.stamp(str(path)))
         return super().read(path)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from ..gpus.helper import Helper
 from ..installation import Installation
 from ..slurm import library
 from ..slurm.api import Api
 from ..slurm.job import Job
-from .helper import Helper
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import posix  # what `os` wraps, without the cost of importing that
 
+from ..gpus.device import Device
 from ..sizes import is_count
-from .device import Device
 
 HEADER = "shardguard-inventory\t1"
 LARGEST = 1 << 20

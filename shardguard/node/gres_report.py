@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from ..errors import SlurmError
+from ..gpus.device import Device
 from ..slurm.gres import MOST_GPUS
 from ..text import quote
-from .device import Device
 
 # Gres Name=gpu Type=a100 Count=2 Index=0 ID=7696487 File=/dev/nvidia[0-1] Cores=0-15
 # Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=7696487 File=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[21-22]

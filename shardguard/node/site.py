@@ -7,13 +7,14 @@ import os
 from pathlib import Path
 
 from ..errors import SetupError, ShardguardError, SlurmError
+from ..gpus.helper import Helper
 from ..installation import Installation
-from ..inventory import store
 from ..settings import Settings
-from ..slurm import conf, library, listing
+from ..slurm import command, conf, library, listing
 from ..slurm.plugstack import Line, Plugstack
-from ..text import quote
-from .helper import Helper
+from .controller import Controller
+from .devices import DeviceFinder
+from .job_folders import JobFolders
 
 USUAL_PLUGIN_DIRS = ("/usr/lib64/slurm", "/usr/local/lib/slurm", "/usr/lib/slurm", "/usr/lib/*/slurm-wlm")
 
@@ -30,7 +31,7 @@ def _slurm_conf(timeout: float) -> conf.SlurmConf:
         if named:
             return conf.SlurmConf(Path(named), conf.Files())
         if "slurm.conf" not in fetched:  # Slurm 22.05 closes that one as soon as it has read it
-            shown = listing.run(timeout, "scontrol", "show", "config")
+            shown = command.run(timeout, "scontrol", "show", "config")
             fetched["slurm.conf"] = os.fsencode(shown.replace("(null)", ""))
     except ShardguardError as error:
         advice = "set SLURM_CONF, or try `shardguard sandbox` on a machine without a cluster"
@@ -118,15 +119,11 @@ class Site:
             )
         return name
 
-    def kept_inventory(self, node: str, settings: Settings) -> store.Inventory | None:
-        return store.load(settings.state_dir, node, self.daemon_uid)
+    def devices(self, node: str, settings: Settings) -> DeviceFinder:
+        return DeviceFinder(node, settings.state_dir, self.daemon_uid)
 
-    def inventory(self, node: str, settings: Settings) -> store.Inventory:
-        """Only slurmd's keeper makes one: a second slurmd must never be started by a command."""
-        inventory = self.kept_inventory(node, settings)
-        if not inventory:
-            raise SlurmError(
-                f"the node {quote(node)} has no inventory in {settings.state_dir}, so its cards cannot be "
-                "matched to Slurm's GPUs; restart its slurmd, or check --node"
-            )
-        return inventory
+    def job_folders(self, node: str, settings: Settings) -> JobFolders:
+        return JobFolders(settings.state_dir, node, self.daemon_uid)
+
+    def controller(self, node: str) -> Controller:
+        return Controller(self.installation(), node, self.timeout)

@@ -1,15 +1,15 @@
-"""Root's record of the `--shardguard` value of each running step: STATE_DIR/NODE/jobs/JOB/STEP.option."""
+"""Reads STATE_DIR/NODE/jobs/JOB: each running step's `--shardguard` value, and the ledger's path."""
 
 from __future__ import annotations
 
 import os
-import stat
 
 from .. import option
+from .state import is_protected
 
 
-class Records:
-    """Good for one poll."""
+class JobFolders:
+    """The jobs that have a folder when this object is made."""
 
     def __init__(self, state_dir: str, node: str, daemon_uid: int) -> None:
         self._folder = f"{state_dir}/{node}/jobs"
@@ -23,8 +23,7 @@ class Records:
             pass
 
     def _is_roots(self, path: str) -> bool:
-        status = os.stat(path)
-        return status.st_uid in (0, self._daemon_uid) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        return is_protected(os.stat(path), self._daemon_uid)
 
     def ledger(self, job_id: int) -> str:
         path = f"{self._folder}/{job_id}/ledger"

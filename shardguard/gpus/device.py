@@ -1,0 +1,15 @@
+"""One of Slurm's GPUs on a node: an entry of the inventory."""
+
+from __future__ import annotations
+
+
+class Device:
+    def __init__(
+        self, shards: int, type: str = "", file: str = "", mig: bool = False, uuid: str = "", memory: int = 0
+    ) -> None:
+        self.shards = shards  # 0 on a GPU that is not sharded
+        self.type = type
+        self.file = file  # the device file that only holders of this GPU may open
+        self.mig = mig
+        self.uuid = uuid  # "" until NVML has answered
+        self.memory = memory  # bytes, or 0 where unknown

@@ -1,0 +1,41 @@
+"""Runs Slurm's own commands, each with a time limit."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+
+from ..errors import SlurmError
+from ..text import quote
+
+# A user's defaults for these commands would hide rows or change their form.
+DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_")
+
+
+def program(name: str) -> str | None:
+    """Daemons are in folders that a user's PATH leaves out."""
+    client = shutil.which("sinfo")
+    beside = os.path.join(os.path.dirname(os.path.realpath(client)), "../sbin") if client else "/usr/sbin"
+    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
+
+
+def run(timeout: float, name: str, *arguments: str) -> str:
+    env = {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
+    try:
+        result = subprocess.run(
+            [program(name) or name, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="surrogateescape",
+            timeout=timeout,
+            env=env,
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{name} did not answer within {timeout:g} s; try `scontrol ping`") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {name}: {error.strerror}; put Slurm's commands on PATH") from None
+    if result.returncode != 0:
+        last = (result.stderr or result.stdout).strip().rpartition("\n")[2]
+        raise SlurmError(f"{name} failed: {quote(last)}")
+    return result.stdout
