@@ -1,5 +1,6 @@
 """The docs say what the code does."""
 
+import ast
 import re
 
 import pytest
@@ -8,7 +9,8 @@ from shardguard.budget import REASONS
 from tests.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+README = CHECKOUT / "README.md"
+PAGES = [*sorted(CHECKOUT.glob("C*.md")), README, *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,7 +24,8 @@ def test_every_link_leads_to_a_page_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    unlisted = [page for page in PAGES if f"({page.relative_to(CHECKOUT)})" not in README.read_text()]
+    assert unlisted == [README]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/using.md"])
@@ -36,12 +39,45 @@ def test_every_reason_and_variable_is_documented():
     assert [name for name in names if f"`{name}`" not in docs] == []
 
 
-def test_each_message_in_the_troubleshooting_page_is_in_the_source():
-    files = [*(CHECKOUT / "spank").glob("*.c"), *(CHECKOUT / "shardguard").rglob("*.py")]
-    source = "".join(path.read_text() for path in files).replace("{name}", "SHARDGUARD")
-    first_cells = re.findall(
-        r"^\| (`.*?) \|", (CHECKOUT / "docs/troubleshooting.md").read_text(), re.MULTILINE
-    )
+def python_strings(path):
+    """Its string literals other than docstrings. In an f-string, a field stays as `{expression}`."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            parts = (
+                p.value if isinstance(p, ast.Constant) else f"{{{ast.unparse(p.value)}}}" for p in node.values
+            )
+            yield "".join(parts)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            yield node.value
+
+
+def c_strings(path):
+    """Its string literals, with adjacent ones joined. Comments and characters are matched to skip them."""
+    literal = r'"(?:[^"\\\n]|\\.)*"'
+    tokens = re.findall(rf"/\*.*?\*/|'(?:[^'\\\n]|\\.)'|((?:{literal}\s*)+)", path.read_text(), re.DOTALL)
+    return ["".join(part[1:-1] for part in re.findall(literal, token)) for token in tokens if token]
+
+
+def test_each_listed_message_is_a_string_in_the_source():
+    strings = [text for path in (CHECKOUT / "shardguard").rglob("*.py") for text in python_strings(path)]
+    for folder in ("spank", "guard"):
+        strings += [text for path in (CHECKOUT / folder).glob("*.[ch]") for text in c_strings(path)]
+    source = "\n".join(strings).replace("ignoring {name}", "ignoring SHARDGUARD")
+    first_cells = re.findall(r"^\| (`.*?) \|", (CHECKOUT / "docs/messages.md").read_text(), re.MULTILINE)
     messages = {message for cell in first_cells for message in re.findall(r"`(.*?)`", cell)}
-    slurms_own = {"Incompatible Slurm plugin", "unrecognized option '--shardguard"}
-    assert {message for message in messages if message not in source} == slurms_own
+
+    def is_in_source(message):
+        return re.search(".*".join(map(re.escape, message.strip("…").split("…"))), source)
+
+    from_slurm_and_ld_so = {
+        "Incompatible Slurm plugin",
+        "unrecognized option '--shardguard",
+        "from LD_PRELOAD cannot be preloaded",
+    }
+    assert {message for message in messages if not is_in_source(message)} == from_slurm_and_ld_so
+
+
+def test_no_other_page_has_a_table_of_messages():
+    assert [page.name for page in PAGES if "\n| Message |" in page.read_text()] == ["messages.md"]
