@@ -81,3 +81,28 @@ def test_each_listed_message_is_a_string_in_the_source():
 
 def test_no_other_page_has_a_table_of_messages():
     assert [page.name for page in PAGES if "\n| Message |" in page.read_text()] == ["messages.md"]
+
+
+def installs_by_name(text):
+    """Whether it gives pip our bare name, in a command or in prose. A path or a URL is fine."""
+    flat = re.sub(r"\\f[BIRP]|^\.[BIR]+ |[`'\"\\]", "", text, flags=re.MULTILINE)  # Markdown and roff
+    return bool(re.search(r"\bpip[3x]?\s+install\s+(-\S+\s+)*shardguard(?![\w/-])", flat))
+
+
+@pytest.mark.parametrize(
+    ("text", "by_name"),
+    [
+        ("pip install shardguard", True),
+        ("`pip install` shardguard into the job's environment", True),
+        (".B pip3 install \\-\\-user\n.I shardguard==0.1", True),
+        ("pip install dist/shardguard-*.whl", False),
+        ("pip install shardguard-0.1.0.tar.gz", False),
+    ],
+)
+def test_advice_to_install_by_name_is_recognised(text, by_name):
+    assert installs_by_name(text) == by_name
+
+
+def test_no_page_advises_installing_by_name_which_would_fetch_another_project():
+    pages = [*PAGES, *(CHECKOUT / "packaging/man").iterdir()]
+    assert [page.name for page in pages if installs_by_name(page.read_text())] == []
