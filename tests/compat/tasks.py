@@ -16,6 +16,8 @@ WORDS = ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE", "SLURM_SHARDGUARD_DECISION")
 
 
 def with_words(env):
+    if wrote := env.get("SHARDGUARD_WROTE"):  # the order of its words means nothing
+        env = {**env, "SHARDGUARD_WROTE": " ".join(sorted(wrote.split()))}
     return {name: Words(value) if value and name in WORDS else value for name, value in env.items()}
 
 
