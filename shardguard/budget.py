@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from .decided import Decided
 from .plan import Gpu, Plan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .allocation import Allocation
     from .option import Request
     from .settings import Settings
-    from .slurm.allocation import Allocation
     from .slurm.job import Job
 
 # The keys appear in slurmd's log and in JSON, where programs read them.
@@ -31,6 +32,9 @@ class Decision:
         self.plan = plan  # also where the cap is only reported
         self.reason = reason  # a key of REASONS, or "" where the task is capped
         self.off_ignored = off_ignored
+
+    def summary(self, settings: Settings) -> Decided:
+        return Decided.of(self.plan, self.reason, settings.layers, self.off_ignored)
 
 
 def _exemption(job: Job, settings: Settings) -> str:
@@ -69,5 +73,5 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         Gpu(gpu.id, gpu.uuid, gpu.memory, gpu.total, gpu.job, gpu.step, request.procs or gpu.procs)
         for gpu in allocation.gpus
     ]
-    plan = Plan(allocation.step.name, settings.headroom, request.procs is not None, gpus)
+    plan = Plan(allocation.step_name, settings.headroom, request.procs is not None, gpus)
     return Decision(plan, reason, off_ignored=request.off)

@@ -8,11 +8,11 @@ from .text import word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .allocation import Allocation, HeldGpu
     from .budget import Decision
     from .layers.layer import Coverage
     from .plan import Plan
     from .settings import Settings
-    from .slurm.allocation import Allocation, HeldGpu
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
 
@@ -36,8 +36,8 @@ def _listed(names: list[str]) -> str:
 def _limits(plan: Plan, covered: Coverage, may: str) -> str:
     """What the layers in use really hold. Where GPUs differ, it gives the smallest limit."""
     cap = plan.smallest_cap()
-    least = min(plan.gpus, key=lambda gpu: gpu.step * (gpu.memory or 1) / gpu.total)
-    together = _amount(least.step * least.memory // least.total, least.step / least.total)
+    least = min(plan.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
+    together = _amount(least.step_budget, least.share)
     if not covered.per_process:
         return f"{covered.together} {may} {together} together"
     limits = f"{_listed(covered.per_process)} {may} {_amount(cap.size, cap.fraction)} per process"
@@ -63,20 +63,12 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Set
 
 def outcome(decision: Decision, settings: Settings) -> str:
     """'cap=3584M fraction=0.21875 procs=1 layers=env,python', or 'cap=none reason=opted_out'."""
-    words = [f"cap=none reason={decision.reason}"] if decision.reason else []
-    if decision.plan:
-        cap = decision.plan.smallest_cap()
-        size = f"{cap.mib}M" if cap.mib else cap.percent
-        procs = max(gpu.procs for gpu in decision.plan.gpus)
-        words.append(f"{'would_cap' if decision.reason else 'cap'}={size} fraction={cap.text} procs={procs}")
-        words.append("layers=" + ",".join(settings.layers))
-    if decision.off_ignored:
-        words.append("off=ignored")
-    return " ".join(words)
+    return decision.summary(settings).encode()
 
 
 def log_line(allocation: Allocation, decision: Decision, settings: Settings, user: str) -> str:
     step, gpus = allocation.step, allocation.gpus
+    assert step
     shards = ",".join(f"{gpu.step}/{gpu.total}" for gpu in gpus) or "0"
     line = f"job={step.job_id} step={step.name} user={word(user)} shards={shards}"
     if gpus:

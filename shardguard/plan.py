@@ -37,6 +37,23 @@ class Gpu:
         self.step = step  # the step's shards on it
         self.procs = procs  # how many processes divide the step's share
 
+    @property
+    def share(self) -> float:
+        """The step's part of the GPU: 0.25 for one of four shards."""
+        return self.step / self.total
+
+    @property
+    def job_budget(self) -> int:
+        """In bytes, or 0 where the GPU's memory is unknown. So is `step_budget`."""
+        return self.job * self.memory // self.total
+
+    @property
+    def step_budget(self) -> int:
+        return self.step * self.memory // self.total
+
+    def with_memory(self, memory: int) -> "Gpu":
+        return Gpu(self.id, self.uuid, memory, self.total, self.job, self.step, self.procs)
+
     def encode(self) -> str:
         return f"{self.id},{self.uuid},{self.memory},{self.total},{self.job},{self.step},{self.procs}"
 
@@ -53,6 +70,12 @@ def _count(text: str) -> int:
     if not 0 < len(text) < 20 or text.strip("0123456789"):
         raise ValueError(f"{text[:40]!r} is not a count")
     return int(text)
+
+
+def _spells(name: str, uuid: str) -> bool:
+    """Whether `name` is "GPU-" or "MIG-" and the UUID, which CUDA allows to be cut short."""
+    digits, whole = (text[4:].replace("-", "").lower() for text in (name, uuid))
+    return name[:4] in ("GPU-", "MIG-") and bool(digits) and whole.startswith(digits)
 
 
 class Cap:
@@ -82,21 +105,46 @@ class Plan:
         self.procs_given = procs_given
         self.gpus = gpus
 
+    @classmethod
+    def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
+        """The plan that a job would get for so many shards of one GPU."""
+        return cls("", headroom, False, [Gpu("", "", memory, total, shards, shards, procs)])
+
+    def part(self, gpu: Gpu, workers: int = 1) -> int:
+        """One process's bytes of the step's budget, its CUDA context included."""
+        return gpu.step_budget // (gpu.procs * workers)
+
     def cap(self, gpu: Gpu, memory: int = 0, workers: int = 1) -> Cap:
         """The cap of one process on `gpu`.
 
         `memory` serves where the plan does not know the GPU's. `workers` divide the task's part further.
         """
         memory = gpu.memory or memory
-        parts = gpu.total * gpu.procs * workers
         if not memory:
-            return Cap(gpu.step, parts, None)
-        part = gpu.step * memory // parts
+            return Cap(gpu.step, gpu.total * gpu.procs * workers, None)
+        part = self.part(gpu.with_memory(memory), workers)
         size = max(part - self.headroom, part // 2, 1)
         return Cap(size, memory, size)
 
     def smallest_cap(self) -> Cap:
         return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
+
+    def match(self, uuid: str, entry: str) -> Gpu:
+        """The share that applies to a CUDA device, by the rules that guard/plan.c follows too.
+
+        `uuid` is the driver's for the device, or "". `entry` is the device's in CUDA_VISIBLE_DEVICES.
+        A device that matches nothing gets the smallest share, with the memory left unknown.
+        """
+        if len(self.gpus) == 1:
+            return self.gpus[0]
+        by_uuid = [gpu for gpu in self.gpus if _spells(gpu.uuid or gpu.id, uuid)]
+        # Among MIG instances with their card's UUID, the entry decides. It never overrules a card's UUID.
+        for gpu in by_uuid or [gpu for gpu in self.gpus if not (uuid and gpu.uuid.startswith("GPU-"))]:
+            if entry and (entry == gpu.id or ("-" in entry and gpu.uuid.startswith(entry))):
+                return gpu
+        if by_uuid:
+            return by_uuid[0]
+        return min(self.gpus, key=lambda gpu: (gpu.share, gpu.job / gpu.total)).with_memory(0)
 
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"

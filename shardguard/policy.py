@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import budget, messages, option, record
+from . import budget, decided, messages, option, record
 from .layers.apply import apply as apply_layers
 from .text import quote
 
@@ -10,13 +10,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+    from .allocation import Allocation
     from .layers.apply import Files
     from .settings import Settings
-    from .slurm.allocation import Allocation
 
-# The job and its cap, or its reason for none. Slurm passes SLURM_* on even under --export=NONE, so an inner
-# step can tell that its user has had the notice. It also tells `import shardguard` to leave the job alone.
-DECIDED = "SLURM_SHARDGUARD_DECISION"
+DECIDED = decided.VARIABLE
 
 
 class Outcome:
@@ -54,20 +52,16 @@ def run(
         if text and not option.parse(text):
             outcome.lines.append(f"ignoring {name}={quote(text)}: expected {option.VALID}")
     job = env.get("SLURM_JOB_ID", "")[:20]  # in a heterogeneous step this is the leader's, as readers see it
-    outcome.env[DECIDED] = f"job={job} {messages.outcome(decision, settings)}"
+    summary = decision.summary(settings).for_job(job)
+    outcome.env[DECIDED] = summary.encode()
     if decision.plan and not decision.reason:
         edits = record.Edits(outcome.env)
         apply_layers(edits, decision.plan, settings, files)
         outcome.lines += edits.warnings
-    if decision.plan and decision.reason != "other_partition" and _is_news(env, outcome.env):
+    is_news = not summary.has_same_cap(decided.Decided.read(env))  # against the step around this one
+    if decision.plan and decision.reason != "other_partition" and is_news:
         if not settings.quiet:
             outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
         elif decision.off_ignored and not decision.reason:
             outcome.lines.append(messages.OFF_IGNORED)
     return outcome
-
-
-def _is_news(before: Mapping[str, str], after: Mapping[str, str]) -> bool:
-    """Whether the cap differs from that of the step around this one. The same cap may have other procs."""
-    old, new = (set(env.get(DECIDED, "").split()) for env in (before, after))
-    return any(not word.startswith(("procs=", "step=", "by=")) for word in old ^ new)

@@ -7,33 +7,28 @@ import socket
 import sys
 from collections.abc import Mapping
 
-from . import hook, option, plan, policy
+from . import allocation, hook, option, plan, policy
+from .decided import Decided
 from .errors import SettingError, ShareError, SlurmError
 from .layers.apply import Files
 from .node.devices import DeviceFinder
 from .settings import Settings
 from .sizes import is_count
-from .slurm import allocation, gres, scontrol
-from .slurm.job import Job, Step
+from .slurm import gres, scontrol, variables
+from .slurm.job import Job
+from .slurm.variables import SHARDS, step_of
 from .text import quote
 
 COUNT = "SHARDGUARD_SHARDS_PER_GPU"
 REMEDY = f"set {COUNT} to the number of shards that this GPU is split into"
-BY_IMPORT = "by=import"
-FIRST_SPECIAL_STEP = 0xFFFFFFF0
-
-
-def step_of(env: Mapping[str, str]) -> Step:
-    job, step = env.get("SLURM_JOB_ID", ""), env.get("SLURM_STEP_ID", "")
-    is_srun = is_count(step) and int(step) < FIRST_SPECIAL_STEP
-    tasks = len(env.get("SLURM_GTIDS", "0").split(","))
-    return Step(int(job) if is_count(job) else 0, step if is_srun else "batch", tasks)
+# Released names, which `decided` and `slurm.variables` have taken over.
+BY_IMPORT, FIRST_SPECIAL_STEP = "by=import", variables.FIRST_SPECIAL_STEP
 
 
 def _is_decided(env: Mapping[str, str]) -> bool:
     """By the plugin for this job, or by an import in this very step. Anything else is inherited."""
-    words, step = env.get(policy.DECIDED, "").split(), step_of(env)
-    return f"job={step.job_id}" in words and (BY_IMPORT not in words or f"step={step.name}" in words)
+    decided, step = Decided.read(env), step_of(env)
+    return decided.job == str(step.job_id) and decided.import_step in (None, step.name)
 
 
 def _settings(env: Mapping[str, str]) -> Settings:
@@ -46,7 +41,7 @@ def _settings(env: Mapping[str, str]) -> Settings:
 def _own_part(parts: list[Job], env: Mapping[str, str]) -> Job:
     """Every part of a heterogeneous step has its leader's SLURM_JOB_ID."""
     gpus = set(env.get("SLURM_STEP_GPUS", "").split(",")) - {""}
-    shards = int(env[allocation.SHARDS]) if is_count(env[allocation.SHARDS]) else 0
+    shards = int(env[SHARDS]) if is_count(env[SHARDS]) else 0
 
     def fits(part: Job) -> bool:
         held = gres.job_shards(part.detail)
@@ -57,7 +52,7 @@ def _own_part(parts: list[Job], env: Mapping[str, str]) -> Job:
 
 def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Allocation:
     step = step_of(env)
-    if allocation.SHARDS not in env or not step.job_id:
+    if SHARDS not in env or not step.job_id:
         return allocation.Allocation(step, None, [])
     node = env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     job, devices = None, []
@@ -91,7 +86,7 @@ def fraction() -> float | None:
             return _share(plan.Plan.decode(env[plan.VARIABLE]).gpus)
         except ValueError:
             pass  # Slurm still knows
-    if allocation.SHARDS not in env:
+    if SHARDS not in env:
         return None
     held = _allocation(env, _settings(env))
     return 1.0 if held.whole else _share(held.gpus, _request(env).procs)
@@ -105,12 +100,12 @@ def _replace_environment(env: Mapping[str, str]) -> None:
 
 def cap() -> float | None:
     env = dict(os.environ)
-    decided = env.get(policy.DECIDED, "").split()
-    if _is_decided(env) and not (BY_IMPORT in decided and _request(env).off):
-        if BY_IMPORT in decided:
+    decided = Decided.read(env)
+    if _is_decided(env) and not (decided.import_step and _request(env).off):
+        if decided.import_step:
             hook.install()  # this child of a capped process may have been started without PYTHONPATH
-        return fraction() if plan.VARIABLE in env else 1.0 if "reason=whole_gpu" in decided else None
-    if allocation.SHARDS not in env or _request(env).off:
+        return fraction() if plan.VARIABLE in env else 1.0 if decided.reason == "whole_gpu" else None
+    if SHARDS not in env or _request(env).off:
         _replace_environment(policy.without_cap(env))
         return None
 
@@ -118,7 +113,7 @@ def cap() -> float | None:
     held = _allocation(env, settings)
     outcome = policy.run(env, held, settings, "", Files(os.path.dirname(__file__)), f"{option.TWIN}=")
     if held.gpus:
-        outcome.env[policy.DECIDED] += f" step={held.step.name} {BY_IMPORT}"
+        outcome.env[policy.DECIDED] = Decided.read(outcome.env).by_import(held.step_name).encode()
     _replace_environment(outcome.env)
     if env.get("SLURM_LOCALID", "0") == "0":
         for line in outcome.lines:

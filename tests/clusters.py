@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from shardguard.installation import Installation
-from shardguard.node import inventory as store
+from shardguard.node import inventory
 from shardguard.sandbox.cluster import Cluster, public_folder
 from shardguard.sandbox.config import TWO_A100, Layout
 from tests.cache import cache_dir
@@ -75,8 +75,8 @@ class TestCluster(Cluster):
         return self
 
     def devices(self, node="n1"):
-        inventory = store.load(str(self.state_dir), node)
-        return inventory.devices if inventory else []
+        kept = inventory.load(str(self.state_dir), node)
+        return kept.devices if kept else []
 
     def srun(self, *arguments, **options):
         """Runs `env` as a step of one task. The result has the task's environment as `env`."""

@@ -7,6 +7,7 @@ import pwd
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import allocation
 from ..errors import ShardguardError
 from ..gpus.card import why_unmonitored, with_card
 from ..gpus.device import Device
@@ -15,10 +16,10 @@ from ..node.inventory import Inventory
 from ..node.kinds import kinds
 from ..node.site import Site
 from ..node.state import is_protected
-from ..plan import Gpu, Plan
+from ..plan import Plan
 from ..settings import Settings
 from ..sizes import describe
-from ..slurm import allocation, gres, listing
+from ..slurm import gres, listing
 from ..text import quote
 from .findings import WARNING, Findings
 
@@ -45,10 +46,10 @@ class OneShard:
 
     @classmethod
     def of(cls, index: int | None, name: str, memory: int, shards: int, settings: Settings) -> OneShard:
-        gpu = Gpu("", "", memory, shards, 1, 1, 1)
-        cap = Plan("", settings.headroom, False, [gpu]).cap(gpu)
+        plan = Plan.of_shards(memory, shards, 1, settings.headroom)
+        cap, budget = plan.smallest_cap(), plan.gpus[0].job_budget
         size, fraction = (cap.size, cap.fraction) if shards > 1 else (None, 1.0)
-        return cls(index, name, memory or None, shards, memory // shards or None, size, fraction, None)
+        return cls(index, name, memory or None, shards, budget or None, size, fraction, None)
 
 
 def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) -> None:
@@ -123,7 +124,7 @@ def _judge(gpus: list[OneShard], settings: Settings, findings: Findings) -> None
         if not memory:
             effect = "`fit` cannot answer" if group[0].index is None else "its caps leave no headroom"
             findings.warn("gpus", f"cannot size {which}, so {effect}; set gpu_memory=")
-        elif shards > 1 and memory // shards < 2 * context:
+        elif shards > 1 and (group[0].shard_bytes or 0) < 2 * context:
             least = min(-(-2 * context * shards // memory), shards)
             findings.warn(
                 "gpus",

@@ -10,76 +10,77 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from .. import policy, record
+from ..allocation import HeldGpu
 from ..errors import ShareError
 from ..layers.apply import Audit, audit
 from ..node.slurmd import sees_every_gpu
 from ..plan import Gpu, Plan
-from ..slurm.allocation import HeldGpu
 from ..text import plain
-from . import subject as subjects
+from . import explained_job
 from .exits import FOUND, OK
+from .explained_job import REASONS, ExplainedJob
 from .output import Screen, mib, print_json, table, text
-from .subject import REASONS, Subject
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 RESTORE = 'the cap is undone for some programs; `eval "$(shardguard explain --exports)"` restores it'
 
 
-def _gpus(subject: Subject) -> list[tuple[Gpu, HeldGpu | None]]:
+def _gpus(explained: ExplainedJob) -> list[tuple[Gpu, HeldGpu | None]]:
     """Each GPU of the plan, with Slurm's index and type for it where those are known."""
-    held = subject.held.gpus if subject.held else []
-    if not subject.plan:
+    held = explained.held.gpus if explained.held else []
+    if not explained.plan:
         return [(gpu, gpu) for gpu in held]
     return [
-        (gpu, held[n] if len(held) == len(subject.plan.gpus) else None)
-        for n, gpu in enumerate(subject.plan.gpus)
+        (gpu, held[n] if len(held) == len(explained.plan.gpus) else None)
+        for n, gpu in enumerate(explained.plan.gpus)
     ]
 
 
 def _steps(gpu: Gpu, plan: Plan) -> Iterator[tuple[str, str, str]]:
-    cap, parts = plan.cap(gpu), gpu.total * gpu.procs
+    cap, part = plan.cap(gpu), plan.part(gpu)
     origin = "as --shardguard=procs=N says" if plan.procs_given else "the step's tasks on this GPU"
     processes = f"{gpu.procs} process{'es' * (gpu.procs > 1)}: {origin}"
     if not gpu.memory:
         yield "memory", "unknown", "the admin can set gpu_memory="
-        yield "share", f"{100 * gpu.step / gpu.total:g}%", f"{gpu.step} of {gpu.total} shards"
+        yield "share", f"{100 * gpu.share:g}%", f"{gpu.step} of {gpu.total} shards"
         yield "cap", cap.percent, f"the share over {processes}"
         return
-    part = gpu.step * gpu.memory // parts
     yield "memory", mib(gpu.memory), ""
     if gpu.job != gpu.step:
-        yield "job's budget", mib(gpu.job * gpu.memory // gpu.total), f"{gpu.job} of {gpu.total} shards"
-    yield "share", mib(gpu.step * gpu.memory // gpu.total), f"{gpu.step} of {gpu.total} shards"
+        yield "job's budget", mib(gpu.job_budget), f"{gpu.job} of {gpu.total} shards"
+    yield "share", mib(gpu.step_budget), f"{gpu.step} of {gpu.total} shards"
     yield "part", mib(part), f"the share over {processes}"
     halved = " (at most half of the part)" if part - plan.headroom != cap.size else ""
     yield "headroom", mib(part - (cap.size or 0)), f"kept back for the CUDA context{halved}"
     yield "cap", mib(cap.size), f"for each process; the fraction {cap.text}"
 
 
-def _verdict(subject: Subject) -> str:
-    cap = subject.plan.smallest_cap() if subject.plan else None
+def _verdict(explained: ExplainedJob) -> str:
+    cap = explained.plan.smallest_cap() if explained.plan else None
     amount = (mib(cap.size) if cap.size else f"{cap.percent} of the GPU's memory") if cap else ""
-    if subject.reason:
-        return f"No cap: {REASONS[subject.reason]}." + (f" It would be {amount} per process." if cap else "")
+    if explained.reason:
+        return f"No cap: {REASONS[explained.reason]}." + (
+            f" It would be {amount} per process." if cap else ""
+        )
     if not cap:
         return "The step was capped, but its plan is no longer in the environment."
     more = "`shardguard fit SIZE` tells how to get more."
-    return f"The cap is {amount} per process (layers: {', '.join(subject.layers)}). {more}"
+    return f"The cap is {amount} per process (layers: {', '.join(explained.layers)}). {more}"
 
 
-def _print(subject: Subject, held: list[Audit] | None) -> None:
-    screen, job = Screen(), subject.job
+def _print(explained: ExplainedJob, held: list[Audit] | None) -> None:
+    screen, job = Screen(), explained.job
     whose = f" ({job.name}) of {job.user}" if job else ""
-    step = f"step {subject.step}" if subject.step else "as a whole"
-    screen.say(f"Job {subject.job_id}{whose}, {step}, on {subject.node}", "bold")
-    for gpu, known in _gpus(subject):
+    step = f"step {explained.step}" if explained.step else "as a whole"
+    screen.say(f"Job {explained.job_id}{whose}, {step}, on {explained.node}", "bold")
+    for gpu, known in _gpus(explained):
         name = f"GPU {known.index} {known.type}".strip() if known else f"GPU {gpu.uuid or gpu.id}"
         screen.say()
-        screen.say(name if subject.plan else f"{name}: {gpu.step} of {gpu.total} shards")
-        if subject.plan:
-            screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in _steps(gpu, subject.plan))))
+        screen.say(name if explained.plan else f"{name}: {gpu.step} of {gpu.total} shards")
+        if explained.plan:
+            screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in _steps(gpu, explained.plan))))
     screen.say()
-    screen.say(_verdict(subject))
+    screen.say(_verdict(explained))
     if held:
         screen.say()
         rows = (
@@ -87,12 +88,12 @@ def _print(subject: Subject, held: list[Audit] | None) -> None:
             for one in held
         )
         screen.show(table(("IN THIS ENVIRONMENT", "HELD BY", ""), rows))
-    for note in subject.notes:
+    for note in explained.notes:
         screen.say(f"shardguard: {note}")
 
 
-def _as_json(subject: Subject, held: list[Audit] | None) -> dict[str, object]:
-    plan, job = subject.plan, subject.job
+def _as_json(explained: ExplainedJob, held: list[Audit] | None) -> dict[str, object]:
+    plan, job = explained.plan, explained.job
 
     def entry(gpu: Gpu, known: HeldGpu | None) -> dict[str, object]:
         cap = plan.cap(gpu) if plan else None
@@ -105,45 +106,45 @@ def _as_json(subject: Subject, held: list[Audit] | None) -> dict[str, object]:
             "job_shards": gpu.job,
             "step_shards": gpu.step,
             "procs": gpu.procs,
-            "budget_bytes": gpu.job * gpu.memory // gpu.total or None,
+            "budget_bytes": gpu.job_budget or None,
             "cap_bytes": cap and cap.size,
             "fraction": cap and cap.fraction,
         }
 
     return {
-        "job": subject.job_id,
-        "step": subject.step,
-        "node": subject.node,
+        "job": explained.job_id,
+        "step": explained.step,
+        "node": explained.node,
         "user": job and job.user,
         "name": job and job.name,
-        "capped": not subject.reason,
-        "reason": subject.reason or None,
+        "capped": not explained.reason,
+        "reason": explained.reason or None,
         "cap_bytes": plan and plan.smallest_cap().size,
         "fraction": plan and plan.smallest_cap().fraction,
         "headroom_bytes": plan and plan.headroom,
-        "layers": subject.layers,
-        "gpus": [entry(*pair) for pair in _gpus(subject)],
+        "layers": explained.layers,
+        "gpus": [entry(*pair) for pair in _gpus(explained)],
         "undone": None if held is None else any(not one.layers for one in held),
         "programs": held and [vars(one) for one in held],
-        "notes": subject.notes,
+        "notes": explained.notes,
     }
 
 
-def _exports(subject: Subject, env: Mapping[str, str]) -> dict[str, str | None]:
+def _exports(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
     """What gives this shell the job's GPUs and its cap. None unsets a variable."""
-    if not subject.is_here:
-        raise ShareError(f"job {subject.job_id} runs on {subject.node}; ask for --exports there")
-    if subject.reason == "not_enabled" or not subject.held or not subject.held.gpus:
-        raise ShareError(f"job {subject.job_id} has nothing to export: {REASONS[subject.reason]}")
-    gpus, changes = subject.held.gpus, {}
+    if not explained.is_here:
+        raise ShareError(f"job {explained.job_id} runs on {explained.node}; ask for --exports there")
+    if explained.reason == "not_enabled" or not explained.held or not explained.held.gpus:
+        raise ShareError(f"job {explained.job_id} has nothing to export: {REASONS[explained.reason]}")
+    gpus, changes = explained.held.gpus, {}
     # A UUID names the same GPU inside a device cgroup and outside it. An index does not.
     if all(gpu.uuid for gpu in gpus) or sees_every_gpu():
         for gpu in gpus:
             gpu.id = gpu.uuid or str(gpu.index)
         changes[DEVICES] = ",".join(gpu.id for gpu in gpus)
     own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
-    outcome = policy.run(own, subject.held, subject.settings, subject.flag, subject.files)
-    subject.notes += outcome.lines if not subject.reason else [f"no cap: {REASONS[subject.reason]}"]
+    outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
+    explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
     new = outcome.env
     ours = {
         *record.written(new),
@@ -154,30 +155,30 @@ def _exports(subject: Subject, env: Mapping[str, str]) -> dict[str, str | None]:
     return {**changes, **{n: new.get(n) for n in sorted(names - {policy.DECIDED}) if shell_name.fullmatch(n)}}
 
 
-def _print_exports(subject: Subject, as_json: bool) -> None:
-    changes = _exports(subject, os.environ)
+def _print_exports(explained: ExplainedJob, as_json: bool) -> None:
+    changes = _exports(explained, os.environ)
     if as_json:
-        print_json({"job": subject.job_id, "variables": changes, "notes": subject.notes})
+        print_json({"job": explained.job_id, "variables": changes, "notes": explained.notes})
         return
     for name, value in changes.items():
         line = f"unset {name}\n" if value is None else f"export {name}={shlex.quote(value)}\n"
         sys.stdout.buffer.write(os.fsencode(line))
-    for note in subject.notes:
+    for note in explained.notes:
         print(f"shardguard: {plain(note)}", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> int:
-    subject = subjects.find(args, os.environ)
+    explained = explained_job.find(args, os.environ)
     if args.exports:
-        _print_exports(subject, args.json)
+        _print_exports(explained, args.json)
         return OK
     held = None
-    if subject.plan and not subject.reason and subject.is_inside:
-        held = audit(os.environ, subject.plan, subject.layers, subject.files)
+    if explained.plan and not explained.reason and explained.is_inside:
+        held = audit(os.environ, explained.plan, explained.layers, explained.files)
     undone = any(not one.layers for one in held or ())
-    subject.notes += [RESTORE] * undone
+    explained.notes += [RESTORE] * undone
     if args.json:
-        print_json(_as_json(subject, held))
+        print_json(_as_json(explained, held))
     else:
-        _print(subject, held)
+        _print(explained, held)
     return FOUND if undone else OK

@@ -68,7 +68,7 @@ class Call(Generic[T]):
         return self._answers
 
     def result(self) -> T:
-        """Waits until the deadline at most. Every failure is a ShardguardError: the function's, or NoAnswer."""
+        """Waits until the deadline at most. Raises the function's ShardguardError, or NoAnswer."""
         try:
             answer: T | ShardguardError = pickle.loads(self._receive())
         except (pickle.UnpicklingError, EOFError):

@@ -3,14 +3,14 @@
 import os
 
 from ..frameworks.target import whole_number
-from ..plan import VARIABLE, Gpu, Plan
+from ..plan import VARIABLE, Plan
 from . import driver
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ..plan import Cap
+    from ..plan import Cap, Gpu
 
 # How many workers were started on this node: by torchrun and Accelerate, DeepSpeed, Horovod, Open MPI, Hydra.
 LAUNCHERS = (
@@ -38,27 +38,16 @@ def workers(plan: Plan, env: "Mapping[str, str]") -> int:
     return -(-count // len(plan.gpus))
 
 
-def _planned(plan: Plan, ordinal: int) -> "Gpu | None":
-    if len(plan.gpus) == 1:
-        return plan.gpus[0]
-    uuid = driver.uuid(ordinal)
-    same_card = [gpu for gpu in plan.gpus if uuid and gpu.uuid == uuid]
-    if len(same_card) == 1:
-        return same_card[0]
+def share_of(plan: Plan, ordinal: int) -> "Gpu":
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     entry = str(ordinal) if visible is None else "".join(visible.split(",")[ordinal : ordinal + 1]).strip()
-    for gpu in same_card or [gpu for gpu in plan.gpus if not (uuid and gpu.uuid.startswith("GPU-"))]:
-        if entry and (entry == gpu.id or ("-" in entry and gpu.uuid.startswith(entry))):
-            return gpu
-    return None
+    # Asking for the UUID starts the driver, which a plan of one GPU does not need.
+    return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
 def cap_of(plan: Plan, ordinal: int, memory: int = 0) -> "Cap":
     """`memory` is the device's size, where the framework can tell it."""
-    gpu = _planned(plan, ordinal)
-    if gpu is None:
-        least = min(plan.gpus, key=lambda gpu: gpu.step / (gpu.total * gpu.procs))
-        gpu = Gpu("", "", 0, least.total, least.job, least.step, least.procs)
+    gpu = share_of(plan, ordinal)
     return plan.cap(gpu, gpu.memory or memory or driver.memory(ordinal), workers(plan, os.environ))
 
 

@@ -21,7 +21,7 @@ def _driver() -> "CDLL | None":
 def _ask(size: int, function: str, *arguments: int) -> bytes:
     """What a call writes to its first argument; empty if it fails."""
     driver = _driver()
-    if not driver:
+    if not hasattr(driver, function):
         return b""
     from ctypes import create_string_buffer
 
@@ -38,8 +38,8 @@ def memory(ordinal: int) -> int:
 
 
 def uuid(ordinal: int) -> str:
-    """As NVML spells it. A MIG instance has its card's."""
-    digits = _ask(16, "cuDeviceGetUuid", ordinal).hex()
+    """As NVML spells a card's. Only the second revision of the call tells MIG instances apart."""
+    digits = (_ask(16, "cuDeviceGetUuid_v2", ordinal) or _ask(16, "cuDeviceGetUuid", ordinal)).hex()
     groups = ("GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:])
     return "-".join(groups) if digits else ""
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .. import messages, policy
+from .. import allocation, messages, policy
 from ..errors import ShardguardError
 from ..layers.apply import Files
 from ..node.devices import DeviceFinder
 from ..settings import Settings
-from ..slurm import allocation, gres
+from ..slurm import gres
 from ..slurm.job import Step
 from .query import JobQuery
 from .wire import Task

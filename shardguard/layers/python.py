@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from ..record import Edits
     from .layer import Coverage, Task
 
-# The packages whose import makes sitecustomize.py load the rest of the hook.
-TRIGGERS = "SHARDGUARD_HOOKED"
 HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
+# The packages whose import makes sitecustomize.py load the rest of the hook. It imports nothing to learn
+# them, so they travel in a variable. Unset, it stands for the four of 0.1.0, whose jobs may still run.
+TRIGGERS, WHEN_UNSET = "SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy"
+PACKAGES = ",".join({module.partition(".")[0]: 0 for framework in HOOKED for module in framework.patches})
 
 
 def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
@@ -36,8 +38,7 @@ class Python(Layer):
         target.has_hook = True
 
     def apply(self, edits: Edits, task: Task) -> None:
-        packages = (module.partition(".")[0] for framework in HOOKED for module in framework.patches)
-        edits.set(TRIGGERS, ",".join(dict.fromkeys(packages)))
+        edits.set(TRIGGERS, None if PACKAGES == WHEN_UNSET else PACKAGES)
         edits.prepend("PYTHONPATH", task.files.hook)
 
     def describe(self, coverage: Coverage) -> None:

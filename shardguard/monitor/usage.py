@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .. import budget
+from .. import allocation, budget
 from ..errors import ShareError
 from ..gpus.card import Card, Reading, why_unmonitored, with_card
 from ..gpus.device import Device
 from ..option import Request
 from ..settings import Settings
-from ..slurm import allocation
-from ..slurm.job import Job, Step
+from ..slurm.job import Job
 
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
@@ -51,11 +50,6 @@ class GpuUse:
     @property
     def name(self) -> str:
         return self.uuid if self.index is None else str(self.index)
-
-
-def job_allocation(job: Job, devices: Sequence[Device], settings: Settings) -> allocation.Allocation:
-    """All that the job holds on the node, as its batch script would have it."""
-    return allocation.resolve(Step(job.id, "batch", 1), {allocation.SHARDS: ""}, job, devices, settings)
 
 
 def _gpus(
@@ -99,7 +93,7 @@ def account(
     for job in jobs.values():
         try:
             if job.detail not in by_detail:
-                by_detail[job.detail] = job_allocation(job, devices, settings)
+                by_detail[job.detail] = allocation.of_job(job, devices, settings)
         except ShareError:
             elsewhere[job.id] = UNKNOWN, None
             continue
@@ -110,7 +104,7 @@ def account(
         elsewhere[job.id] = policy, 0 if held.gpus and all(gpu.uuid for gpu in held.gpus) else None
         for gpu in held.gpus:
             if gpu.index < len(devices):
-                size = gpu.job * gpu.memory // gpu.total if gpu.uuid == devices[gpu.index].uuid else 0
+                size = gpu.job_budget if gpu.uuid == devices[gpu.index].uuid else 0
                 gpus[gpu.index][0].jobs[job.id] = Use(job, policy, gpu.job, size or None)
 
     for use, card in gpus:

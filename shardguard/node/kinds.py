@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from ..plan import Gpu, Plan
+from .. import allocation
+from ..plan import Plan
 from ..settings import Settings
-from ..slurm import allocation, listing
+from ..slurm import listing
 from .site import Site
 
 
@@ -26,8 +27,10 @@ class Kind:
         """Of each process. All the shards bring no cap, and the whole memory."""
         if shards == self.shards:
             return self.memory // procs
-        gpu = Gpu("", "", self.memory, self.shards, shards, shards, procs)
-        return Plan("", settings.headroom, False, [gpu]).cap(gpu).size or 0
+        return (
+            Plan.of_shards(self.memory, self.shards, shards, settings.headroom, procs).smallest_cap().size
+            or 0
+        )
 
     def fewest(self, size: int, procs: int, settings: Settings) -> int | None:
         low, high = 1, self.shards + 1

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from shardguard.gpus.device import Device
-from shardguard.node import inventory as store
+from shardguard.node import inventory
 from shardguard.plan import Plan
 from shardguard.sandbox.config import Layout
 from tests import cases
@@ -132,9 +132,9 @@ def test_a_card_has_its_size_again_once_mig_is_off(start_cluster, public_path):
     cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
     cluster.stop_daemon("n1")
     wait_for(lambda: not cluster.running("keeper.main()"))
-    inventory = store.load(str(cluster.state_dir), "n1")
-    inventory.devices[0] = Device(4, "a100", inventory.devices[0].file, mig=True)
-    (cluster.state_dir / "n1/inventory").write_bytes(store.encode(inventory))
+    kept = inventory.load(str(cluster.state_dir), "n1")
+    kept.devices[0] = Device(4, "a100", inventory.devices[0].file, mig=True)
+    (cluster.state_dir / "n1/inventory").write_bytes(inventory.encode(kept))
     cluster.start_daemon("n1")
     wait_for(lambda: [(gpu.mig, gpu.memory) for gpu in cluster.devices()] == [(False, 16 * GIB)] * 2)
 

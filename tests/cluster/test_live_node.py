@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.node import inventory as store
+from shardguard.node import inventory
 from shardguard.node.slurmd import Slurmd
 from shardguard.sandbox.cluster import find_program
 from shardguard.sandbox.config import Layout
@@ -49,7 +49,7 @@ def renew_inventory(cluster):
     """Makes the keeper run `slurmd -G` again, and waits for the result."""
     conf = Path(cluster.run("sh", "-c", "realpath $SLURM_CONF").stdout.strip())
     os.utime(conf.with_name("gres.conf"))
-    wait_for(lambda: store.load(str(cluster.state_dir), "n1").is_current())
+    wait_for(lambda: inventory.load(str(cluster.state_dir), "n1").is_current())
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -168,11 +168,11 @@ def test_an_include_beside_the_configuration_folder_is_not_looked_for_in_the_tem
 
 def test_an_edit_to_a_file_included_by_the_clusters_name_renews_the_inventory(installation, gpus):
     with start_with_nodes_in(installation, gpus, "%c-nodes.conf", "sandbox-nodes.conf") as cluster:
-        old = store.load(str(cluster.state_dir), "n1")
+        old = inventory.load(str(cluster.state_dir), "n1")
         with open(cluster.etc / "sandbox-nodes.conf", "a") as nodes:
             nodes.write("# edited\n")
         assert not old.is_current()
-        wait_for(lambda: store.load(str(cluster.state_dir), "n1").is_current())
+        wait_for(lambda: inventory.load(str(cluster.state_dir), "n1").is_current())
 
 
 def test_includes_in_gres_conf_are_followed_and_a_missing_one_is_a_fault(start_cluster, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_slurmd_that_detaches_unless_told_not_to_gives_its_gpus_and_a_silent_o
 
 def test_a_node_without_gpus_has_an_empty_inventory(start_cluster):
     cluster = start_cluster(layouts=[Layout("", ())], slurm_conf={"GresTypes": ""})
-    assert wait_for(lambda: store.load(str(cluster.state_dir), "n1")).devices == []
+    assert wait_for(lambda: inventory.load(str(cluster.state_dir), "n1")).devices == []
 
 
 def test_the_files_of_a_mig_instance_are_one_gpu_and_shift_no_other(installation, public_path):

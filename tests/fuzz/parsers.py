@@ -9,15 +9,14 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["shardguard"]):
-    from shardguard import option, policy
+    from shardguard import allocation, option, policy
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
     from shardguard.gpus.device import Device
-    from shardguard.node import gres_report, slurmd
-    from shardguard.node import inventory as store
+    from shardguard.node import gres_report, inventory, slurmd
     from shardguard.plan import Plan
     from shardguard.settings import Settings
-    from shardguard.slurm import allocation, gres, scontrol
+    from shardguard.slurm import gres, scontrol
     from shardguard.slurm.job import Step
     from tests.fuzz import seeds
     from tests.unit.helpers import decide, job
@@ -41,9 +40,9 @@ def slurm_strings(text):
 
 
 def stored(text):
-    inventory = store.decode(text.encode("utf-8", "surrogateescape"))
-    if inventory:
-        assert store.decode(store.encode(inventory))
+    kept = inventory.decode(text.encode("utf-8", "surrogateescape"))
+    if kept:
+        assert inventory.decode(inventory.encode(kept))
     with contextlib.suppress(ValueError):
         plan = Plan.decode(text)
         assert 0 < plan.smallest_cap().fraction <= 1

@@ -4,6 +4,7 @@ import pytest
 
 from shardguard.hook import caps
 from shardguard.plan import MIB, Gpu, Plan
+from tests import cases
 
 GIB = 1024 * MIB
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
@@ -53,3 +54,12 @@ def test_a_device_is_matched_to_its_share(monkeypatch, uuids, drivers_uuid, visi
     monkeypatch.setattr(caps.os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
     plan = plan_of(Gpu("2", uuids[0], 16 * GIB, 2, 1, 1, 1), Gpu("3", uuids[1], 16 * GIB, 8, 1, 1, 1))
     assert caps.cap_of(plan, 0, 16 * GIB).mib == mib
+
+
+@pytest.mark.parametrize("case", cases.load("device_matching")["cases"], ids=lambda case: case["name"])
+def test_the_hook_gives_a_device_the_same_budget_as_the_driver_layer(monkeypatch, case):
+    visible = {} if case["visible"] is None else {"CUDA_VISIBLE_DEVICES": case["visible"]}
+    monkeypatch.setattr(caps.driver, "uuid", lambda ordinal: case["uuid"])
+    monkeypatch.setattr(caps.os, "environ", visible)
+    gpu = caps.share_of(Plan.decode(case["plan"]), case["ordinal"])
+    assert gpu.with_memory(gpu.memory or case["memory_mib"] * MIB).step_budget == case["budget_mib"] * MIB

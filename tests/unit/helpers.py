@@ -1,10 +1,9 @@
 """The policy without Slurm."""
 
-from shardguard import policy
+from shardguard import allocation, policy
 from shardguard.gpus.device import Device
 from shardguard.layers.apply import Files
 from shardguard.settings import Settings
-from shardguard.slurm import allocation
 from shardguard.slurm.job import Job, Step
 
 GIB = 1 << 30

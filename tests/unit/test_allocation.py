@@ -2,11 +2,11 @@
 
 import pytest
 
+from shardguard.allocation import of_job, resolve
 from shardguard.errors import ShareError
 from shardguard.gpus.device import Device
 from shardguard.settings import Settings
 from shardguard.slurm import gres
-from shardguard.slurm.allocation import resolve
 from shardguard.slurm.job import Step
 from tests import cases
 from tests.unit.helpers import GIB, job
@@ -93,3 +93,17 @@ def test_a_nodes_gres_gives_its_gpus_counts(case):
 def test_a_detail_of_an_unknown_form_is_quoted_in_an_error(detail):
     with pytest.raises(ShareError, match="cannot read the job's shards from 'shard"):
         gres.job_shards(detail)
+
+
+@pytest.mark.parametrize(
+    ("detail", "shares", "whole"),
+    [
+        ("shard:3(0/4,3/8)", [(1, 3, 8)], False),
+        ("shard:6(4/4,2/8)", [(0, 4, 4), (1, 2, 8)], False),
+        ("shard:12(4/4,8/8)", [(0, 4, 4), (1, 8, 8)], True),
+        ("gpu:1(IDX:0)", [], False),
+    ],
+)
+def test_a_whole_job_holds_what_its_record_says(detail, shares, whole):
+    held = of_job(job(detail), [], Settings())
+    assert ([(gpu.index, gpu.step, gpu.total) for gpu in held.gpus], held.whole) == (shares, whole)

@@ -1,8 +1,7 @@
 import pytest
 
 from shardguard.gpus.device import Device
-from shardguard.node import gres_report, slurmd
-from shardguard.node import inventory as store
+from shardguard.node import gres_report, inventory, slurmd
 
 AUTODETECTED = """
 slurmd: gpu/nvml: _get_system_gpu_list_nvml: 2 GPU system device(s) detected
@@ -40,14 +39,25 @@ def test_the_daemons_flags_tell_which_node_it_is(mocker, arguments, node, dynami
     assert (daemon.program, daemon.node, daemon.dynamic_conf) == ("/usr/sbin/slurmd", node, dynamic_conf)
 
 
+@pytest.mark.parametrize(
+    "files", ["/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[21-22]", "/dev/nvidia1,/dev/nvidia-caps/nvidia-cap22"]
+)
+def test_the_multiple_files_of_one_gpu_are_one_device(files):
+    lines = [
+        f"Gres Name={name} Type=mig Count={n} ID=1 File={files}" for name, n in (("shard", 4), ("gpu", 1))
+    ]
+    (gpu,) = gres_report.parse("\n".join(lines))
+    assert (gpu.shards, gpu.file, gpu.mig) == (4, "/dev/nvidia-caps/nvidia-cap22", True)
+
+
 def test_included_files_are_watched_too(tmp_path, monkeypatch):
     (tmp_path / "slurm.conf").write_text("Include nodes.conf # the nodes\n")
     (tmp_path / "nodes.conf").write_text(f"include {tmp_path}/slurm.conf\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    inventory = store.Inventory([], slurmd.Slurmd("slurmd", "n1").stamps())
-    assert inventory.is_current()
+    kept = inventory.Inventory([], slurmd.Slurmd("slurmd", "n1").stamps())
+    assert kept.is_current()
     (tmp_path / "nodes.conf").write_text("NodeName=n1\n")
-    assert not inventory.is_current()
+    assert not kept.is_current()
 
 
 STORED = (
@@ -56,18 +66,18 @@ STORED = (
 
 
 def test_the_file_format():
-    inventory = store.Inventory(
+    kept = inventory.Inventory(
         [Device(4, "a100", "/dev/nvidia0", False, "GPU-8f", 1024)], {"/etc/gres.conf": "1:2"}
     )
-    assert store.encode(inventory) == store.encode(store.decode(STORED)) == STORED
+    assert inventory.encode(kept) == inventory.encode(inventory.decode(STORED)) == STORED
 
 
 def test_no_part_of_a_file_passes_for_an_inventory():
-    assert [length for length in range(len(STORED)) if store.decode(STORED[:length])] == []
+    assert [length for length in range(len(STORED)) if kept.decode(STORED[:length])] == []
 
 
 def test_another_users_file_is_no_inventory(tmp_path):
     (tmp_path / "inventory").write_bytes(STORED)
     owner = tmp_path.stat().st_uid
-    assert store.load(str(tmp_path), ".", owner)
-    assert not store.load(str(tmp_path), ".", owner + 1)
+    assert inventory.load(str(tmp_path), ".", owner)
+    assert not inventory.load(str(tmp_path), ".", owner + 1)

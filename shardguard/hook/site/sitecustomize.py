@@ -5,7 +5,7 @@ import sys
 
 _here = os.path.dirname(__file__)
 _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
-# The default is for jobs that were launched by 0.1.0, which did not set the variable. It never grows.
+# The default never changes: layers/python.py sets the variable once the table of frameworks differs from it.
 _hooked = os.environ.get("SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy").split(",")
 
 

@@ -8,23 +8,24 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .. import budget, option, plan, policy, standalone
+from .. import allocation, budget, option, plan, policy
+from ..decided import Decided
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..gpus.device import Device
 from ..layers.apply import Files
-from ..monitor import usage
 from ..node.owners import Owners
 from ..node.site import NotEnabled, Site
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
-from ..slurm import allocation, command, gres, listing, scontrol
-from ..slurm.job import Job, Step
+from ..slurm import command, gres, listing, scontrol
+from ..slurm.job import Job
+from ..slurm.variables import step_of
 
 REASONS = {**budget.REASONS, "not_enabled": "the plugin is not enabled on this cluster"}
 
 
 @dataclass
-class Subject:
+class ExplainedJob:
     job_id: int
     node: str
     settings: Settings
@@ -69,64 +70,66 @@ def _files(site: Site) -> Files:
     return Files(str(installation.packages / "shardguard"), str(installation.guard))
 
 
-def _load(site: Site, subject: Subject) -> None:
+def _load(site: Site, explained: ExplainedJob) -> None:
     """The job's record and its node's GPUs. A login node may have neither the bindings nor an inventory."""
     try:
-        subject.job = site.controller(subject.node).job(subject.job_id)
+        explained.job = site.controller(explained.node).job(explained.job_id)
     except (SetupError, NotEnabled):
-        subject.job = scontrol.job(subject.job_id, subject.node)
-    if not subject.devices and not all(s.total for s in gres.job_shards(subject.job.detail).values()):
-        subject.devices = site.devices(subject.node, subject.settings).find(
-            lambda: scontrol.node_gres(subject.node)
+        explained.job = scontrol.job(explained.job_id, explained.node)
+    if not explained.devices and not all(s.total for s in gres.job_shards(explained.job.detail).values()):
+        explained.devices = site.devices(explained.node, explained.settings).find(
+            lambda: scontrol.node_gres(explained.node)
         )
-        subject.notes.append(
+        explained.notes.append(
             "this Slurm gives only the node's total of shards, which is taken as spread evenly"
         )
 
 
-def _decide(subject: Subject, held: allocation.Allocation) -> None:
-    decision = budget.decide(held, subject.settings, option.parse(subject.flag) or option.Request())
-    subject.held, subject.plan, subject.reason = held, decision.plan, decision.reason
+def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
+    decision = budget.decide(held, explained.settings, option.parse(explained.flag) or option.Request())
+    explained.held, explained.plan, explained.reason = held, decision.plan, decision.reason
     if decision.off_ignored:
-        subject.notes.append("this site ignores an opt-out (allow_off=no)")
+        explained.notes.append("this site ignores an opt-out (allow_off=no)")
 
 
-def _in_step(site: Site, subject: Subject, env: Mapping[str, str], options: Mapping[str, str]) -> None:
+def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], options: Mapping[str, str]) -> None:
     """What the launch left in the environment comes first, as the settings may have changed since."""
-    step: Step = standalone.step_of(env)
+    step = step_of(env)
     if step.is_whole_job and "interactive" in options:
         step.name = "interactive"
-    subject.step, subject.flag = step.name, options.get(step.name, "")
-    launch = dict(word.partition("=")[::2] for word in env.get(policy.DECIDED, "").split())
+    explained.step, explained.flag = step.name, options.get(step.name, "")
+    launch = Decided.read(env)
     try:
-        _load(site, subject)
-        _decide(subject, allocation.resolve(step, env, subject.job, subject.devices, subject.settings))
+        _load(site, explained)
+        _decide(
+            explained, allocation.resolve(step, env, explained.job, explained.devices, explained.settings)
+        )
     except ShardguardError as error:
-        if not launch:
+        if launch.job is None:
             raise
-        subject.notes.append(f"this is only what the launch recorded: {error}")
-    if launch.get("job") != env["SLURM_JOB_ID"] or launch.get("reason", "no_shards") not in REASONS:
+        explained.notes.append(f"this is only what the launch recorded: {error}")
+    if launch.job != env["SLURM_JOB_ID"] or launch.reason not in ("", *REASONS):
         return
-    subject.reason = launch.get("reason", "")
-    subject.layers = tuple(name for name in LAYERS if name in launch.get("layers", "").split(","))
-    if subject.reason and subject.reason not in budget.ONLY_REPORTED:
-        subject.plan = None
+    explained.reason = launch.reason
+    explained.layers = tuple(name for name in LAYERS if name in launch.layers)
+    if explained.reason and explained.reason not in budget.ONLY_REPORTED:
+        explained.plan = None
     with contextlib.suppress(ValueError):
-        subject.plan = plan.Plan.decode(env.get(plan.VARIABLE, ""))
-        subject.step = subject.plan.step
+        explained.plan = plan.Plan.decode(env.get(plan.VARIABLE, ""))
+        explained.step = explained.plan.step
 
 
-def _whole_job(site: Site, subject: Subject, options: Mapping[str, str] | None) -> None:
-    _load(site, subject)
-    assert subject.job
+def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] | None) -> None:
+    _load(site, explained)
+    assert explained.job
     # A job that srun made has no batch step, and its option is that of its first step.
-    subject.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
-    _decide(subject, usage.job_allocation(subject.job, subject.devices, subject.settings))
-    if subject.plan and options is None:
-        subject.notes.append(f"an opt-out or procs=N can be seen only on {subject.node}")
+    explained.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
+    _decide(explained, allocation.of_job(explained.job, explained.devices, explained.settings))
+    if explained.plan and options is None:
+        explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node}")
 
 
-def find(args: argparse.Namespace, env: Mapping[str, str]) -> Subject:
+def find(args: argparse.Namespace, env: Mapping[str, str]) -> ExplainedJob:
     site = Site(args.plugstack, args.timeout)
     enabled = bool(site.plugstack.ours)
     settings = site.settings() if enabled else Settings()
@@ -144,18 +147,18 @@ def find(args: argparse.Namespace, env: Mapping[str, str]) -> Subject:
         raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")
 
     inventory = site.devices(node, settings).inventory()
-    subject = Subject(job_id, node, settings, _files(site), layers=settings.layers)
-    subject.is_here = node == here or inventory is not None
-    subject.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
-    subject.devices = inventory.devices if inventory else []
+    explained = ExplainedJob(job_id, node, settings, _files(site), layers=settings.layers)
+    explained.is_here = node == here or inventory is not None
+    explained.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
+    explained.devices = inventory.devices if inventory else []
     if len(nodes) > 1:
-        subject.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
+        explained.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
     records = site.job_folders(node, settings)
-    subject.files.ledger = records.ledger(job_id)
+    explained.files.ledger = records.ledger(job_id)
     if in_step:
-        _in_step(site, subject, env, records.options(job_id) or {})
+        _in_step(site, explained, env, records.options(job_id) or {})
     else:
-        _whole_job(site, subject, records.options(job_id))
-    if not enabled and not (in_step and policy.DECIDED in env) and subject.reason != "no_shards":
-        subject.plan, subject.reason = None, "not_enabled"
-    return subject
+        _whole_job(site, explained, records.options(job_id))
+    if not enabled and not (in_step and policy.DECIDED in env) and explained.reason != "no_shards":
+        explained.plan, explained.reason = None, "not_enabled"
+    return explained

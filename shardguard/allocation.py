@@ -1,0 +1,163 @@
+"""What a job or a task's step holds of each GPU, from the job's record, the inventory and the variables."""
+
+from __future__ import annotations
+
+from .errors import ShareError
+from .gpus.device import Device
+from .plan import Gpu
+from .slurm import gres
+from .slurm.variables import StepVariables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from .settings import Settings
+    from .slurm.job import Job, Step
+
+
+class HeldGpu(Gpu):
+    """`procs` is the step's tasks on this GPU."""
+
+    index = 0  # Slurm's
+    type = ""
+
+
+class Allocation:
+    def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu]) -> None:
+        self.step = step  # None for a job as a whole
+        self.job = job  # None where the controller did not answer
+        self.gpus = gpus  # those that the task sees, in its order; empty without shards
+        self.whole = False  # whether the step holds every shard of its GPUs
+        self.slurm_enforces = False
+
+    @property
+    def step_name(self) -> str:
+        """A login that is given the whole job's plan counts with the batch script, which holds the same."""
+        return self.step.name if self.step else "batch"
+
+
+def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> Device:
+    """The inventory's entry, unless the controller's count shows that it describes another layout."""
+    if index < len(devices) and (not held or held.total in (0, devices[index].shards)):
+        return devices[index]
+    return Device(held.total, held.type) if held else Device(0)
+
+
+def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
+    """What a job holds of one GPU. Without the job's record, it is taken to hold all of it."""
+    device = _device(index, held, devices)
+    gpu_type = device.type or (held.type if held else "")
+    total = settings.shards_per_gpu.get(gpu_type) or device.shards
+    if not total:
+        raise ShareError(
+            f"cannot tell how many shards GPU {index} has: the node's inventory does not list it; "
+            "restart slurmd, or set shards_per_gpu="
+        )
+    # A size given for every GPU is that of a card, never of a MIG instance.
+    given = settings.gpu_memory.types.get(gpu_type.lower()) or (not device.mig and settings.gpu_memory.every)
+    shards = min(held.held, total) if held else total
+    gpu = HeldGpu("", device.uuid, given or device.memory, total, shards, shards, 1)
+    gpu.index, gpu.type = index, gpu_type
+    return gpu
+
+
+def of_job(job: Job, devices: Sequence[Device], settings: Settings) -> Allocation:
+    """All that the job holds on the node."""
+    held = gres.job_shards(job.detail)
+    allocation = Allocation(
+        None, job, [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
+    )
+    allocation.whole = bool(held) and all(gpu.job == gpu.total for gpu in allocation.gpus)
+    return allocation
+
+
+class _StepShares:
+    """A step's totals on the node, from which each of its GPUs' figures follow."""
+
+    def __init__(
+        self, step: Step, variables: StepVariables, held: Mapping[int, gres.Shards], devices: Sequence[Device]
+    ) -> None:
+        """`held` is empty where the controller did not answer."""
+        self._step, self._variables, self._devices = step, variables, devices
+        job_shards = sum(shards.held for shards in held.values())
+        self.shards = variables.shards or job_shards
+        self.is_all_of_the_job = bool(held) and self.shards >= job_shards
+        # With neither a record nor an inventory the GPU is unknown, but shards_per_gpu= may give the share.
+        self._is_blind = not held and not devices
+        self._candidates = sorted(held) or [index for index, device in enumerate(devices) if device.shards]
+        self._named = self._named_gpus()
+        self.gpu_count = len(held) if self.is_all_of_the_job else max(variables.gpu_count, len(self._named))
+
+    def _named_gpus(self) -> list[int]:
+        named = self._variables.indices
+        possible = range(gres.MOST_GPUS) if self._is_blind else self._candidates
+        if named and len(set(named)) == len(named) and all(index in possible for index in named):
+            return named
+        return [0] if self._is_blind else self._candidates  # as under --gpu-bind=closest, which names none
+
+    def task_gpus(self, can_open: Callable[[str], bool]) -> list[int]:
+        """By index. Under ConstrainDevices, Slurm numbers a bound task's GPUs from 0, whichever they are."""
+        is_bound = self._variables.shards_per_task and self.gpu_count > len(self._named)
+        if is_bound and self._candidates and max(self._candidates) < len(self._devices):
+            reachable = [index for index in self._candidates if can_open(self._devices[index].file)]
+            if len(reachable) == len(self._named):
+                return reachable
+        return self._named
+
+    def divide(self, gpu: HeldGpu, is_tasks_only_gpu: bool) -> None:
+        """Sets the step's shards on the GPU, and the tasks that share them."""
+        tasks, per_task = self._step.tasks, self._variables.shards_per_task
+        # Slurm does not say how a part of a job's shards is split over several GPUs.
+        gpu.step = min(self.shards, gpu.job)
+        if self._step.is_whole_job:
+            gpu.job = gpu.step
+        if self.gpu_count == 1:
+            gpu.procs = tasks
+        elif per_task:
+            if not self.is_all_of_the_job and is_tasks_only_gpu and gpu.step > per_task:
+                gpu.step -= gpu.step % per_task
+            gpu.procs = min(-(-gpu.step // per_task), tasks)
+        else:
+            gpu.procs = -(-tasks // self.gpu_count)
+
+    def fills(self, gpus: Sequence[HeldGpu]) -> bool:
+        """Whether these are all of the step's GPUs, and it holds every shard of them."""
+        is_each_full = all(gpu.step == gpu.total for gpu in gpus)
+        return len(gpus) == self.gpu_count and is_each_full and self.shards >= sum(gpu.total for gpu in gpus)
+
+
+def _name_gpus(gpus: list[HeldGpu], cuda_entries: list[str]) -> None:
+    if len(cuda_entries) == len(gpus):
+        for gpu, entry in zip(gpus, cuda_entries):
+            is_plain = (
+                len(entry) < 100 and entry.isascii() and entry.replace("-", "").replace("/", "").isalnum()
+            )
+            gpu.id = entry if is_plain else ""
+
+
+def resolve(
+    step: Step,
+    env: Mapping[str, str],
+    job: Job | None,
+    devices: Sequence[Device],
+    settings: Settings,
+    can_open: Callable[[str], bool] = lambda path: True,
+) -> Allocation:
+    """What one task holds. `env` is its own, and `can_open` tells whether it may open a device file."""
+    variables = StepVariables(step, env)
+    held = gres.job_shards(job.detail) if job else {}
+    if not variables.has_shards or not (held if job else variables.shards):
+        return Allocation(step, job, [])
+    shares = _StepShares(step, variables, held, devices)
+    gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
+    _name_gpus(gpus, variables.cuda_entries)
+    for gpu in gpus:
+        shares.divide(gpu, is_tasks_only_gpu=len(gpus) == 1)
+
+    allocation = Allocation(step, job, gpus)
+    allocation.whole = shares.fills(
+        of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus
+    )
+    allocation.slurm_enforces = variables.slurm_enforces
+    return allocation
