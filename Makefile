@@ -39,13 +39,16 @@ setup:
 demo: .venv/ready
 	@$(VENV)/shardguard demo
 
+# The tests mostly wait for Slurm, so there are more workers than cores. A file's tests share a cluster.
+WORKERS ?= 4
 test: .venv/ready
-	$(PYTEST) --ignore=tests/monitor/test_prometheus.py
+	$(PYTEST) --numprocesses=$(WORKERS) --dist=loadfile --ignore=tests/monitor/test_prometheus.py
 
 lint: .venv/ready
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
+	$(VENV)/lint-imports --no-cache
 	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
 
 FRAMEWORKS ?= all
