@@ -28,7 +28,7 @@ make -s install PREFIX=/usr DESTDIR="$root" BUILD="$BUILD" PACKAGES="$PACKAGES" 
 find "$root" -name '*.so' -exec strip --strip-unneeded {} +
 gzip -9n "$root"/usr/share/man/man?/*
 install -Dm644 LICENSE "$root/usr/share/doc/shardguard/copyright"
-install -m644 README.md "$root/usr/share/doc/shardguard/"
+install -m644 README.md CHANGELOG.md CONTRIBUTING.md "$root/usr/share/doc/shardguard/"
 install -Dm644 -t "$root/usr/share/doc/shardguard/docs" docs/*.md
 
 for key in python libslurm; do

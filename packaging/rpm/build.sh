@@ -8,7 +8,8 @@ top=$BUILD/rpm
 rm -rf "$top"
 mkdir -p "$top/SOURCES" "$top/tmp"
 tar -czf "$top/SOURCES/shardguard-$VERSION.tar.gz" --exclude=__pycache__ --transform "s,^,shardguard-$VERSION/," \
-	LICENSE Makefile README.md pyproject.toml acceptance docs guard packaging shardguard spank
+	LICENSE Makefile README.md CHANGELOG.md CONTRIBUTING.md pyproject.toml \
+	acceptance docs guard packaging shardguard spank
 
 # Where dpkg keeps the system, rpm knows of no installed package.
 set --

@@ -59,7 +59,7 @@ fi
 
 %files
 %license LICENSE
-%doc README.md docs
+%doc README.md CHANGELOG.md CONTRIBUTING.md docs
 /usr/bin/shardguard
 %dir /usr/lib/slurm
 /usr/lib/slurm/spank_shardguard.so
