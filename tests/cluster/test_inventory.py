@@ -133,7 +133,7 @@ def test_a_card_has_its_size_again_once_mig_is_off(start_cluster, public_path):
     cluster.stop_daemon("n1")
     wait_for(lambda: not cluster.running("keeper.main()"))
     kept = inventory.load(str(cluster.state_dir), "n1")
-    kept.devices[0] = Device(4, "a100", inventory.devices[0].file, mig=True)
+    kept.devices[0] = Device(4, "a100", kept.devices[0].file, mig=True)
     (cluster.state_dir / "n1/inventory").write_bytes(inventory.encode(kept))
     cluster.start_daemon("n1")
     wait_for(lambda: [(gpu.mig, gpu.memory) for gpu in cluster.devices()] == [(False, 16 * GIB)] * 2)

@@ -73,7 +73,7 @@ def test_the_file_format():
 
 
 def test_no_part_of_a_file_passes_for_an_inventory():
-    assert [length for length in range(len(STORED)) if kept.decode(STORED[:length])] == []
+    assert [length for length in range(len(STORED)) if inventory.decode(STORED[:length])] == []
 
 
 def test_another_users_file_is_no_inventory(tmp_path):
