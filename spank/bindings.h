@@ -1,4 +1,5 @@
 /* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -41,20 +42,54 @@ static uint32_t id_of(const job_info_t *job)
 #endif
 }
 
-/* One element of an array has the whole array's id, and cancelling it by that would end them all. */
-static int cancel_job(uint32_t id)
+/*
+ * The name that means this job alone. One element of an array has the whole array's id, and so has the first
+ * part of a heterogeneous job. Slurm cancels the parts only together, so `by_part` is for updates.
+ */
+static int exact_name(uint32_t id, int by_part, char *name, size_t size)
 {
 	job_info_msg_t *answer;
-	char name[32];
 
 	if (load_job(&answer, id) != 0)
 		return SLURM_ERROR;
-	snprintf(name, sizeof name, "%u", id);
-	for (const job_info_t *job = answer->job_array; job < answer->job_array + answer->record_count; job++)
+	snprintf(name, size, "%u", id);
+	for (const job_info_t *job = answer->job_array; job < answer->job_array + answer->record_count; job++) {
 		if (id_of(job) == id && job->array_task_id != NO_VAL)
-			snprintf(name, sizeof name, "%u_%u", job->array_job_id, job->array_task_id);
+			snprintf(name, size, "%u_%u", job->array_job_id, job->array_task_id);
+		else if (id_of(job) == id && job->het_job_id && by_part)
+			snprintf(name, size, "%u+%u", job->het_job_id, job->het_job_offset);
+	}
 	slurm_free_job_info_msg(answer);
-	return slurm_kill_job2(name, SIGKILL, 0, NULL);
+	return SLURM_SUCCESS;
+}
+
+static int cancel_job(uint32_t id)
+{
+	char name[32];
+
+	return exact_name(id, 0, name, sizeof name) != 0 ? SLURM_ERROR : slurm_kill_job2(name, SIGKILL, 0, NULL);
+}
+
+static int set_admin_comment(uint32_t id, char *text)
+{
+	job_array_resp_msg_t *parts = NULL;
+	job_desc_msg_t update;
+	char name[32];
+
+	if (exact_name(id, 1, name, sizeof name) != 0)
+		return SLURM_ERROR;
+	slurm_init_job_desc_msg(&update);
+	update.job_id_str = name;
+	update.admin_comment = text;
+	if (slurm_update_job2(&update, &parts) != 0)
+		return SLURM_ERROR;
+
+	/* For an element of an array, a refusal comes as a list of one code. */
+	int refusal = parts && parts->job_array_count ? (int)parts->error_code[0] : 0;
+	if (parts)
+		slurm_free_job_array_resp(parts);
+	errno = refusal;
+	return refusal ? SLURM_ERROR : SLURM_SUCCESS;
 }
 
 /* What names the job's cgroup from 26.05 on; 0 before. */
@@ -72,6 +107,11 @@ static int holds_nodes(const job_info_t *job)
 {
 	uint32_t state = job->job_state & JOB_STATE_BASE;
 	return state == JOB_RUNNING || state == JOB_SUSPENDED;
+}
+
+static int is_suspended(const job_info_t *job)
+{
+	return (job->job_state & JOB_STATE_BASE) == JOB_SUSPENDED;
 }
 
 /* The node's index into the job's gres_detail_str, or -1. */

@@ -20,6 +20,7 @@ ENTRY = "shardguard.launch.server"
 DECLARATIONS = """
 typedef struct {
     uint32_t user_id;
+    uint16_t restart_cnt;
     uint32_t gres_detail_cnt;
     char **gres_detail_str;
     char *account, *qos, *partition, *name;
@@ -31,9 +32,11 @@ int load_job(job_info_msg_t **, uint32_t);
 int load_jobs(job_info_msg_t **);
 int notify_job(uint32_t, char *);
 int cancel_job(uint32_t);
+int set_admin_comment(uint32_t, char *);
 uint32_t id_of(const job_info_t *);
 uint64_t sluid_of(const job_info_t *);
 int holds_nodes(const job_info_t *);
+int is_suspended(const job_info_t *);
 int node_position(const job_info_t *, const char *);
 void slurm_free_job_info_msg(job_info_msg_t *);
 char *slurm_strerror(int);

@@ -41,3 +41,7 @@ class Controller:
 
     def cancel(self, job_id: int) -> None:
         self._ask(lambda api: api.cancel(job_id))
+
+    def set_admin_comment(self, job_id: int, text: str) -> None:
+        """Slurm accepts it only while the job runs, so call it before `cancel`."""
+        self._ask(lambda api: api.set_admin_comment(job_id, text))

@@ -50,6 +50,11 @@ class Api:
     def cancel(self, job_id: int) -> None:
         self._check(self._lib.cancel_job(job_id), f"cancel job {job_id}")
 
+    def set_admin_comment(self, job_id: int, text: str) -> None:
+        """Replaces that of this job alone, also in an array or a heterogeneous job. Only root may."""
+        result = self._lib.set_admin_comment(job_id, text.encode("utf-8", "replace"))
+        self._check(result, f"set the AdminComment of job {job_id}")
+
     def _check(self, result: int, action: str) -> None:
         if result != 0:
             raise SlurmError(f"cannot {action}: {self._text(self._lib.slurm_strerror(self._ffi.errno))}")
@@ -85,4 +90,6 @@ class Api:
             partition=self._text(record.partition),
             name=self._text(record.name),
             detail=self._text(record.gres_detail_str[position]) if position < record.gres_detail_cnt else "",
+            suspended=bool(self._lib.is_suspended(record)),
+            restarts=record.restart_cnt,
         )

@@ -7,7 +7,17 @@ class Job:
     """The controller's record of a job, as seen from one node. Users cannot forge it."""
 
     def __init__(
-        self, id: int, uid: int, user: str, account: str, qos: str, partition: str, name: str, detail: str
+        self,
+        id: int,
+        uid: int,
+        user: str,
+        account: str,
+        qos: str,
+        partition: str,
+        name: str,
+        detail: str,
+        suspended: bool = False,
+        restarts: int = 0,
     ) -> None:
         self.id = id
         self.uid = uid
@@ -17,6 +27,8 @@ class Job:
         self.partition = partition
         self.name = name
         self.detail = detail  # its GRES on this node; see `gres.job_shards`
+        self.suspended = suspended  # Slurm cannot notify a suspended job
+        self.restarts = restarts  # a requeued job keeps its id
 
 
 class Step:
