@@ -109,6 +109,7 @@ def test_processes_inside_and_outside_share_the_jobs_budget(site, gpus, way):
 
 
 def test_an_unbound_library_is_an_error_line_per_command_and_the_recipe_ends_that(site):
+    """https://github.com/apptainer/apptainer/issues/2537: an error line for each command."""
     commands = ["/bin/sh", "-c", "/bin/true; /bin/true"]
     bare = site.srun(*site.container("bare"), *commands, settings=ALL_LAYERS)
     assert bare.returncode == 0

@@ -23,6 +23,7 @@ def needs(library):
 
 @pytest.mark.parametrize("flags", [[], HARDENED], ids=["plain", "a packager's flags"])
 def test_it_needs_nothing_but_the_libc_of_glibc_2_17(flags):
+    """https://github.com/Project-HAMi/HAMi-core/issues/174: the library needs a private symbol of glibc."""
     if subprocess.run(["cc", *flags, "-E", "-"], input=b"", capture_output=True).returncode:
         flags = [flag for flag in flags if flag != "-fcf-protection"]  # x86 only
     library = Toolchain(cc=("cc", *flags)).library()
@@ -62,11 +63,13 @@ print(sum(shared[2].get(timeout=60) for _ in range(4)))
 
 
 def test_workers_of_a_python_server_that_loaded_the_driver_by_ctypes_share_the_budget(job):
+    """https://github.com/Project-HAMi/HAMi/issues/55: pre-forked workers die waiting for the lock."""
     result = subprocess.run([sys.executable, "-c", WORKERS], env=job.env(), capture_output=True, text=True)
     assert result.stdout == f"{1024 - 4 * 128}\n", result.stderr
 
 
 def test_with_the_library_missing_a_program_runs_unheld_and_nvml_shows_it(job, gpus, tmp_path):
+    """https://github.com/Project-HAMi/HAMi/issues/1346: the library is not in the container."""
     process = job.start(LD_PRELOAD=tmp_path / "absent.so")
     process.allocate(2048)
     assert gpus.processes() == {process.process.pid: 2048 << 20}

@@ -49,6 +49,7 @@ def test_a_process_within_its_budget_hears_nothing(job):
 
 
 def test_free_memory_is_what_is_left_of_the_budget_and_totals_stay_true(job):
+    """https://github.com/Project-HAMi/HAMi-core/issues/181: totals disagree, and free memory underflows."""
     process = job.start()
     process.allocate(100)
     assert process.cuMemGetInfo_v2(OUT, OUT) == [(ROOM - 100) * MIB, 4096 * MIB]
@@ -136,6 +137,7 @@ def test_one_call_unmaps_many_mappings_and_no_neighbour(job, between):
 
 
 def test_virtual_memory_needs_no_context_and_is_charged_where_it_lies(job):
+    """https://github.com/Project-HAMi/HAMi-core/issues/169: cuMemCreate without a context crashes."""
     process = job.process()
     process.cuInit(0)
     assert process.fill(512, lambda mib: process.cuMemCreate(OUT, mib * MIB, located(index=1), 0)) == 4096
@@ -144,6 +146,7 @@ def test_virtual_memory_needs_no_context_and_is_charged_where_it_lies(job):
 
 @pytest.mark.parametrize("kind", [HOST, HOST_NUMA])
 def test_host_memory_is_not_charged(job, kind):
+    """https://github.com/Project-HAMi/HAMi-core/issues/187: host memory is charged."""
     process = job.start()
     process.cuMemCreate(OUT, 2048 * MIB, located(kind), 0)
     process.cuMemAllocFromPoolAsync(OUT, 2048 * MIB, process.cuMemPoolCreate(OUT, located(kind)), 0)
@@ -152,6 +155,7 @@ def test_host_memory_is_not_charged(job, kind):
 
 
 def test_a_free_is_credited_to_the_gpu_of_the_allocation(job):
+    """https://github.com/Project-HAMi/HAMi-core/pull/311: a free is credited to the current GPU."""
     process = job.start(0)
     frees = [way(process, 64) for way in WAYS]
     process.start(1).allocate(1024)
@@ -163,6 +167,7 @@ def test_a_free_is_credited_to_the_gpu_of_the_allocation(job):
 
 @pytest.mark.parametrize("free", ["cuMemFree_v2", "cuMemFreeAsync"])
 def test_an_address_that_is_not_on_record_is_freed_by_the_driver(job, gpus, free):
+    """https://github.com/Project-HAMi/HAMi-core/pull/217: an unknown address is not freed."""
     process = job.start()
     unguarded = process.unguarded("cuMemAlloc_v2")
     address = struct.unpack("Q", process.call(unguarded, OUT, 64 * MIB)[1])[0]
@@ -242,6 +247,7 @@ def test_a_size_that_would_overflow_is_refused(job, call, arguments):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_whichever_driver_call_fails_the_charge_follows_what_is_really_held(job, gpus, way):
+    """https://github.com/Project-HAMi/HAMi-core/issues/306: a failed call leaks its charge."""
     for skip in range(100):
         process = job.start()
         process.interfere(skip=skip, result=UNKNOWN)

@@ -24,6 +24,7 @@ def budgets(job, count, **settings):
 @pytest.mark.parametrize("visible", ORDERS)
 @pytest.mark.parametrize("known_by", ["uuid", "uuid as id"])
 def test_gpus_keep_their_own_budgets_in_any_order(job, gpus, visible, known_by):
+    """https://github.com/Project-HAMi/HAMi/issues/320: the wrong GPU under CUDA_VISIBLE_DEVICES."""
     if known_by == "uuid as id":
         job.shares = [share(gpus.uuids[0][:12]), share(gpus.uuids[1].upper(), job=2)]
     found = budgets(job, len(ORDERS[visible]), CUDA_VISIBLE_DEVICES=visible and visible.format(*gpus.uuids))

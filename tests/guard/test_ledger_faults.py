@@ -39,6 +39,7 @@ def assert_on_its_own(process, reason):
     ids=["no folder", "no file", "a folder", "a pipe"],
 )
 def test_without_a_ledger_a_process_holds_itself_to_the_budget_and_warns_once(job, make, reason):
+    """https://github.com/Project-HAMi/HAMi/issues/696: a process spins without the lock's folder."""
     job.ledger.unlink()
     make(job.ledger)
     assert_on_its_own(job.start(), reason)

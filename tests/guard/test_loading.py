@@ -89,6 +89,10 @@ def test_dlerror_is_about_the_programs_own_lookup(job, neighbours):
 
 
 def test_rtld_next_starts_after_its_caller_every_time(job, neighbours):
+    """
+    https://github.com/Project-HAMi/HAMi/issues/2903: RTLD_NEXT gives a library its own symbol.
+    https://github.com/Project-HAMi/HAMi-core/pull/279: a second RTLD_NEXT gives NULL.
+    """
     process = job.process(LD_PRELOAD=preloaded(job, *neighbours))
     for name in ("which", "cuCtxDetach") * 2:
         assert [ask(process, library, RTLD_NEXT, name) for library in neighbours] == [2, 0]
@@ -102,6 +106,7 @@ def test_rtld_default_sees_what_a_local_library_sees(job, neighbours):
 
 @pytest.mark.parametrize("name", ["cudnnCreate", "curl_x", "cuMemAlloc_v2_and_more", "cuCtxDetach"])
 def test_another_librarys_function_is_never_replaced(job, neighbours, name):
+    """https://github.com/Project-HAMi/HAMi-core/pull/215: cudnnCreate is taken for a driver call."""
     process = job.start()
     assert ask(process, neighbours[0], process.dlopen(neighbours[1]), name) == 2
 
@@ -151,6 +156,10 @@ def two_layers(gpus, toolchain):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_driver_in_two_layers_that_uses_dlsym_as_it_loads_is_charged_once(job, gpus, two_layers, route):
+    """
+    https://github.com/Project-HAMi/HAMi-core/pull/326: recursion in WSL's driver.
+    https://github.com/Project-HAMi/HAMi-core/issues/52: a hang on dlsym in the driver's constructor.
+    """
     process = job.start(route=route, **two_layers)
     ways.stream_ordered_per_thread(process, 128)
     assert (process.fill(128), gpus.used()) == (ROOM - 128, ROOM * MIB)
@@ -165,6 +174,8 @@ def test_a_revision_that_is_yet_to_come_is_left_alone_with_one_warning(job, two_
 
 
 def test_signals_umask_files_and_threads_are_as_without_the_library(job):
+    """https://github.com/Project-HAMi/HAMi-core/pull/160: signal handlers are replaced."""
+
     def state(**settings):
         process = job.start(options={"umask": 0o027}, **settings)
         process.fill(256)

@@ -177,6 +177,7 @@ def test_the_threads_capture_mode_is_left_as_it_was(job):
 
 
 def test_100_000_cycles_of_every_kind_on_four_threads_end_at_the_starting_balance(job, gpus):
+    """https://github.com/Project-HAMi/HAMi-core/issues/96: the balance drifts."""
     process = job.start()
     assert process.run("churn", process.context, 4, job.toolchain.rounds(25_000), 60_000, 1) % 2**32 == 0
     assert (process.free_mib(), gpus.used()) == (ROOM, 0)

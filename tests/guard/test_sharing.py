@@ -65,6 +65,7 @@ def test_processes_that_fight_over_one_piece_without_pause_never_hold_two(job, g
 
 
 def test_the_whole_budget_is_back_after_500_random_kills(job):
+    """https://github.com/Project-HAMi/HAMi/issues/2500: a kill leaves the lock taken."""
     job.headroom_mib, chance, victims = 16, random.Random(0), []
     observer = job.start()
 
@@ -105,6 +106,7 @@ def test_a_killed_process_leaves_its_memory_even_as_a_zombie(job, asks):
     ],
 )
 def test_a_process_stopped_or_killed_inside_the_driver_holds_nobody_up(job, call, arguments, charged):
+    """https://github.com/Project-HAMi/HAMi-core/pull/248: others wait for a process killed at its start."""
     stuck = job.start()
     stuck.interfere(call, result=STOP)
     stuck.send(stuck.address(call), *arguments)
@@ -116,6 +118,7 @@ def test_a_process_stopped_or_killed_inside_the_driver_holds_nobody_up(job, call
 
 
 def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
+    """https://github.com/Project-HAMi/HAMi-core/issues/86: an endless wait on the shared lock."""
     job.shares = [share(memory_mib=4096, job=2)]
     small = [share(memory_mib=4096, job=2, step=1)]
     busy, other, chance = job.start(shares=small), job.start(step="1", shares=small), random.Random(0)
@@ -130,6 +133,7 @@ def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
 
 
 def test_64_processes_are_in_the_middle_of_starting_at_once(job):
+    """https://github.com/Project-HAMi/HAMi/issues/1662: processes start one after another."""
     job.headroom_mib = 16
     starters = [job.process() for _ in range(job.toolchain.rounds(64))]
     for starter in starters:
@@ -144,6 +148,7 @@ def test_64_processes_are_in_the_middle_of_starting_at_once(job):
 
 
 def test_a_thread_that_waits_in_the_driver_holds_no_other_thread_up(job):
+    """https://github.com/Project-HAMi/HAMi/issues/2641: a hang when NCCL is loaded through ctypes."""
     process = job.start()
     process.interfere("cuCtxCreate", milliseconds=10**6)
     process.run("begin_call", process.address("cuCtxCreate_v2"), 0, 0)

@@ -24,6 +24,7 @@ def test_the_aarch64_build_needs_only_glibc_2_17():
     ("toolchain", "loader"), [("glibc-2.17", "ld-2.17.so"), ("musl", "musl")], indirect=["toolchain"]
 )
 def test_this_machines_build_holds_a_program_with_another_c_library(job, loader):
+    """https://github.com/Project-HAMi/HAMi/issues/2265: it fails with musl or another glibc."""
     process = job.start()
     maps = Path(f"/proc/{process.process.pid}/maps").read_text()
     assert (loader in maps, "-linux-gnu/libc.so.6" in maps) == (True, False)

@@ -50,6 +50,10 @@ def starred(text):
 
 @pytest.mark.parametrize("release", packages.DRIVERS)
 def test_every_lookup_gives_the_drivers_status_and_the_same_symbol(job, release):
+    """
+    https://github.com/Project-HAMi/HAMi-core/issues/57: a lookup gives a function of the wrong ABI.
+    https://github.com/Project-HAMi/HAMi/issues/1055: a wrong status crashes NCCL.
+    """
     names = {re.sub(r"(_v\d)?(_pt[sd][sz])?$", "", symbol) for symbol in exports(release)}
     typedefs = (packages.toolkit("13") / "include/cudaTypedefs.h").read_text()
     versions = {int(version) for version in re.findall(r"PFN_cu\w+?_v(\d{4,5})", typedefs)}
