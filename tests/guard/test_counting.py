@@ -104,6 +104,14 @@ def test_an_array_is_charged_by_its_shape(job, description, levels, mib):
     assert process.free_mib() == ROOM - mib
 
 
+def test_a_block_compressed_array_is_charged_by_its_blocks(job, gpus):
+    process = job.start()
+    for name, (description, size) in ways.compressed_shapes(4096).items():
+        handle = process.cuArray3DCreate_v2(OUT, description)
+        assert (process.free_mib(), gpus.used()) == (ROOM - size / MIB, size), name
+        process.cuArrayDestroy(handle)
+
+
 def test_virtual_memory_is_held_until_its_last_handle_and_its_last_mapping_go(job, gpus):
     process, size = job.start(), 256 * MIB
     handle = process.cuMemCreate(OUT, size, located(), 0)

@@ -19,6 +19,25 @@ def shape(width, height=0, depth=0, form=FLOAT, channels=1, flags=0):
     return struct.pack("3Q3I4x", width, height, depth, form, channels, flags)
 
 
+def compressed_shapes(side):
+    """Square block-compressed textures by name, each with the bytes of its blocks of 4 by 4 texels.
+
+    cuda.h has two ways to make one: a BC format, with the channels that its entry in CUarray_format names;
+    or an array of one 32-bit element of 2 or 4 channels for each block, which a resource view decodes.
+    """
+    blocks = (side // 4) ** 2
+    return {
+        "BC1": (shape(side, side, form=0x91, channels=4), 8 * blocks),
+        "BC3": (shape(side, side, form=0x95, channels=4), 16 * blocks),
+        "BC4": (shape(side, side, form=0x97, channels=1), 8 * blocks),
+        "BC5": (shape(side, side, form=0x99, channels=2), 16 * blocks),
+        "BC6H": (shape(side, side, form=0x9B, channels=3), 16 * blocks),
+        "BC7": (shape(side, side, form=0x9D, channels=4), 16 * blocks),
+        "behind a BC1 view": (shape(side // 4, side // 4, form=0x03, channels=2), 8 * blocks),
+        "behind a BC7 view": (shape(side // 4, side // 4, form=0x03, channels=4), 16 * blocks),
+    }
+
+
 def keep_everything(probe, pool):
     probe.cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, struct.pack("Q", 2**64 - 1))
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.guard import ways
 from tests.guard.job import Job, share
-from tests.guard.probe import MIB, OUT, ROUTES, RefusedError
+from tests.guard.probe import MIB, OUT, ROUTES, DriverError, RefusedError
 from tests.guard.toolchain import NATIVE, PROGRAMS
 from tests.guard.ways import located, shape
 
@@ -89,6 +89,28 @@ def test_charges_are_close_to_what_the_card_loses(job, really_held):
     for name, ratio in ratios.items():
         estimated = name in SHAPES or name == "mipmap"
         assert 0.5 <= ratio <= 2 if estimated else 0.8 <= ratio <= 1.1, ratios
+
+
+COMPRESSED = ways.compressed_shapes(4096)
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+def test_a_block_compressed_array_is_charged_what_the_card_loses(job, really_held, name):
+    """The shapes need no padding, so the bound is tight enough to tell 4 bits a texel from 8."""
+    description, _ = COMPRESSED[name]
+    control = job.start(LD_PRELOAD=None)
+    try:
+        control.cuArray3DCreate_v2(OUT, description)
+    except DriverError as error:
+        assert "view" not in name
+        pytest.skip(f"this driver makes no {name} array, without the library either: error {error.args[0]}")
+    process = job.start()
+    free, held = process.free_mib(), really_held(process)
+    for _ in range(24):
+        process.cuArray3DCreate_v2(OUT, description)
+    charged, lost = free - process.free_mib(), really_held(process) - held
+    print(f"{name}: charged {charged} MiB, and the card lost {lost}")
+    assert charged == pytest.approx(lost, rel=0.2)
 
 
 def test_a_pool_gives_its_memory_to_other_processes_at_a_synchronisation(job):
