@@ -129,19 +129,32 @@ static struct span entry_at(const char *list, int ordinal)
 	return entry;
 }
 
+/* Whether an entry of CUDA_VISIBLE_DEVICES is the share's id, or the beginning of its UUID. */
+static bool names(struct span entry, const struct share *share)
+{
+	bool is_uuid = memchr(entry.start, '-', entry.length);
+	return entry.length && (is(entry, share->id) || (is_uuid && !strncmp(share->uuid, entry.start, entry.length)));
+}
+
+/* tests/cases/device_matching.json states the rules, which the Python hook follows too. */
 static const struct share *match(const struct plan *plan, const struct device *device, const char *visible)
 {
-	const struct share *end = plan->shares + plan->count;
-	for (const struct share *share = plan->shares; share < end; share++)
-		if (spells(*share->uuid ? share->uuid : share->id, device->uuid))
-			return share;
+	if (plan->count == 1)
+		return plan->shares;
 	char number[16];
 	snprintf(number, sizeof number, "%d", device->ordinal);
-	struct span id = visible ? entry_at(visible, device->ordinal) : entry_at(number, 0);
-	for (const struct share *share = plan->shares; share < end; share++)
-		if (id.length && is(id, share->id))
+	struct span entry = visible ? entry_at(visible, device->ordinal) : entry_at(number, 0);
+	const struct share *by_uuid = NULL, *by_entry = NULL;
+	for (const struct share *share = plan->shares; share < plan->shares + plan->count; share++) {
+		bool spelt = spells(*share->uuid ? share->uuid : share->id, device->uuid), named = names(entry, share);
+		if (spelt && named)
 			return share;
-	return NULL;
+		if (spelt && !by_uuid)
+			by_uuid = share;
+		if (named && !by_entry && strncmp(share->uuid, "GPU-", 4))
+			by_entry = share;
+	}
+	return by_uuid ? by_uuid : by_entry;
 }
 
 static const struct share *smallest(const struct plan *plan)

@@ -1,8 +1,14 @@
 """Reading the plan, and finding each device's share in it."""
 
+import json
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from tests.guard.job import ROOM, share
+
+MATCHING = json.loads((Path(__file__).parents[1] / "cases/device_matching.json").read_text())["cases"]
 
 BUDGETS = {0: 1024, 1: 4096}
 ORDERS = {
@@ -19,6 +25,16 @@ ORDERS = {
 def budgets(job, count, **settings):
     process = job.process(**settings)
     return [process.start(device).free_mib() + 128 for device in range(count)]
+
+
+@pytest.mark.parametrize("case", MATCHING, ids=lambda case: case["name"])
+def test_a_device_is_matched_to_its_share_as_in_python(toolchain, case):
+    env = {"SHARDGUARD_PLAN": case["plan"]}
+    if case["visible"] is not None:
+        env["CUDA_VISIBLE_DEVICES"] = case["visible"]
+    argv, env = toolchain.launch(toolchain.compile("step_budget", ["step_budget.c"]), env)
+    device = [str(case["ordinal"]), case["uuid"][4:].replace("-", ""), str(case["memory_mib"] << 20)]
+    assert int(subprocess.check_output([*argv, *device], env=env)) == case["budget_mib"] << 20
 
 
 @pytest.mark.parametrize("visible", ORDERS)

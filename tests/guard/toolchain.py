@@ -64,7 +64,7 @@ class Toolchain(NamedTuple):
         driver = [build.driver_and_nvml(self.cc) / "libcuda.so.1"] if with_driver else []
         command = [*self.cc, "-O1", "-g", *WARNINGS, f"-I{GUARD}", *(PROGRAMS / name for name in sources)]
         command += [*options, *driver, "-ldl", "-lpthread", "-o", output]
-        inputs = (command, _sources(PROGRAMS), (GUARD / "functions.h").read_bytes())
+        inputs = (command, _sources(PROGRAMS), _sources(GUARD))
         make = lambda folder: subprocess.run(command, cwd=folder, check=True)  # noqa: E731
         return build.cached(output, inputs, make) / output
 
