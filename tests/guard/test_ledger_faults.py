@@ -21,6 +21,11 @@ def warnings(process):
     return [line for line in process.messages if line.startswith(WARNING)]
 
 
+def next_second():
+    """Each process then checks the ledger's file at its next call."""
+    time.sleep(1.02 - time.time() % 1)
+
+
 def assert_on_its_own(process, reason):
     assert process.fill() == ROOM
     assert process.start(1).fill(128) == 4096 - 128
@@ -128,6 +133,8 @@ def test_a_ledger_damaged_in_use_is_mended_by_each_processs_next_call(job, damag
     first.allocate(256)
     free = ways.plain(first, 128)
     DAMAGE[damage](job.ledger)
+    if damage == "emptied":
+        next_second()  # or the next call may touch a page that is gone
     free()
     assert (second.fill(), warnings(first), warnings(second)) == (ROOM - 128 - 256, [], [])
 
@@ -149,11 +156,29 @@ def test_when_the_ledger_is_removed_in_use_the_dead_strand_nothing(job):
     assert_on_its_own(living, "No such file")
 
 
+def test_a_process_moves_to_the_ledger_that_has_replaced_its_own(job):
+    """As when state_dir is removed under a job, and its next step makes the folder anew."""
+    early = job.start()
+    early.allocate(512)
+    job.ledger.unlink()
+    job.ledger.touch()
+    late = job.start()
+    next_second()
+    early.allocate(64)
+    assert (late.fill(), warnings(early)) == (ROOM - 128 - 576, [])
+
+
+def test_a_ledger_cut_short_in_use_is_mended_before_a_refusal(job):
+    process = job.start()
+    os.truncate(job.ledger, 5000)
+    assert (process.fill(), job.ledger.stat().st_size > 5000) == (ROOM, True)
+
+
 def test_a_process_on_its_own_joins_once_the_ledger_is_there(job):
     job.ledger.unlink()
     early = job.start()
     job.ledger.touch()
-    time.sleep(1.05)
+    next_second()
     early.allocate(256)
     assert job.start().fill() == ROOM - 128 - 256
 

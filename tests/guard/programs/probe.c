@@ -22,6 +22,13 @@ enum { ARGUMENTS = 8, BUFFER = 512 };
 typedef uint64_t word;
 typedef word function(word, word, word, word, word, word, word, word);
 
+#ifdef OWN_ASAN_OPTIONS
+const char *__asan_default_options(void)
+{
+	return "protect_shadow_gap=0"; /* as CUDA needs */
+}
+#endif
+
 /* dlsym as this program sees it: the call is not a jump, so the caller is here. */
 static void *look_up(void *handle, const char *name)
 {
@@ -76,10 +83,20 @@ static void become_cat(void)
 }
 
 /* A call on a thread of its own, whose first argument is a place for a result. */
-static word pending[2];
+static word pending[2], thread_context;
+static int (*set_current)(word);
+
+static void give_threads_context(int function(word), word context)
+{
+	set_current = function;
+	thread_context = context;
+}
+
 static void *call_pending(void *address)
 {
 	word out;
+	if (set_current)
+		set_current(thread_context);
 	return (void *)((function *)address)((word)&out, pending[0], pending[1], 0, 0, 0, 0, 0);
 }
 
@@ -97,6 +114,34 @@ static int end_call(pthread_t thread)
 	void *result;
 	pthread_join(thread, &result);
 	return (int)(word)result;
+}
+
+/* An atfork handler of the program's, which waits for a thread that frees GPU memory. */
+static int (*free_function)(word);
+static word address_to_free;
+
+static void *free_chosen(void *unused)
+{
+	free_function(address_to_free);
+	return unused;
+}
+
+static void join_freeing_thread(void)
+{
+	pthread_t thread;
+	pthread_create(&thread, NULL, free_chosen, NULL);
+	pthread_join(thread, NULL);
+}
+
+static int register_at_fork(void)
+{
+	return pthread_atfork(join_freeing_thread, NULL, NULL);
+}
+
+static void free_at_fork(int release(word), word address)
+{
+	free_function = release;
+	address_to_free = address;
 }
 
 /* Allocates and frees, and gives how often it was granted. With fewer than 0 rounds it never ends. */
@@ -124,7 +169,8 @@ static const struct {
 	void *address;
 } functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(copy_error) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
 		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
-		 NAMED(has_struck) NAMED(cycle) NAMED(churn)};
+		 NAMED(register_at_fork) NAMED(free_at_fork) NAMED(has_struck)
+		 NAMED(give_threads_context) NAMED(cycle) NAMED(churn)};
 
 static void tell_address(const char *name)
 {
