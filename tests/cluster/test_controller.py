@@ -18,10 +18,13 @@ def running(cluster, field):
     return {int(line.split()[0]): line.split()[1] for line in lines.splitlines()}
 
 
-@pytest.mark.parametrize("parts", [["--array=0-1"], [":", "--gres=shard:1"]], ids=["array", "heterogeneous"])
-def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, parts):
-    submit = ["sbatch", "--parsable", "--wrap", "sleep 600", "--gres=shard:1", *parts]
-    first = int(cluster.run(*submit).stdout)
+PARTS = {"array": "#SBATCH --array=0-1", "heterogeneous": "#SBATCH hetjob\n#SBATCH --gres=shard:1"}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, kind):
+    (cluster.work / "parts.sh").write_text(f"#!/bin/sh\n#SBATCH --gres=shard:1\n{PARTS[kind]}\nsleep 600\n")
+    first = int(cluster.run("sbatch", "--parsable", "parts.sh").stdout)
     wait_for(lambda: len(running(cluster, "admin_comment")) == 2)
     controller.set_admin_comment(first, "over")
     comments = running(cluster, "admin_comment")
