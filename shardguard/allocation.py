@@ -30,6 +30,7 @@ class Allocation:
         self.gpus = gpus  # those that the task sees, in its order; empty without shards
         self.whole = False  # whether the step holds every shard of its GPUs
         self.slurm_enforces = False
+        self.told_elsewhere = False  # whether another of the step's nodes announces the same cap
 
     @property
     def step_name(self) -> str:
@@ -45,7 +46,7 @@ def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> 
 
 
 def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
-    """What a job holds of one GPU. Without the job's record, it is taken to hold all of it."""
+    """What a job holds of one GPU. Without the job's record: all of it, until the step says less."""
     device = _device(index, held, devices)
     gpu_type = device.type or (held.type if held else "")
     total = settings.shards_per_gpu.get(gpu_type) or device.shards
@@ -65,6 +66,8 @@ def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], se
 def of_job(job: Job, devices: Sequence[Device], settings: Settings) -> Allocation:
     """All that the job holds on the node."""
     held = gres.job_shards(job.detail)
+    if held and job.resized:
+        raise ShareError(f"job {job.id} was resized, after which Slurm does not say which GPUs it holds")
     allocation = Allocation(
         None, job, [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
     )
@@ -83,6 +86,7 @@ class _StepShares:
         job_shards = sum(shards.held for shards in held.values())
         self.shards = variables.shards or job_shards
         self.is_all_of_the_job = bool(held) and self.shards >= job_shards
+        self._knows_job = bool(held)
         # With neither a record nor an inventory the GPU is unknown, but shards_per_gpu= may give the share.
         self._is_blind = not held and not devices
         self._candidates = sorted(held) or [index for index, device in enumerate(devices) if device.shards]
@@ -110,7 +114,7 @@ class _StepShares:
         tasks, per_task = self._step.tasks, self._variables.shards_per_task
         # Slurm does not say how a part of a job's shards is split over several GPUs.
         gpu.step = min(self.shards, gpu.job)
-        if self._step.is_whole_job:
+        if self._step.is_whole_job or not self._knows_job:  # no budget is larger than what is known
             gpu.job = gpu.step
         if self.gpu_count == 1:
             gpu.procs = tasks
@@ -149,6 +153,8 @@ def resolve(
     held = gres.job_shards(job.detail) if job else {}
     if not variables.has_shards or not (held if job else variables.shards):
         return Allocation(step, job, [])
+    if job and job.resized:
+        held = {}  # the step's own variables are still right
     shares = _StepShares(step, variables, held, devices)
     gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
     _name_gpus(gpus, variables.cuda_entries)

@@ -14,6 +14,7 @@ class Installation:
         self.library = prefix / "lib/shardguard"
         self.manifest = self.library / "build.json"  # the Slurm and the Python that it was built for
         self.policy = self.library / "policy.so"
+        self.warm_policy = self.library / "warm-policy"
         self.guard = self.library / "libshardguard.so"
         self.loopback = self.library / "sandbox_loopback.so"
         self.packages = self.library / "python"

@@ -5,14 +5,21 @@ WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 $(WERROR)
 HARDENING := -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -Wl,-z,relro,-z,noexecstack
 SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@
 
-PLUGIN := plugin.c client.c config.c node.c option.c server.c state.c step.c system.c task.c
+# What both the plugin and the agent's warm-policy need for a policy process.
+SERVER := handoff.c server.c system.c
+PLUGIN := plugin.c client.c config.c counts.c node.c option.c policy.c query.c state.c step.c task.c $(SERVER)
 
-all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/sandbox_loopback.so
+all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/sandbox_loopback.so \
+	$(OUT)/warm-policy
 
 # Slurm's symbols come from the program that loads these, so neither links to libslurm.
 $(OUT)/spank_shardguard.so: $(PLUGIN) $(wildcard *.h) exports.map $(OUT)/paths.h
 	$(SHARED) $(WARNINGS) -D_GNU_SOURCE -include $(OUT)/paths.h $(SLURM_CFLAGS) $(PLUGIN) \
-		-Wl,--version-script=exports.map -ldl
+		-Wl,--version-script=exports.map -ldl -pthread
+
+$(OUT)/warm-policy: warm.c $(SERVER) $(wildcard *.h) $(OUT)/paths.h
+	$(CC) -std=gnu11 -pie -fPIE $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(WARNINGS) -D_GNU_SOURCE \
+		-include $(OUT)/paths.h warm.c $(SERVER) -Wl,-z,now -ldl
 
 $(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
 	$(SHARED) -Werror=implicit-function-declaration -I. $(PYTHON_CFLAGS) $(SLURM_CFLAGS) $<

@@ -1,4 +1,4 @@
-/* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
+/* The C side of shardguard/slurm/api.py and query.c, and the one place where the API's releases differ. */
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include <slurm/slurm_errno.h>
 
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
-static slurm_step_id_t job_named(uint32_t id)
+static inline slurm_step_id_t job_named(uint32_t id)
 {
 	slurm_step_id_t whole_job = SLURM_STEP_ID_INITIALIZER;
 
@@ -18,22 +18,28 @@ static slurm_step_id_t job_named(uint32_t id)
 #define job_named(id) (id)
 #endif
 
-static int load_job(job_info_msg_t **answer, uint32_t id)
+static inline int load_job(job_info_msg_t **answer, uint32_t id)
 {
 	return slurm_load_job(answer, job_named(id), SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
 }
 
-static int load_jobs(job_info_msg_t **answer)
+static inline int load_job_by_sluid(job_info_msg_t **answer, uint64_t sluid)
 {
-	return slurm_load_jobs(0, answer, SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
+#if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
+	return slurm_load_job_sluid(answer, sluid, SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL);
+#else
+	(void)answer, (void)sluid;
+	errno = ESLURM_INVALID_JOB_ID;
+	return SLURM_ERROR;
+#endif
 }
 
-static int notify_job(uint32_t id, char *message)
+static inline int notify_job(uint32_t id, char *message)
 {
 	return slurm_notify_job(job_named(id), message);
 }
 
-static uint32_t id_of(const job_info_t *job)
+static inline uint32_t id_of(const job_info_t *job)
 {
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
 	return job->step_id.job_id;
@@ -46,7 +52,7 @@ static uint32_t id_of(const job_info_t *job)
  * The name that means this job alone. One element of an array has the whole array's id, and so has the first
  * part of a heterogeneous job. Slurm cancels the parts only together, so `by_part` is for updates.
  */
-static int exact_name(uint32_t id, int by_part, char *name, size_t size)
+static inline int exact_name(uint32_t id, int by_part, char *name, size_t size)
 {
 	job_info_msg_t *answer;
 
@@ -63,14 +69,14 @@ static int exact_name(uint32_t id, int by_part, char *name, size_t size)
 	return SLURM_SUCCESS;
 }
 
-static int cancel_job(uint32_t id)
+static inline int cancel_job(uint32_t id)
 {
 	char name[32];
 
 	return exact_name(id, 0, name, sizeof name) != 0 ? SLURM_ERROR : slurm_kill_job2(name, SIGKILL, 0, NULL);
 }
 
-static int set_admin_comment(uint32_t id, char *text)
+static inline int set_admin_comment(uint32_t id, char *text)
 {
 	job_array_resp_msg_t *parts = NULL;
 	job_desc_msg_t update;
@@ -93,7 +99,7 @@ static int set_admin_comment(uint32_t id, char *text)
 }
 
 /* What names the job's cgroup from 26.05 on; 0 before. */
-static uint64_t sluid_of(const job_info_t *job)
+static inline uint64_t sluid_of(const job_info_t *job)
 {
 #if SLURM_VERSION_NUMBER >= SLURM_VERSION_NUM(26, 5, 0)
 	return job->step_id.sluid;
@@ -103,19 +109,25 @@ static uint64_t sluid_of(const job_info_t *job)
 #endif
 }
 
-static int holds_nodes(const job_info_t *job)
+static inline int holds_nodes(const job_info_t *job)
 {
 	uint32_t state = job->job_state & JOB_STATE_BASE;
 	return state == JOB_RUNNING || state == JOB_SUSPENDED;
 }
 
-static int is_suspended(const job_info_t *job)
+static inline int is_suspended(const job_info_t *job)
 {
 	return (job->job_state & JOB_STATE_BASE) == JOB_SUSPENDED;
 }
 
+/* Whether it has lost nodes in this run. */
+static inline int was_resized(const job_info_t *job)
+{
+	return job->resize_time && job->resize_time >= job->start_time;
+}
+
 /* The node's index into the job's gres_detail_str, or -1. */
-static int node_position(const job_info_t *job, const char *node)
+static inline int node_position(const job_info_t *job, const char *node)
 {
 	void *nodes = slurm_hostlist_create(job->nodes); /* hostlist_t was itself a pointer until 23.11 */
 	int position = nodes ? slurm_hostlist_find(nodes, node) : -1;

@@ -16,7 +16,7 @@ __asm__(".section .rodata\n"
 extern const char bundle_start[] __attribute__((visibility("hidden")));
 extern const char bundle_end[] __attribute__((visibility("hidden")));
 
-static PyObject *server;
+static PyObject *launch, *server;
 static char failure[1024];
 
 static const char *python_failure(void)
@@ -98,12 +98,12 @@ static PyObject *text_list(int count, char **words)
 	return list;
 }
 
-/* Nothing here is freed: the process ends as soon as its tasks have their answers. */
-static const char *start(const char *library_dir, int fact_count, char **facts, int setting_count,
-			 char **settings)
+static const char *prepare(const char *library_dir)
 {
 	char packages[PATH_MAX + 8];
 
+	if (launch)
+		return NULL;
 	snprintf(packages, sizeof packages, "%s/python", library_dir);
 	PyStatus status = start_interpreter(packages);
 	if (PyStatus_Exception(status)) {
@@ -111,10 +111,24 @@ static const char *start(const char *library_dir, int fact_count, char **facts, 
 			 PYTHON_STDLIB, status.err_msg ? status.err_msg : "it exited");
 		return failure;
 	}
-	PyObject *launch = run_bundle(packages);
-	if (launch)
-		server = PyObject_CallMethod(launch, "Server", "sNN", library_dir, text_list(fact_count, facts),
-					     text_list(setting_count, settings));
+	return (launch = run_bundle(packages)) ? NULL : python_failure();
+}
+
+static const char *rehearse(const char *library_dir)
+{
+	if (prepare(library_dir))
+		return failure;
+	return PyObject_CallMethod(launch, "rehearse", "s", library_dir) ? NULL : python_failure();
+}
+
+/* Nothing here is freed: the process ends as soon as its tasks have their answers. */
+static const char *start(const char *library_dir, int fact_count, char **facts, int setting_count,
+			 char **settings)
+{
+	if (prepare(library_dir))
+		return failure;
+	server = PyObject_CallMethod(launch, "Server", "sNN", library_dir, text_list(fact_count, facts),
+				     text_list(setting_count, settings));
 	return server ? NULL : python_failure();
 }
 
@@ -124,3 +138,4 @@ static const char *answer(int fd)
 }
 
 __attribute__((visibility("default"))) const struct policy POLICY_SYMBOL = { start, answer };
+__attribute__((visibility("default"))) const struct warming WARMING_SYMBOL = { prepare, rehearse };

@@ -11,8 +11,18 @@ struct policy {
 	const char *(*answer)(int fd);
 };
 
-/* The number changes with the struct, so that a plugin never calls into a policy.so of another shape. */
+/* The work that needs no step. */
+struct warming {
+	/* Starts the interpreter and runs the modules, unless that is done. */
+	const char *(*prepare)(const char *library_dir);
+	/* The same, then runs the policy on an invented step. */
+	const char *(*rehearse)(const char *library_dir);
+};
+
+/* A number changes with its struct, so that a plugin never calls into a policy.so of another shape. */
 #define POLICY_SYMBOL shardguard_policy_1
 #define POLICY_SYMBOL_NAME "shardguard_policy_1"
+#define WARMING_SYMBOL shardguard_warming_1
+#define WARMING_SYMBOL_NAME "shardguard_warming_1"
 
 #endif

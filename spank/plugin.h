@@ -9,6 +9,8 @@
 
 #include <slurm/spank.h>
 
+#include "launch.h"
+
 #define SHARDS_VARIABLE "SLURM_SHARDS_ON_NODE"
 #define SLURM_LIMIT_VARIABLE "SLURM_SHARD_MEM_PER_GPU"
 #define TWIN_VARIABLE "SHARDGUARD"
@@ -28,57 +30,56 @@ struct config {
 };
 void config_read(struct config *config, int count, char **words);
 
-/* system.c */
-const char *library_dir(void);
-long long now_ms(void);
-pid_t fork_detached(void);
-void leave_slurm(int keep_fd, int also_keep_fd);
-
 /* client.c: srun, sbatch and salloc */
 void client_init(void);
 void client_after_options(int options_given);
 
 /* node.c: slurmd */
-void node_start_inventory(const struct config *config);
+void node_start_agent(const struct config *config);
 
 /* state.c: a job's folder under state_dir */
+#define RECORD_FILE "record"
 struct job_state {
-	int jobs_fd, dir_fd, lock_fd;
+	int node_fd, jobs_fd, recent_fd, dir_fd, lock_fd;
 	char name[16], record[32];
 	char ledger[PATH_MAX];
 };
-void state_join(struct job_state *state, const struct config *config, const char *node, uint32_t job_id);
+void state_open(struct job_state *state, const struct config *config, const char *node);
+void state_join(struct job_state *state, const struct config *config, uint32_t job_id);
 void state_record_option(struct job_state *state, const char *step, const char *option);
 void state_make_ledger(struct job_state *state, const struct config *config, const char *node, uid_t uid);
 void state_leave(struct job_state *state);
 
-/* Mapped by the step's slurmstepd, its policy process and its tasks. */
-struct shared {
-	int fault_reported;
-	char last_words[1024]; /* why the policy process has gone */
-};
+/* counts.c: the first slots of shardguard/node/launches.py. The policy names the others. */
+enum { STARTED_WARM, STARTED_EMBEDDED, UNCAPPED_AFTER_FAULT, FAILED_AFTER_FAULT };
+void counts_open(int node_fd);
+void count_launch(unsigned slot);
 
 /* step.c: slurmstepd, as root */
 struct step {
 	struct config config;
-	bool has_shards, has_policy;
+	bool has_shards, has_policy, is_warm;
 	uint32_t job_id, tasks;
 	uid_t uid;
 	char name[16], option[128];
 	const char *node;
 	struct job_state state;
 	struct shared *shared;
-	int policy_fd, lifeline_fd;
+	struct launch launch;
+	int policy_fd, lifeline_fd, page_fd, query_fd;
 	char fault[256]; /* why the policy process was not started */
 };
 void step_init(spank_t spank);
 void step_begin(struct step *step, spank_t spank, const char *option);
 void step_end(struct step *step);
 
-/* server.c: the policy process */
-_Noreturn void server_run(const struct step *step, spank_t spank, int fd, int lifeline);
+/* query.c: puts the job's record in the shared page. Gives the QUERY channel, if that is still under way. */
+int query_start(const struct step *step, spank_t spank);
+
+/* policy.c: sets policy_fd and lifeline_fd */
+bool policy_start(struct step *step, bool warm);
 
 /* task.c: each task, just before it is executed */
-void task_apply_policy(const struct step *step, spank_t spank);
+void task_apply_policy(struct step *step, spank_t spank);
 
 #endif

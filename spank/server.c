@@ -1,23 +1,20 @@
 /*
- * The policy process: one for each step and node, run as the job's user. It starts the interpreter while
- * slurmstepd is still setting up the step, answers each task, and ends. Whatever goes wrong in it, a task
- * sees only a closed socket and `last_words`.
+ * The policy process: one for each step and node, run as the job's user. It is the agent's waiting child, or
+ * else a fork of slurmstepd, which starts the interpreter while the step is still being set up. It answers
+ * each task, and ends. Whatever goes wrong in it, a task sees only a closed socket and `last_words`.
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <grp.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/time.h>
 #include <unistd.h>
 
-#include "embed.h"
-#include "plugin.h"
+#include "launch.h"
 
 static struct shared *shared;
 static char too_slow[64];
@@ -48,122 +45,78 @@ static void catch_signals(int timeout_ms)
 		signal(fatal[i], on_signal);
 }
 
-/* The kernel kills this process, however stuck it is, when slurmstepd closes the pipe's other end. */
-static void end_with_step(int lifeline)
+static void become_user(const struct launch *launch)
 {
-	if (fcntl(lifeline, F_SETOWN, getpid()) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
-		fcntl(lifeline, F_SETFL, O_ASYNC);
-}
+	uid_t uid = launch->uid;
+	gid_t gid = launch->gid;
 
-static void set_alarm(int ms)
-{
-	struct itimerval timer = { .it_value = { ms / 1000, ms % 1000 * 1000 } };
-	setitimer(ITIMER_REAL, &timer, NULL);
-}
-
-static void become_user(spank_t spank, uid_t uid)
-{
-	gid_t gid, *groups = NULL;
-	int group_count = 0;
-
-	if (spank_get_item(spank, S_JOB_GID, &gid) != ESPANK_SUCCESS)
-		die("Slurm gave no group for this step");
-	spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &groups, &group_count);
-	if (geteuid() == 0 && (setgroups(group_count, groups) != 0 || setresgid(gid, gid, gid) != 0))
+	if (geteuid() == 0 && (setgroups(launch->group_count, launch->groups) != 0 || setresgid(gid, gid, gid) != 0))
 		die("cannot take the job's groups: %s", strerror(errno));
 	if (setresuid(uid, uid, uid) != 0)
 		die("cannot become the job's user: %s", strerror(errno));
-	/* This is still a copy of slurmstepd's memory, which the user must not read or trace. */
+	/* This is still a copy of slurmstepd's or the agent's memory, which the user must not read or trace. */
 	prctl(PR_SET_DUMPABLE, 0);
 }
 
-static const struct policy *load_policy(const char *folder)
+/* One of policy.so's symbols, or NULL with dlerror() set. The first call loads it. */
+const void *server_load(const char *library, const char *symbol)
 {
+	static void *loaded;
 	char path[PATH_MAX + 16];
 
-	snprintf(path, sizeof path, "%s/policy.so", folder);
+	snprintf(path, sizeof path, "%s/policy.so", library);
 	/* Global, or Python's extension modules cannot find libpython's symbols. */
-	void *library = dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
-	const struct policy *policy = library ? dlsym(library, POLICY_SYMBOL_NAME) : NULL;
-	if (!policy)
-		die("cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
-	return policy;
+	loaded = loaded ? loaded : dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
+	return loaded ? dlsym(loaded, symbol) : NULL;
 }
 
-static void start(const struct policy *policy, const char *folder, const struct step *step, uid_t daemon_uid,
-		  const char *stepd, long long started_ms)
+static void check(const char *failure)
 {
-	char *facts[10];
-	int n = 0;
-
-#define FACT(...) (asprintf(&facts[n++], __VA_ARGS__) < 0 ? die("out of memory") : (void)0)
-	FACT("job=%u", step->job_id);
-	FACT("step=%s", step->name);
-	FACT("tasks=%u", step->tasks);
-	FACT("shards=%d", step->has_shards);
-	FACT("node=%s", step->node);
-	FACT("option=%s", step->option);
-	FACT("ledger=%s", step->state.ledger);
-	FACT("daemon_uid=%u", daemon_uid);
-	FACT("stepd=%s", stepd);
-	FACT("started_ms=%lld", started_ms);
-
-	const char *failure = policy->start(folder, n, facts, step->config.count, step->config.words);
 	if (failure)
 		die("%s", failure);
 }
 
-/* Each task sends one end of a socket of its own. Gives -1 when slurmstepd and its tasks have gone. */
-static int next_task(int fd)
+/* The launch's facts, and one more: the job's record, which is empty if it has not come by half of `timeout`. */
+static char **with_record(const struct launch *launch, int query)
 {
-	char byte;
-	union {
-		struct cmsghdr header;
-		char space[CMSG_SPACE(sizeof(int))];
-	} control;
-	struct msghdr message = {
-		.msg_iov = &(struct iovec){ &byte, 1 }, .msg_iovlen = 1,
-		.msg_control = &control, .msg_controllen = sizeof control,
-	};
-	ssize_t received;
-	int task = -1;
+	char **facts = calloc(launch->fact_count + 1, sizeof *facts);
 
-	while ((received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR)
-		;
-	if (received > 0 && CMSG_FIRSTHDR(&message))
-		memcpy(&task, CMSG_DATA(&control.header), sizeof task);
-	return task;
+	if (query >= 0)
+		await_input(query, launch->started_ms + launch->timeout_ms / 2);
+	bool has_record = __atomic_load_n(&shared->has_record, __ATOMIC_ACQUIRE);
+	if (!facts || asprintf(&facts[launch->fact_count], "record=%s", has_record ? shared->record : "") < 0)
+		die("out of memory");
+	return memcpy(facts, launch->facts, launch->fact_count * sizeof *facts);
 }
 
-void server_run(const struct step *step, spank_t spank, int fd, int lifeline)
+void server_run(const struct launch *launch, const int *channels, struct shared *page, const char *library)
 {
-	char stepd[PATH_MAX] = "";
-	uid_t daemon_uid = geteuid();
-	long long started_ms = now_ms();
-
-	shared = step->shared;
-	leave_slurm(fd, lifeline);
-	end_with_step(lifeline);
+	shared = page;
+	end_with(channels[LIFELINE]);
 	prctl(PR_SET_NAME, "shardguard");
-	catch_signals(step->config.timeout_ms);
-	set_alarm(step->config.timeout_ms);
-	if (readlink("/proc/self/exe", stepd, sizeof stepd - 1) < 0)
-		stepd[0] = '\0';
-	become_user(spank, step->uid);
+	catch_signals(launch->timeout_ms);
+	set_alarm(launch->timeout_ms);
+	become_user(launch);
 
-	const char *folder = library_dir();
-	const struct policy *policy = load_policy(folder);
-	start(policy, folder, step, daemon_uid, stepd, started_ms);
+	const struct policy *policy = server_load(library, POLICY_SYMBOL_NAME);
+	if (!policy)
+		die("cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
+	const struct warming *warming = server_load(library, WARMING_SYMBOL_NAME); /* 0.1.0's has none */
+	if (warming)
+		check(warming->prepare(library));
+	check(policy->start(library, launch->fact_count + 1, with_record(launch, channels[QUERY]), launch->word_count,
+			    launch->words));
 
-	for (uint32_t served = 0; served < step->tasks; served++) {
+	for (uint32_t served = 0; served < launch->tasks; served++) {
+		char byte;
+		int task;
+
 		set_alarm(0); /* a task may be long in coming: another plugin may be fetching its container */
-		int task = next_task(fd);
-		if (task < 0)
+		receive_fds(channels[TASKS], &byte, 1, &task, 1);
+		if (task < 0) /* slurmstepd and its tasks have gone */
 			break;
-		set_alarm(step->config.timeout_ms);
-		const char *failure = policy->answer(task);
-		if (failure)
-			die("%s", failure);
+		set_alarm(launch->timeout_ms);
+		check(policy->answer(task));
 		close(task);
 	}
 	_exit(0);

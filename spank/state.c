@@ -3,23 +3,29 @@
  *
  *   lock          every slurmstepd of the job holds it shared; whoever gets it alone removes the folder
  *   STEP.option   the step's --shardguard value, for `shardguard watch`
+ *   record        the controller's record of the job; query.c writes it, and takes turns by the file `query`
  *   ledger        the driver layer's; it belongs to the job's user, and root never reads it
  *
+ * While a job has no step on the node, its record waits in STATE_DIR/NODE/recent/ID.
  * shardguard/node/state.py removes the folders that a crash has left. A failure here fails no launch.
  */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "plugin.h"
 
 #define FOLDER (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
 #define NEW_FILE (O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC)
+#define RECENT_S 600 /* how long a record waits for its job's next step */
+#define PRUNE_EVERY_S 60
 
 static bool is_ours_alone(int fd)
 {
@@ -39,39 +45,42 @@ static int enter(int parent, const char *name)
 	return fd;
 }
 
-static int open_jobs_folder(const char *state_dir, const char *node)
+static int if_ours_alone(int fd)
+{
+	if (fd < 0 || is_ours_alone(fd))
+		return fd;
+	close(fd);
+	errno = EPERM;
+	return -1;
+}
+
+void state_open(struct job_state *state, const struct config *config, const char *node)
 {
 	char path[PATH_MAX], *rest;
 	int fd = open("/", FOLDER);
-	size_t own_part = strlen(state_dir);
 
-	snprintf(path, sizeof path, "%s/%s/jobs", state_dir, node);
+	snprintf(path, sizeof path, "%s/%s", config->state_dir, node);
 	for (char *name = strtok_r(path, "/", &rest); name && fd >= 0; name = strtok_r(NULL, "/", &rest)) {
 		int parent = fd;
 		fd = enter(parent, name);
 		close(parent);
-		if (fd >= 0 && name > path + own_part && !is_ours_alone(fd)) {
-			close(fd);
-			errno = EPERM;
-			return -1;
-		}
 	}
-	return fd;
+	state->node_fd = if_ours_alone(fd);
 }
 
 static void close_job(struct job_state *state)
 {
-	if (state->lock_fd >= 0)
-		close(state->lock_fd);
-	if (state->dir_fd >= 0)
-		close(state->dir_fd);
-	state->lock_fd = state->dir_fd = -1;
+	close_fd(&state->lock_fd);
+	close_fd(&state->dir_fd);
 }
 
-void state_join(struct job_state *state, const struct config *config, const char *node, uint32_t job_id)
+void state_join(struct job_state *state, const struct config *config, uint32_t job_id)
 {
 	snprintf(state->name, sizeof state->name, "%u", job_id);
-	state->jobs_fd = open_jobs_folder(config->state_dir, node);
+	if (state->node_fd >= 0) {
+		state->recent_fd = if_ours_alone(enter(state->node_fd, "recent"));
+		state->jobs_fd = if_ours_alone(enter(state->node_fd, "jobs"));
+	}
 
 	/* The job's previous step may be removing the folder just now. */
 	for (int attempt = 0; state->jobs_fd >= 0 && attempt < 100; attempt++) {
@@ -123,8 +132,35 @@ void state_make_ledger(struct job_state *state, const struct config *config, con
 		slurm_info("shardguard: cannot make the ledger of job %s: %s", state->name, strerror(errno));
 }
 
+static bool is_older(int folder, const char *name, int seconds)
+{
+	struct stat status;
+	return fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+	       llabs((long long)(time(NULL) - status.st_mtime)) > seconds;
+}
+
+/* No hook tells of a job's end without slowing every job, so these records go by age. */
+static void prune_recent(int recent)
+{
+	if (recent < 0 || !is_older(recent, ".pruned", PRUNE_EVERY_S))
+		return;
+
+	DIR *folder = fdopendir(openat(recent, ".", FOLDER));
+
+	mknodat(recent, ".pruned", S_IFREG | 0600, 0);
+	utimensat(recent, ".pruned", NULL, AT_SYMLINK_NOFOLLOW);
+	for (struct dirent *entry; folder && (entry = readdir(folder));)
+		if (entry->d_name[0] != '.' && is_older(recent, entry->d_name, RECENT_S))
+			unlinkat(recent, entry->d_name, 0);
+	if (folder)
+		closedir(folder);
+}
+
 static void remove_job(const struct job_state *state)
 {
+	utimensat(state->dir_fd, RECORD_FILE, NULL, AT_SYMLINK_NOFOLLOW);
+	renameat(state->dir_fd, RECORD_FILE, state->recent_fd, state->name);
+
 	DIR *folder = fdopendir(openat(state->dir_fd, ".", FOLDER));
 
 	for (struct dirent *entry; folder && (entry = readdir(folder));)
@@ -145,7 +181,8 @@ void state_leave(struct job_state *state)
 			remove_job(state);
 	}
 	close_job(state);
-	if (state->jobs_fd >= 0)
-		close(state->jobs_fd);
-	state->jobs_fd = -1;
+	prune_recent(state->recent_fd);
+	close_fd(&state->recent_fd);
+	close_fd(&state->jobs_fd);
+	close_fd(&state->node_fd);
 }

@@ -1,11 +1,9 @@
 /* slurmstepd, as root, once per step and node: prepare what the tasks share, and start the policy early. */
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <slurm/slurm.h>
@@ -61,33 +59,64 @@ static void choose_option(struct step *step, spank_t spank, const char *flag, bo
 static void keep_state(struct step *step)
 {
 	/* Also without an option, so that `shardguard watch` can tell "none" from a record that is lost. */
-	state_join(&step->state, &step->config, step->node, step->job_id);
+	state_join(&step->state, &step->config, step->job_id);
 	if (option_is_valid(step->option))
 		state_record_option(&step->state, step->name, step->option);
 	if (step->config.needs_ledger)
 		state_make_ledger(&step->state, &step->config, step->node, step->uid);
 }
 
-static int start_policy(struct step *step, spank_t spank)
+static bool share_page(struct step *step)
 {
-	int ends[2], lifeline[2];
-	void *page = mmap(NULL, sizeof *step->shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	void *page = MAP_FAILED;
 
-	if (page == MAP_FAILED)
-		return -1;
-	step->shared = page;
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0 ||
-	    pipe2(lifeline, O_CLOEXEC) != 0)
-		return -1;
+	step->page_fd = memfd_create("shardguard", MFD_CLOEXEC);
+	if (step->page_fd >= 0 && ftruncate(step->page_fd, sizeof *step->shared) == 0)
+		page = mmap(NULL, sizeof *step->shared, PROT_READ | PROT_WRITE, MAP_SHARED, step->page_fd, 0);
+	step->shared = page == MAP_FAILED ? NULL : page;
+	return step->shared;
+}
 
-	pid_t policy = fork_detached();
-	if (policy == 0)
-		server_run(step, spank, ends[1], lifeline[0]);
-	step->policy_fd = ends[0];
-	step->lifeline_fd = lifeline[1];
-	close(ends[1]);
-	close(lifeline[0]);
-	return policy < 0 ? -1 : 0;
+static bool describe_launch(struct step *step, spank_t spank)
+{
+	static char *facts[16];
+	struct launch *launch = &step->launch;
+	char stepd[PATH_MAX] = "";
+	bool complete = true;
+
+	*launch = (struct launch){
+		.uid = step->uid, .tasks = step->tasks, .timeout_ms = step->config.timeout_ms, .started_ms = now_ms(),
+		.facts = facts, .word_count = step->config.count, .words = step->config.words,
+	};
+	if (readlink("/proc/self/exe", stepd, sizeof stepd - 1) < 0)
+		stepd[0] = '\0';
+
+#define FACT(...) (complete &= asprintf(&facts[launch->fact_count++], __VA_ARGS__) >= 0)
+	FACT("job=%u", step->job_id);
+	FACT("step=%s", step->name);
+	FACT("tasks=%u", step->tasks);
+	FACT("shards=%d", step->has_shards);
+	FACT("node=%s", step->node);
+	FACT("option=%s", step->option);
+	FACT("ledger=%s", step->state.ledger);
+	FACT("daemon_uid=%u", geteuid());
+	FACT("stepd=%s", stepd);
+	FACT("started_ms=%lld", launch->started_ms);
+
+	spank_get_item(spank, S_JOB_SUPPLEMENTARY_GIDS, &launch->groups, &launch->group_count);
+	return complete && spank_get_item(spank, S_JOB_GID, &launch->gid) == ESPANK_SUCCESS;
+}
+
+static bool start_policy(struct step *step, spank_t spank)
+{
+	if (!share_page(step) || !describe_launch(step, spank))
+		return false;
+	if (step->has_shards)
+		step->query_fd = query_start(step, spank);
+	if (!policy_start(step, true) && !policy_start(step, false))
+		return false;
+	count_launch(step->is_warm ? STARTED_WARM : STARTED_EMBEDDED);
+	return true;
 }
 
 void step_begin(struct step *step, spank_t spank, const char *option)
@@ -100,7 +129,8 @@ void step_begin(struct step *step, spank_t spank, const char *option)
 	if (!step->has_policy)
 		return;
 
-	step->policy_fd = step->state.jobs_fd = step->state.dir_fd = step->state.lock_fd = -1;
+	step->policy_fd = step->lifeline_fd = step->page_fd = step->query_fd = -1;
+	step->state = (struct job_state){ .node_fd = -1, .jobs_fd = -1, .recent_fd = -1, .dir_fd = -1, .lock_fd = -1 };
 	spank_get_item(spank, S_JOB_ID, &step->job_id);
 	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step->tasks);
 	if (id == SLURM_BATCH_SCRIPT || id == SLURM_INTERACTIVE_STEP) {
@@ -117,9 +147,12 @@ void step_begin(struct step *step, spank_t spank, const char *option)
 		strcpy(step->fault, "Slurm gave no node name or user for this step");
 		return;
 	}
-	if (step->has_shards)
+	state_open(&step->state, &step->config, step->node);
+	if (step->has_shards) {
 		keep_state(step);
-	if (start_policy(step, spank) != 0)
+		counts_open(step->state.node_fd);
+	}
+	if (!start_policy(step, spank))
 		snprintf(step->fault, sizeof step->fault, "cannot start the policy: %s", strerror(errno));
 }
 
@@ -127,10 +160,10 @@ void step_end(struct step *step)
 {
 	if (!step->has_policy)
 		return;
-	if (step->policy_fd >= 0) {
-		close(step->policy_fd);
-		close(step->lifeline_fd);
-	}
+	int *own[] = { &step->policy_fd, &step->lifeline_fd, &step->page_fd, &step->query_fd };
+
+	for (size_t i = 0; i < sizeof own / sizeof *own; i++)
+		close_fd(own[i]);
 	state_leave(&step->state);
 	step->has_policy = false;
 }

@@ -4,14 +4,18 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "plugin.h"
+#include "launch.h"
 
 /* PREFIX/lib/shardguard: beside the plugin's folder, or, for a plugin copied elsewhere, as installed. */
 const char *library_dir(void)
@@ -61,7 +65,7 @@ pid_t fork_detached(void)
  * Drops the daemon's descriptors, signal handling and working directory. Holding its pipes would delay the
  * step. They are pointed at /dev/null, not closed, so that Slurm's log cannot write into a reused number.
  */
-void leave_slurm(int keep_fd, int also_keep_fd)
+void leave_slurm(const int *keep, int count)
 {
 	int null = open("/dev/null", O_RDWR);
 	DIR *open_fds = opendir("/proc/self/fd");
@@ -71,7 +75,11 @@ void leave_slurm(int keep_fd, int also_keep_fd)
 		_exit(1);
 	for (struct dirent *entry; (entry = readdir(open_fds));) {
 		int fd = entry->d_name[0] == '.' ? -1 : atoi(entry->d_name);
-		if (fd >= 0 && fd != keep_fd && fd != also_keep_fd && fd != null && fd != dirfd(open_fds))
+		bool stays = fd < 0 || fd == null || fd == dirfd(open_fds);
+
+		for (int i = 0; i < count; i++)
+			stays |= fd == keep[i];
+		if (!stays)
 			dup3(null, fd, fd > STDERR_FILENO ? O_CLOEXEC : 0);
 	}
 	closedir(open_fds);
@@ -81,4 +89,84 @@ void leave_slurm(int keep_fd, int also_keep_fd)
 		signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
 	sigemptyset(&none);
 	sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+void close_fd(int *fd)
+{
+	if (*fd >= 0)
+		close(*fd);
+	*fd = -1;
+}
+
+/* The kernel kills this process, however stuck it is, when the other end of `lifeline` is closed. */
+void end_with(int lifeline)
+{
+	if (fcntl(lifeline, F_SETOWN, getpid()) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
+		fcntl(lifeline, F_SETFL, O_ASYNC);
+}
+
+void set_alarm(int ms)
+{
+	struct itimerval timer = { .it_value = { ms / 1000, ms % 1000 * 1000 } };
+	setitimer(ITIMER_REAL, &timer, NULL);
+}
+
+/* Whether `fd` has input, or has ended, by the deadline. */
+bool await_input(int fd, long long deadline_ms)
+{
+	for (;;) {
+		long long left = deadline_ms - now_ms();
+		int ready = poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, left > INT_MAX ? -1 : left > 0 ? left : 0);
+
+		if (ready >= 0 || errno != EINTR)
+			return ready > 0;
+	}
+}
+
+bool peer_is_us(int fd)
+{
+	struct ucred peer;
+	socklen_t size = sizeof peer;
+
+	return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+union control {
+	struct cmsghdr header;
+	char space[CMSG_SPACE(CHANNELS * sizeof(int))];
+};
+
+/* Never blocks. It sends up to CHANNELS descriptors, and leaves out a -1 at their end. */
+ssize_t send_fds(int fd, const void *data, size_t length, const int *fds, int count)
+{
+	size_t size = (count - (fds[count - 1] < 0)) * sizeof *fds;
+	union control control = { .space = { 0 } };
+	struct msghdr message = {
+		.msg_iov = &(struct iovec){ (void *)data, length }, .msg_iovlen = 1,
+		.msg_control = &control, .msg_controllen = CMSG_SPACE(size),
+	};
+
+	control.header = (struct cmsghdr){ .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET,
+					   .cmsg_type = SCM_RIGHTS };
+	memcpy(CMSG_DATA(&control.header), fds, size);
+	return sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+/* Those of `fds` that did not come are -1. */
+ssize_t receive_fds(int fd, void *data, size_t length, int *fds, int count)
+{
+	union control control;
+	struct msghdr message = {
+		.msg_iov = &(struct iovec){ data, length }, .msg_iovlen = 1,
+		.msg_control = &control, .msg_controllen = CMSG_LEN(count * sizeof *fds),
+	};
+	ssize_t received;
+
+	while ((received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR)
+		;
+	for (int i = 0; i < count; i++)
+		fds[i] = -1;
+	if (received > 0 && CMSG_FIRSTHDR(&message))
+		memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
+	return received;
 }

@@ -41,23 +41,12 @@ static bool try_again(const struct exchange *exchange, int fd, short events)
 static bool connect_to_policy(struct exchange *exchange, int policy_fd)
 {
 	int ends[2];
-	union {
-		struct cmsghdr header;
-		char space[CMSG_SPACE(sizeof(int))];
-	} control = { .header = { .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET,
-				  .cmsg_type = SCM_RIGHTS } };
-	struct msghdr message = {
-		.msg_iov = &(struct iovec){ "t", 1 }, .msg_iovlen = 1,
-		.msg_control = &control, .msg_controllen = sizeof control,
-	};
 	ssize_t sent;
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
 		return false;
 	exchange->fd = ends[0];
-	memcpy(CMSG_DATA(&control.header), &ends[1], sizeof(int));
-	while ((sent = sendmsg(policy_fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT)) < 0 &&
-	       try_again(exchange, policy_fd, POLLOUT))
+	while ((sent = send_fds(policy_fd, "t", 1, &ends[1], 1)) < 0 && try_again(exchange, policy_fd, POLLOUT))
 		;
 	close(ends[1]);
 	return sent > 0;
@@ -135,6 +124,23 @@ static bool ask(struct exchange *exchange, const struct step *step, spank_t span
 	return false;
 }
 
+static bool has_ended(int error)
+{
+	return error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ENOTCONN;
+}
+
+/* The agent's child can be killed with slurmd's cgroup, which a step outlives. The task then embeds its own. */
+static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t spank)
+{
+	if (ask(exchange, step, spank))
+		return true;
+	if (!step->is_warm || !has_ended(errno) || step->shared->last_words[0])
+		return false;
+	close_fd(&exchange->fd);
+	step->launch.tasks = 1;
+	return policy_start(step, false) && ask(exchange, step, spank);
+}
+
 static void obey(spank_t spank, char *record)
 {
 	for (char *next; *record; record = next) {
@@ -150,6 +156,8 @@ static void obey(spank_t spank, char *record)
 			dprintf(STDERR_FILENO, "shardguard: %s\n", text);
 		} else if (*record == 'A') {
 			slurm_info("shardguard: %s", text);
+		} else if (*record == 'C') {
+			count_launch(atoi(text));
 		}
 	}
 }
@@ -165,8 +173,10 @@ static void fault(const struct step *step, const char *cause)
 	for (char *c = line; *c; c++)
 		if ((unsigned char)*c < ' ' || *c == 0x7f)
 			*c = '?';
-	if (!step->shared || !__atomic_exchange_n(&step->shared->fault_reported, 1, __ATOMIC_SEQ_CST))
+	if (!step->shared || !__atomic_exchange_n(&step->shared->fault_reported, 1, __ATOMIC_SEQ_CST)) {
 		slurm_spank_log("shardguard: job=%u step=%s error: %s; %s", step->job_id, step->name, line, outcome);
+		count_launch(fail ? FAILED_AFTER_FAULT : UNCAPPED_AFTER_FAULT);
+	}
 	if (fail)
 		_exit(1); /* returning an error would not fail the task of an optional plugin */
 }
@@ -182,7 +192,7 @@ static void explain_silence(const struct step *step, int error)
 	if (error == ETIMEDOUT)
 		snprintf(cause, sizeof cause, "the policy did not finish within timeout=%g s",
 			 step->config.timeout_ms / 1000.0);
-	else if (error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ENOTCONN)
+	else if (has_ended(error))
 		strcpy(cause, "the policy was killed");
 	else
 		snprintf(cause, sizeof cause, "cannot reach the policy: %s", strerror(error));
@@ -216,7 +226,7 @@ static void restore(const struct inherited *inherited)
 		sigaction(ENDING_SIGNALS[i], &inherited->actions[i], NULL);
 }
 
-void task_apply_policy(const struct step *step, spank_t spank)
+void task_apply_policy(struct step *step, spank_t spank)
 {
 	spank_unsetenv(spank, INHERITED_VARIABLE);
 	if (!step->has_policy) {
@@ -232,15 +242,14 @@ void task_apply_policy(const struct step *step, spank_t spank)
 	struct inherited inherited = { 0 };
 
 	become_cancellable(&inherited);
-	if (!ask(&exchange, step, spank))
+	if (!ask_any_policy(&exchange, step, spank))
 		explain_silence(step, errno);
 	else if (exchange.reply[0] == '!')
 		fault(step, exchange.reply + 1);
 	else
 		obey(spank, exchange.reply);
 
-	if (exchange.fd >= 0)
-		close(exchange.fd);
+	close_fd(&exchange.fd);
 	free(exchange.reply);
 	restore(&inherited);
 }

@@ -72,7 +72,7 @@ def footprint(cluster):
     cluster.wait_until_empty()
     wait_for(lambda: not cluster.named("slurmstepd"))
     time.sleep(2)
-    holders = [*map(cluster.pid, cluster.nodes), *cluster.running("keeper.main()")]
+    holders = [*map(cluster.pid, cluster.nodes), *cluster.running("agent.main()")]
     return {
         "processes": sorted(cluster.processes()),
         # The least of a few looks, since the keeper and slurmd open files for a moment.

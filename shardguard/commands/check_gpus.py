@@ -144,7 +144,7 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
             if given and given not in [listed.name for listed in nodes]:
                 raise ShardguardError(f"Slurm has no node {quote(given)} in a partition; correct --node")
             if os.path.isfile(site.plugin()):
-                site.controller(node).jobs()
+                site.controller(node).ping()
                 findings.ok("controller", "it answers through the plugin's bindings")
     gpus = []
     with findings.about("gpus"):

@@ -18,6 +18,7 @@ from ..node.site import NotEnabled, Site
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
 from ..slurm import command, gres, listing, scontrol
+from ..slurm.cgroups import Owner
 from ..slurm.job import Job
 from ..slurm.variables import step_of
 
@@ -48,7 +49,9 @@ def _own_job(site: Site, node: str | None) -> int:
     owner = Owners(site.daemon_uid).of([os.getpid()]).get(os.getpid())
     if owner and owner.sluid and node:
         with contextlib.suppress(ShardguardError):  # the variables may still tell
-            return site.controller(node).jobs().ids_by_sluid.get(owner.sluid, 0)
+            stored = site.job_folders(node, site.settings()).record_of(owner)
+            job = stored or site.controller(node).find([owner])[0]
+            return job.id if job else 0
     return owner.job_id if owner else 0
 
 
@@ -76,6 +79,8 @@ def _load(site: Site, explained: ExplainedJob) -> None:
         explained.job = site.controller(explained.node).job(explained.job_id)
     except (SetupError, NotEnabled):
         explained.job = scontrol.job(explained.job_id, explained.node)
+    folders = site.job_folders(explained.node, explained.settings)
+    explained.job.following(folders.record_of(Owner(explained.job_id)))
     if not explained.devices and not all(s.total for s in gres.job_shards(explained.job.detail).values()):
         explained.devices = site.devices(explained.node, explained.settings).find(
             lambda: scontrol.node_gres(explained.node)

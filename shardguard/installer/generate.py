@@ -18,6 +18,7 @@ from pathlib import Path
 ENTRY = "shardguard.launch.server"
 
 DECLARATIONS = """
+enum { ESLURM_INVALID_JOB_ID, ... };
 typedef struct {
     uint32_t user_id;
     uint16_t restart_cnt;
@@ -29,7 +30,7 @@ typedef struct {
 typedef struct { uint32_t record_count; job_info_t *job_array; ...; } job_info_msg_t;
 
 int load_job(job_info_msg_t **, uint32_t);
-int load_jobs(job_info_msg_t **);
+int load_job_by_sluid(job_info_msg_t **, uint64_t);
 int notify_job(uint32_t, char *);
 int cancel_job(uint32_t);
 int set_admin_comment(uint32_t, char *);
@@ -37,6 +38,7 @@ uint32_t id_of(const job_info_t *);
 uint64_t sluid_of(const job_info_t *);
 int holds_nodes(const job_info_t *);
 int is_suspended(const job_info_t *);
+int was_resized(const job_info_t *);
 int node_position(const job_info_t *, const char *);
 void slurm_free_job_info_msg(job_info_msg_t *);
 char *slurm_strerror(int);

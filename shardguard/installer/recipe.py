@@ -109,9 +109,8 @@ def _files(options: Options) -> dict[Path, Path]:
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
     files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
     files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
-    files.update(
-        {path: out / path.name for path in (at.bindings, at.guard, at.loopback, at.policy, at.plugin)}
-    )
+    compiled = (at.bindings, at.guard, at.loopback, at.warm_policy, at.policy, at.plugin)
+    files.update({path: out / path.name for path in compiled})
     return files
 
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from .. import allocation, messages, policy
-from ..errors import ShardguardError
+from ..errors import ShardguardError, ShareError
 from ..layers.apply import Files
+from ..node import launches, records
 from ..node.devices import DeviceFinder
-from ..settings import Settings
+from ..settings import LAYERS, Settings
 from ..slurm import gres
 from ..slurm.job import Step
-from .query import JobQuery
+from . import neighbours
 from .wire import Task
 
 
 class Server:
     def __init__(self, library: str, facts: list[str], words: list[str]) -> None:
-        """`facts` come from spank/server.c, and `words` from the plugstack line."""
+        """`facts` come from spank/step.c, and `words` from the plugstack line."""
         self._facts = dict(fact.split("=", 1) for fact in facts)
         self._has_shards = self._facts["shards"] == "1"
         self._step = Step(int(self._facts["job"]), self._facts["step"], int(self._facts["tasks"]))
@@ -30,11 +31,10 @@ class Server:
 
     def _gather(self, words: list[str]) -> None:
         start, node = int(self._facts["started_ms"]) / 1000, self._facts["node"]
-        query = JobQuery(self._step.job_id, node)
         self._settings = settings = Settings(words)
-        self._job = query.result(start + settings.timeout / 2)
+        self._job = records.decode(self._facts.get("record", ""))
 
-        finder = DeviceFinder(node, settings.state_dir, int(self._facts["daemon_uid"]))
+        self._finder = finder = DeviceFinder(node, settings.state_dir, int(self._facts["daemon_uid"]))
         if self._needs_inventory():
             self._devices = finder.find_for_launch(self._facts["stepd"], start + settings.timeout * 0.9)
         else:
@@ -42,7 +42,7 @@ class Server:
 
     def _needs_inventory(self) -> bool:
         given = self._settings.shards_per_gpu
-        if not self._job:
+        if not self._job or self._job.resized:
             return not given.every
         held = gres.job_shards(self._job.detail).values()
         return not all(shards.total or given.get(shards.type) for shards in held)
@@ -64,8 +64,24 @@ class Server:
             return task.fail(self._fault)
         settings, job = self._settings, self._job
         held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open)
+        if task.local_id == 0:
+            held.told_elsewhere = neighbours.previous_has_same_cap(
+                self._facts["node"], task.env, held, self._finder
+            )
         outcome = policy.run(task.env, held, settings, self._facts["option"], self._files)
         if task.local_id != 0:  # the first task speaks for the step
             return task.reply(outcome.env, [], [])
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
-        task.reply(outcome.env, outcome.lines, [messages.log_line(held, outcome.decision, settings, user)])
+        logged = messages.log_line(held, outcome.decision, settings, user)
+        task.reply(outcome.env, outcome.lines, [logged], launches.slots(outcome.decision.reason, bool(job)))
+
+
+def rehearse(library: str) -> None:
+    """Takes an invented step through the policy. The agent does so, as root, before a real one comes."""
+    job = records.decode(records.EXAMPLE)
+    settings = Settings(["layers=" + ",".join(LAYERS), "gpu_memory=16G"])
+    env = {"SLURM_JOB_ID": "7", "SLURM_SHARDS_ON_NODE": "1", "SLURM_STEP_GPUS": "0"}
+    held = allocation.resolve(Step(7, "0", 1), env, job, [], settings)
+    outcome = policy.run(env, held, settings, "", Files(library, library, library))
+    if not outcome.decision.plan:
+        raise ShareError("it gives no cap: " + messages.log_line(held, outcome.decision, settings, ""))

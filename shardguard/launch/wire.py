@@ -4,6 +4,7 @@ The task sends its local id, then its environment. The first byte of each record
 
     +NAME=value   set          Utext   tell the user      !text   a fault: change nothing
     -NAME         unset        Atext   tell the admin     ?path   answer y or n: can you read this?
+    Cslot         count the launch; see node/launches.py
 """
 
 from __future__ import annotations
@@ -48,7 +49,10 @@ class Task:
     def fail(self, cause: str) -> None:
         self._send(["!" + cause.replace("\0", "?")])
 
-    def reply(self, env: dict[str, str], for_user: list[str], for_admin: list[str]) -> None:
+    def reply(
+        self, env: dict[str, str], for_user: list[str], for_admin: list[str], slots: Iterable[int] = ()
+    ) -> None:
         records = ["-" + name for name in self.env if name not in env]
         records += [f"+{name}={value}" for name, value in env.items() if self.env.get(name) != value]
-        self._send(records + ["U" + line for line in for_user] + ["A" + line for line in for_admin])
+        records += ["U" + line for line in for_user] + ["A" + line for line in for_admin]
+        self._send(records + [f"C{slot}" for slot in slots])

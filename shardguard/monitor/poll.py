@@ -1,4 +1,4 @@
-"""One poll: a pass over NVML, at most one job query, and a look at /proc for each process on a GPU."""
+"""One poll: a pass over NVML, root's records of the jobs, and a look at /proc for each process on a GPU."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from ..errors import ShardguardError
 from ..gpus.card import Reading
 from ..gpus.device import Device
 from ..gpus.reader import CardReader
-from ..node.controller import Jobs
+from ..node import launches
 from ..node.owners import Owners
 from ..node.site import Site
-from ..slurm.cgroups import Owner
 from ..text import quote
 from . import usage
+from .known_jobs import KnownJobs
 
 SOURCES = ("settings", "inventory", "nvml", "controller")
+ACTED_ON = (usage.ENFORCED, "report_mode")  # the policies under which an overrun has consequences
 
 
 @dataclass
@@ -26,12 +27,13 @@ class Snapshot:
     gpus: list[usage.GpuUse] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # by source; the rest of it is then as last known
     notes: list[str] = field(default_factory=list)
-    certain: bool = False  # whether every source, the controller too, has answered in this very poll
+    certain: bool = False  # whether every source has answered in this very poll, on each job that is over
+    launches: dict[str, int] = field(default_factory=dict)  # by the names of node/launches.py
 
 
 class Poller:
     def __init__(self, site: Site, node: str | None, tolerance: int = 0, keep_jobs: float = 0) -> None:
-        """The job query brings the whole cluster's queue, so its answer is kept for `keep_jobs` seconds."""
+        """Every `keep_jobs` seconds it tries the controller, and renews the records of jobs that are over."""
         self._site = site
         self._settings = site.settings()
         self.node = site.node(node, self._settings)
@@ -40,10 +42,7 @@ class Poller:
         self._finder = Owners(site.daemon_uid)
         self._tolerance = tolerance
         self._devices: list[Device] = []
-        self._keep_jobs = keep_jobs
-        self._jobs = Jobs({}, {})
-        self._jobs_until = 0.0
-        self._owners: set[Owner] = set()
+        self._jobs = KnownJobs(self.controller, keep_jobs)
 
     def _read_site(self, snapshot: Snapshot) -> None:
         try:
@@ -70,29 +69,30 @@ class Poller:
         snapshot.notes += reading.problems
         return reading
 
-    def _read_jobs(self, snapshot: Snapshot, owners: set[Owner]) -> None:
-        try:
-            self._jobs = self.controller.jobs()
-        except (ShardguardError, OSError) as error:
-            snapshot.problems["controller"] = str(error)
-            self._jobs_until = 0
-            return
-        self._jobs_until, self._owners = time.monotonic() + self._keep_jobs, owners
-        snapshot.certain = not snapshot.problems
-
     def poll(self, ask_controller: bool = False) -> Snapshot:
+        """With `ask_controller`, each job that is over is judged by a fresh record."""
         snapshot = Snapshot(self.node, time.time())
         self._read_site(snapshot)
         reading = self._read_nvml(snapshot)
         # The jobs come after the processes, so that every process's job is among them.
         pids = {pid for card in (reading.cards if reading else ()) for pid in card.processes or ()}
         owners = self._finder.of(pids)
-        if ask_controller or time.monotonic() >= self._jobs_until or set(owners.values()) != self._owners:
-            self._read_jobs(snapshot, set(owners.values()))
-        jobs, ids_by_sluid = self._jobs
-        job_of = {pid: owner.job_id or ids_by_sluid.get(owner.sluid, 0) for pid, owner in owners.items()}
-        folders = self._site.job_folders(self.node, self._settings)
-        snapshot.gpus = usage.account(
-            self._devices, reading, jobs, job_of, folders.options, self._settings, self._tolerance
-        )
+        folders, known = self._site.job_folders(self.node, self._settings), self._jobs
+        known.gather(folders, set(owners.values()))
+        job_of = {pid: known.id_of(owner) for pid, owner in owners.items()}
+
+        def find_those_over() -> set[int]:
+            snapshot.gpus = usage.account(
+                self._devices, reading, known.jobs, job_of, folders.options, self._settings, self._tolerance
+            )
+            uses = (use for gpu in snapshot.gpus for use in gpu.jobs.values() if use.over)
+            return {use.job.id for use in uses if ask_controller or use.policy in ACTED_ON}
+
+        over = find_those_over()
+        if known.renew(over, at_once=ask_controller):
+            over = find_those_over()
+        if known.problem:
+            snapshot.problems["controller"] = known.problem
+        snapshot.certain = not snapshot.problems and known.are_fresh(over)
+        snapshot.launches = launches.read(self._settings.state_dir, self.node)
         return snapshot

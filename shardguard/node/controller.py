@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from ..gpus.helper import Helper
 from ..installation import Installation
 from ..slurm import library
 from ..slurm.api import Api
+from ..slurm.cgroups import Owner
 from ..slurm.job import Job
 
 T = TypeVar("T")
 
-
-class Jobs(NamedTuple):
-    """Those that hold the node."""
-
-    by_id: dict[int, Job]
-    ids_by_sluid: dict[int, int]
+NO_SUCH_JOB = 0xFFFFFFF0  # above any MaxJobId, with a federation's bits too
 
 
 class Controller:
@@ -30,8 +26,13 @@ class Controller:
     def _ask(self, request: Callable[[Api], T]) -> T:
         return self._helper.call(lambda: request(library.connect(self.installation, self._node)))
 
-    def jobs(self) -> Jobs:
-        return self._ask(lambda api: Jobs({job.id: job for job in api.running_jobs()}, api.ids_by_sluid))
+    def find(self, owners: Sequence[Owner]) -> list[Job | None]:
+        """One request for each job, and never the whole queue. None for a job that does not hold the node."""
+        return self._ask(lambda api: [api.find(*owner) for owner in owners])
+
+    def ping(self) -> None:
+        """Raises unless the controller in charge answers. Slurm's own ping also reaches a backup at rest."""
+        self.find([Owner(NO_SUCH_JOB)])
 
     def job(self, job_id: int) -> Job:
         return self._ask(lambda api: api.job(job_id))

@@ -3,6 +3,7 @@
     shardguard-inventory  1
     stamp  /etc/slurm/gres.conf  1766635200000000000:312       what it was built from
     gpu  SHARDS  TYPE  FILE  MIG  UUID  MEMORY                 one for each GPU, in Slurm's order
+    alike  n[1-8],m3                                           the nodes that have the same GPUs
     end
 
 Launches read it, so it is not JSON, whose module costs as much as the interpreter.
@@ -20,9 +21,10 @@ LARGEST = 1 << 20
 
 
 class Inventory:
-    def __init__(self, devices: list[Device], stamps: dict[str, str]) -> None:
+    def __init__(self, devices: list[Device], stamps: dict[str, str], alike: str = "") -> None:
         self.devices = devices
         self.stamps = stamps
+        self.alike = alike
 
     def is_current(self) -> bool:
         """Whether Slurm's configuration files are as they were when it was built."""
@@ -41,6 +43,7 @@ def encode(inventory: Inventory) -> bytes:
     lines = [HEADER, *(f"stamp\t{path}\t{then}" for path, then in inventory.stamps.items())]
     for gpu in inventory.devices:
         lines.append(f"gpu\t{gpu.shards}\t{gpu.type}\t{gpu.file}\t{int(gpu.mig)}\t{gpu.uuid}\t{gpu.memory}")
+    lines += [f"alike\t{inventory.alike}"] if inventory.alike else []
     return "\n".join([*lines, "end\n"]).encode("utf-8", "surrogateescape")
 
 
@@ -53,6 +56,8 @@ def decode(data: bytes) -> Inventory | None:
     for kind, *fields in (line.split("\t") for line in text.split("\n")):
         if kind == "stamp" and len(fields) >= 2:
             inventory.stamps[fields[0]] = fields[1]
+        elif kind == "alike" and fields:
+            inventory.alike = fields[0]
         elif kind == "gpu":
             if len(fields) < 6:
                 return None

@@ -1,10 +1,15 @@
-"""Reads STATE_DIR/NODE/jobs/JOB: each running step's `--shardguard` value, and the ledger's path."""
+"""Reads STATE_DIR/NODE/jobs/JOB: the job's record, each step's `--shardguard`, and the ledger's path."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from .. import option
+from ..sizes import is_count
+from ..slurm.cgroups import Owner
+from ..slurm.job import Job
+from . import records
 from .state import is_protected
 
 
@@ -24,6 +29,35 @@ class JobFolders:
 
     def _is_roots(self, path: str) -> bool:
         return is_protected(os.stat(path), self._daemon_uid)
+
+    def ids(self) -> list[int]:
+        """The jobs that have a step with shards on the node."""
+        return [int(name) for name in self._jobs if is_count(name)]
+
+    def record(self, job_id: int) -> Job | None:
+        """What the controller told root at the job's first step. Raises PermissionError under PrivateData."""
+        if str(job_id) not in self._jobs:
+            return None
+        try:
+            fd = os.open(f"{self._folder}/{job_id}/record", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                data = os.read(fd, records.LONGEST) if is_protected(os.fstat(fd), self._daemon_uid) else b""
+            finally:
+                os.close(fd)
+        except PermissionError:
+            raise
+        except OSError:
+            return None
+        job = records.decode(data.decode("utf-8", "surrogateescape"))
+        return job if job and job.id == job_id else None
+
+    def record_of(self, owner: Owner) -> Job | None:
+        """The same for a cgroup's owner, and None for a record that is not this user's to read."""
+        for job_id in self.ids() if owner.sluid else [owner.job_id]:
+            with contextlib.suppress(PermissionError):
+                if (job := self.record(job_id)) and owner.sluid in (0, job.sluid):
+                    return job
+        return None
 
     def ledger(self, job_id: int) -> str:
         path = f"{self._folder}/{job_id}/ledger"

@@ -1,4 +1,4 @@
-"""Keeps a node's inventory current for as long as its slurmd lives. spank/node.c starts it, as root.
+"""Keeps a node's inventory current for as long as its slurmd lives. It is a part of the agent.
 
 One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `state_dir` can vanish.
 """
@@ -6,10 +6,8 @@ One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `st
 from __future__ import annotations
 
 import os
-import select
-import sys
-import syslog
 import time
+from collections.abc import Callable
 
 from ..errors import ShardguardError
 from ..gpus.card import NoDriver, Reading, with_card
@@ -18,8 +16,7 @@ from ..gpus.reader import CardReader
 from . import inventory, state
 from .slurmd import Slurmd
 
-LOOK_EVERY = 1.0  # seconds, as are the others
-SLURMD_TIMEOUT = 60.0
+SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
 FIRST_RETRY, LAST_RETRY = 5.0, 600.0
 NO_SIZE = "NVML gave no memory size"
@@ -45,20 +42,15 @@ class Backoff:
 
 
 class Keeper:
-    def __init__(self, state_dir: str, slurmd: Slurmd) -> None:
+    def __init__(self, state_dir: str, slurmd: Slurmd, say: Callable[[str, object], None]) -> None:
         self._state_dir = state_dir
         self._slurmd = slurmd
         self._inventory: inventory.Inventory | None = None
         self._seen = inventory.Inventory([], {"": ""})  # the configuration at the last attempt
         self._counts, self._sizes = Backoff(), Backoff()
         self._reader = CardReader(NVML_TIMEOUT)
-        self._listing: Call[Reading] | None = None
-        self._said: dict[str, str] = {}
-
-    def _say(self, topic: str, problem: object) -> None:
-        if problem and self._said.get(topic) != str(problem):
-            syslog.syslog(syslog.LOG_WARNING, f"node {self._slurmd.node or '?'}: {topic}: {problem}")
-        self._said[topic] = str(problem)
+        self.listing: Call[Reading] | None = None  # NVML's, while it is under way
+        self._say = say
 
     def _count_shards(self) -> None:
         stamps = self._slurmd.stamps()
@@ -66,7 +58,7 @@ class Keeper:
         try:
             if not self._slurmd.node:
                 self._slurmd.find_name(SLURMD_TIMEOUT)
-            devices = self._slurmd.devices(SLURMD_TIMEOUT)
+            devices, alike = self._slurmd.devices(SLURMD_TIMEOUT), self._slurmd.alike()
         except ShardguardError as error:
             self._say("cannot list the GPUs", error)
             self._counts.later()
@@ -74,7 +66,7 @@ class Keeper:
         # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
         known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
         self._inventory = inventory.Inventory(
-            inventory.with_cards(devices, known.devices if known else []), stamps
+            inventory.with_cards(devices, known.devices if known else []), stamps, alike
         )
         if any(device.shards for device in devices):
             self._sizes.now()
@@ -95,13 +87,13 @@ class Keeper:
 
     def _start_sizing(self) -> None:
         try:
-            self._listing = self._reader.start_listing()
+            self.listing = self._reader.start_listing()
         except (ShardguardError, OSError) as error:
             self._say(NO_SIZE, error)
             self._sizes.later()
 
     def _take_sizes(self, listing: Call[Reading]) -> None:
-        self._listing = None
+        self.listing = None
         try:
             reading = listing.result()
         except ShardguardError as error:
@@ -114,32 +106,18 @@ class Keeper:
         if reading.worth_retrying:
             self._sizes.later()
 
-    def run(self, life: int) -> None:
-        """Returns when the file `life` ends."""
-        while True:
-            if not self._seen.is_current():
-                self._counts.now()
-            if self._counts.take():
-                self._count_shards()
-            self._publish()
-            if not self._listing and self._sizes.take():
-                self._start_sizing()
-            listing = self._listing
-            ready = select.select([life, listing.fileno()] if listing else [life], [], [], LOOK_EVERY)[0]
-            if life in ready:
-                return listing.cancel() if listing else None
-            if listing and (ready or time.monotonic() > listing.deadline):
-                self._take_sizes(listing)
+    def must_count(self) -> bool:
+        """Whether the next `look` runs `slurmd -G`, which can take up to twice SLURMD_TIMEOUT."""
+        if not self._seen.is_current():
+            self._counts.now()
+        return time.monotonic() >= self._counts.due
 
-
-def main() -> None:
-    state_dir, node, program, arguments = sys.argv[2:6]
-    os.umask(0o022)
-    syslog.openlog("shardguard", syslog.LOG_PID, syslog.LOG_DAEMON)
-    try:
-        Keeper(state_dir, Slurmd.started_as(program, node, arguments.splitlines()[1:])).run(
-            sys.stdin.fileno()
-        )
-    except Exception as error:
-        syslog.syslog(syslog.LOG_ERR, f"the inventory has stopped until slurmd restarts: {error!r}")
-        raise
+    def look(self, may_count: bool, has_sizes: bool) -> None:
+        """`has_sizes` says that `listing` has become readable."""
+        if self.listing and (has_sizes or time.monotonic() > self.listing.deadline):
+            self._take_sizes(self.listing)
+        if may_count and self._counts.take():
+            self._count_shards()
+        self._publish()
+        if not self.listing and self._sizes.take():
+            self._start_sizing()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..errors import SlurmError
 from ..gpus.device import Device
-from ..slurm import conf, listing
+from ..slurm import conf, hostlist, listing
 from ..text import quote
 from . import gres_report, inventory, isolation
 
@@ -81,6 +81,23 @@ class Slurmd:
         with contextlib.suppress(SlurmError):  # `devices` reports it
             conf.SlurmConf(self.conf, files).lines_of("gres.conf")
         return files.stamps
+
+    def alike(self) -> str:
+        """The nodes that slurm.conf gives the same GPUs as this one, as a host list.
+
+        GPUs without a type may be any model, so then only the nodes of this node's own line count.
+        """
+        defined, default = [], ""
+        for line in conf.SlurmConf(self.conf, conf.Files()).lines:
+            pairs = {key.lower(): quoted or bare for key, quoted, bare in conf.PAIR.findall(line)}
+            if pairs.get("nodename", "").upper() == "DEFAULT":
+                default = pairs.get("gres", default)
+            elif "nodename" in pairs:
+                defined.append((pairs["nodename"], pairs.get("gres", default)))
+        own = next((entry for entry in defined if self.node in hostlist.expand(entry[0])), None)
+        if not own or not re.search(r"\bgpu:[^:,]+:", own[1]):
+            return own[0] if own else ""
+        return ",".join(names for names, gres in defined if gres == own[1])
 
     def devices(self, timeout: float) -> list[Device]:
         deadline = time.monotonic() + timeout

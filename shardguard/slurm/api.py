@@ -27,21 +27,30 @@ class Api:
         self._lib = bindings.lib
         self._node = node.encode("utf-8", "surrogateescape")
         self._users: dict[int, str] = {}
-        self.ids_by_sluid: dict[int, int] = {}  # of the jobs loaded so far; 26.05 names cgroups by SLUID
 
     def job(self, job_id: int) -> Job:
-        answer = self._ffi.new("job_info_msg_t **")
-        self._check(self._lib.load_job(answer, job_id), f"load job {job_id}")
-        # An array's or a heterogeneous job's first id brings the other parts' records along.
-        for job in self._jobs_here(answer[0], job_id):
-            return job
-        raise SlurmError(f"the controller does not list job {job_id} on this node")
+        job = self.find(job_id)
+        if not job:
+            raise SlurmError(f"the controller does not list job {job_id} on this node")
+        return job
 
-    def running_jobs(self) -> list[Job]:
-        """The jobs that hold this node."""
-        answer = self._ffi.new("job_info_msg_t **")
-        self._check(self._lib.load_jobs(answer), "load the jobs")
-        return self._jobs_here(answer[0], None)
+    def find(self, job_id: int, sluid: int = 0) -> Job | None:
+        """By the SLUID, if one is given. None unless the job holds this node."""
+        lib, answer = self._lib, self._ffi.new("job_info_msg_t **")
+        result = lib.load_job_by_sluid(answer, sluid) if sluid else lib.load_job(answer, job_id)
+        if result != 0 and self._ffi.errno == lib.ESLURM_INVALID_JOB_ID:
+            return None
+        self._check(result, f"load job {job_id or sluid}")
+        try:
+            # An array's or a heterogeneous job's first id brings the other parts' records along.
+            for record in (answer[0].job_array + index for index in range(answer[0].record_count)):
+                is_wanted = lib.sluid_of(record) == sluid if sluid else lib.id_of(record) == job_id
+                if is_wanted and lib.holds_nodes(record):
+                    position = lib.node_position(record, self._node)
+                    return self._job(record, position) if position >= 0 else None
+            return None
+        finally:
+            lib.slurm_free_job_info_msg(answer[0])
 
     def notify(self, job_id: int, message: str) -> None:
         """Shows `message` on the job's terminal or in its output file."""
@@ -62,25 +71,10 @@ class Api:
     def _text(self, pointer: Any) -> str:
         return self._ffi.string(pointer).decode("utf-8", "surrogateescape") if pointer else ""
 
-    def _jobs_here(self, message: Any, job_id: int | None) -> list[Job]:
-        jobs = []
-        try:
-            for index in range(message.record_count):
-                record = message.job_array + index
-                wanted = self._lib.id_of(record) == job_id if job_id else self._lib.holds_nodes(record)
-                position = self._lib.node_position(record, self._node) if wanted else -1
-                if position >= 0:
-                    jobs.append(self._job(record, position))
-        finally:
-            self._lib.slurm_free_job_info_msg(message)
-        return jobs
-
     def _job(self, record: Any, position: int) -> Job:
         uid = record.user_id
         if uid not in self._users:
             self._users[uid] = _user_name(uid)
-        if sluid := self._lib.sluid_of(record):
-            self.ids_by_sluid[sluid] = self._lib.id_of(record)
         return Job(
             id=self._lib.id_of(record),
             uid=uid,
@@ -92,4 +86,6 @@ class Api:
             detail=self._text(record.gres_detail_str[position]) if position < record.gres_detail_cnt else "",
             suspended=bool(self._lib.is_suspended(record)),
             restarts=record.restart_cnt,
+            sluid=self._lib.sluid_of(record),
+            resized=bool(self._lib.was_resized(record)),
         )

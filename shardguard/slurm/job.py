@@ -18,6 +18,9 @@ class Job:
         detail: str,
         suspended: bool = False,
         restarts: int = 0,
+        sluid: int = 0,
+        resized: bool = False,
+        uniform: bool = False,
     ) -> None:
         self.id = id
         self.uid = uid
@@ -29,6 +32,15 @@ class Job:
         self.detail = detail  # its GRES on this node; see `gres.job_shards`
         self.suspended = suspended  # Slurm cannot notify a suspended job
         self.restarts = restarts  # a requeued job keeps its id
+        self.sluid = sluid  # names the job's cgroup from Slurm 26.05 on
+        self.resized = resized  # if so, `detail` may name the GPUs of a node that the job has given up
+        self.uniform = uniform  # whether each of its nodes is known to have the same `detail`
+
+    def following(self, earlier: Job | None) -> Job:
+        """This record, mended by an earlier one of the same run. A node keeps its GPUs when a job shrinks."""
+        if self.resized and earlier and not earlier.resized and earlier.restarts == self.restarts:
+            self.detail, self.resized = earlier.detail, False
+        return self
 
 
 class Step:

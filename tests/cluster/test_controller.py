@@ -4,7 +4,12 @@ import pytest
 
 from shardguard.errors import SlurmError
 from shardguard.node.controller import Controller
-from tests.clusters import wait_for
+from tests.clusters import TWO_A100, wait_for
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(start_module_cluster):
+    return start_module_cluster(layouts=[TWO_A100] * 2)  # Slurm gives each part of a job its own node
 
 
 @pytest.fixture
@@ -34,7 +39,7 @@ def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, k
 
 
 def test_a_record_tells_a_suspended_job(cluster, controller):
-    job = cluster.hold("--gres=shard:1")
+    job = cluster.hold("--gres=shard:1", "-wn1")
     assert not controller.job(int(job)).suspended
     cluster.run("scontrol", "suspend", job, user="root")
     assert controller.job(int(job)).suspended

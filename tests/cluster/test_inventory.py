@@ -57,7 +57,7 @@ def test_no_launch_waits_for_nvml_and_the_size_comes_when_it_answers(start_clust
 
 def test_the_keeper_keeps_no_child_once_nvml_has_answered(start_cluster, public_path):
     cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
-    keeper = cluster.running("keeper.main()")[0]
+    keeper = cluster.running("agent.main()")[0]
     wait_for(lambda: cluster.run("ps", "--ppid", str(keeper), "-o", "pid=").stdout == "")
 
 
@@ -65,9 +65,9 @@ def test_a_hung_nvml_ends_with_slurmd(start_cluster, public_path):
     gpus = SimulatedGpus(public_path, memory_mib=[16384] * 2)
     gpus.set_nvml_faults("hang")
     cluster = start_cluster(daemon_env=gpus.env())
-    wait_for(lambda: len(cluster.running("keeper.main()")) == 2)
+    wait_for(lambda: len(cluster.running("agent.main()")) == 2)
     os.kill(cluster.pid("n1"), signal.SIGKILL)
-    wait_for(lambda: not cluster.running("keeper.main()"))
+    wait_for(lambda: not cluster.running("agent.main()"))
 
 
 def test_the_plugin_works_before_slurmd_has_been_restarted_with_it(start_cluster):
@@ -131,7 +131,7 @@ def test_a_read_only_or_full_state_dir_still_gives_a_cap(start_cluster, public_p
 def test_a_card_has_its_size_again_once_mig_is_off(start_cluster, public_path):
     cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
     cluster.stop_daemon("n1")
-    wait_for(lambda: not cluster.running("keeper.main()"))
+    wait_for(lambda: not cluster.running("agent.main()"))
     kept = inventory.load(str(cluster.state_dir), "n1")
     kept.devices[0] = Device(4, "a100", kept.devices[0].file, mig=True)
     (cluster.state_dir / "n1/inventory").write_bytes(inventory.encode(kept))

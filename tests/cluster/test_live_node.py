@@ -136,7 +136,7 @@ def test_no_command_starts_a_second_slurmd(start_cluster, gpus, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_launch_runs_slurmd_only_where_slurm_gives_no_counts(start_cluster, mode):
     cluster = start_cluster("state_dir=/proc/none gpu_memory=16G on_error=fail", **mode)
-    (keeper,) = wait_for(lambda: len(found := cluster.running("keeper.main()")) == 1 and found)
+    (keeper,) = wait_for(lambda: len(found := cluster.running("agent.main()")) == 1 and found)
     os.kill(keeper, signal.SIGKILL)
     wait_for(lambda: not cluster.running("\0-G\0") and keeper not in cluster.processes())
     # `work` is slurmd's TMPDIR, so making the private folder would change its time.

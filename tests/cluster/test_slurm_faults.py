@@ -68,7 +68,7 @@ def job_between(cluster, event):
 
 
 def keepers(cluster):
-    return cluster.running("keeper.main()")
+    return cluster.running("agent.main()")
 
 
 @pytest.mark.parametrize("daemon", ["slurmctld", "n1"])

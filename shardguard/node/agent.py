@@ -1,0 +1,129 @@
+"""The node's agent, which keeps the inventory and the warm policy. spank/node.c starts it, as root.
+
+No launch depends on it. slurmd starts it again if it ends, or misses a heartbeat.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import syslog
+from pathlib import Path
+
+from ..errors import SetupError, ShardguardError
+from ..installation import Installation
+from ..slurm.library import built_for
+from . import warm
+from .keeper import Keeper
+from .site import Site
+from .slurmd import Slurmd
+
+LOOK_EVERY = 1.0  # seconds, as are the others
+PATIENCE, LONG_PATIENCE = 10, 250  # that slurmd is asked for, until the next heartbeat
+TRIAL_TIMEOUT = 60.0
+START = "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.node import agent"
+NO_WARM_POLICY = "steps embed the interpreter, as the warm policy cannot start"
+
+
+class Agent:
+    def __init__(self, own: Installation, state_dir: str, slurmd: Slurmd, life: int) -> None:
+        """`life` is the socket to slurmd."""
+        self._own = own
+        self._state_dir = state_dir
+        self._slurmd = slurmd
+        self._life = life
+        self._identity = warm.identity(own)
+        self._keeper = Keeper(state_dir, slurmd, self._say)
+        self._warm = warm.WarmPolicy(own)
+        self._site: Site | None = None
+        self._said: dict[str, str] = {}
+
+    def _say(self, topic: str, problem: object) -> None:
+        if problem and self._said.get(topic) != str(problem):
+            syslog.syslog(syslog.LOG_WARNING, f"node {self._slurmd.node or '?'}: {topic}: {problem}")
+        self._said[topic] = str(problem)
+
+    def _beat(self, patience: int) -> None:
+        with contextlib.suppress(OSError):  # `run` sees that slurmd has gone
+            os.write(self._life, bytes([patience]))
+
+    def _tend_warm_policy(self) -> None:
+        try:
+            if self._slurmd.node:
+                self._warm.tend(f"{self._state_dir}/{self._slurmd.node}")
+        except (ShardguardError, OSError) as error:
+            self._say(NO_WARM_POLICY, error)
+
+    def _installed(self) -> Installation:
+        """The one that the next step will load."""
+        try:
+            if self._site:
+                self._site.reread()
+            self._site = self._site or Site(None, LOOK_EVERY)
+            named = self._site.installation()
+        except (ShardguardError, OSError):
+            return self._own
+        return named if named.policy.exists() else self._own
+
+    def _follow_installation(self) -> None:
+        """Replaces this program by that of a new installation, once that one has been seen to load."""
+        new = self._installed()
+        identity = warm.identity(new)
+        if identity in ("", self._identity):
+            return
+        self._identity = identity
+        self._beat(LONG_PATIENCE)
+        try:
+            python = built_for(new)["python"]
+            command = [python, "-I", "-B", "-c", START, os.path.realpath(new.packages)]
+            trial = subprocess.run(command, capture_output=True, errors="replace", timeout=TRIAL_TIMEOUT)
+            if trial.returncode:
+                raise SetupError(trial.stderr.strip().rpartition("\n")[2])
+        except (ShardguardError, OSError, subprocess.TimeoutExpired) as error:
+            self._say(f"cannot move to {new.prefix}", error)
+            return
+        self.stop()
+        os.dup2(self._life, 0)
+        command[-2] += "; agent.main()"
+        os.execv(python, [*command, *sys.argv[2:]])
+
+    def run(self) -> None:
+        """Returns when slurmd has gone."""
+        ready: list[int] = []
+        while self._life not in ready:
+            self._beat(PATIENCE)
+            self._follow_installation()
+            self._tend_warm_policy()
+            must_count = self._keeper.must_count()
+            if must_count:
+                self._beat(LONG_PATIENCE)
+            self._keeper.look(must_count, has_sizes=bool(ready))
+            listing = self._keeper.listing
+            files = [self._life, listing.fileno()] if listing else [self._life]
+            ready = select.select(files, [], [], LOOK_EVERY)[0]
+
+    def stop(self) -> None:
+        self._warm.stop()
+        if self._keeper.listing:
+            self._keeper.listing.cancel()
+
+
+def main() -> None:
+    packages, state_dir, node, program, arguments = sys.argv[1:6]
+    os.umask(0o022)
+    syslog.openlog("shardguard", syslog.LOG_PID, syslog.LOG_DAEMON)
+    life = os.dup(0)  # a child that held it would hide this process's end from slurmd
+    os.set_blocking(life, False)
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
+    try:
+        slurmd = Slurmd.started_as(program, node, arguments.splitlines()[1:])
+        agent = Agent(Installation(Path(packages).parents[2]), state_dir, slurmd, life)
+        agent.run()
+        agent.stop()
+    except Exception as error:
+        syslog.syslog(syslog.LOG_ERR, f"the agent has stopped, and slurmd will start it again: {error!r}")
+        raise

@@ -1,0 +1,51 @@
+"""`STATE_DIR/NODE/launches`: how the node's shard steps have started. spank/counts.c adds to it.
+
+It is an array of 32-bit counters in the machine's byte order, one for each of SLOTS.
+"""
+
+from __future__ import annotations
+
+import posix
+
+PATHS = ("warm", "embedded")
+FAULTS = ("uncapped_after_fault", "failed_after_fault")
+NO_RECORD = "no_record"
+# Steps of several releases count in one file, so a new name goes last. spank/plugin.h has the first four.
+SLOTS = (
+    *PATHS,
+    *FAULTS,
+    NO_RECORD,
+    "capped",
+    # The keys of budget.REASONS:
+    "no_shards",
+    "slurm_enforces",
+    "whole_gpu",
+    "exempt_user",
+    "exempt_account",
+    "exempt_qos",
+    "opted_out",
+    "other_partition",
+    "report_mode",
+)
+OUTCOMES = tuple(name for name in SLOTS if name not in (*PATHS, NO_RECORD))
+
+
+def slots(reason: str, has_record: bool) -> list[int]:
+    """Those in which a decision counts."""
+    return [SLOTS.index(reason or "capped")] + [SLOTS.index(NO_RECORD)] * (not has_record)
+
+
+def read(state_dir: str, node: str) -> dict[str, int]:
+    """All are 0 before the first launch. Empty where the file cannot be read."""
+    size, data = 4 * len(SLOTS), b""
+    try:
+        fd = posix.open(f"{state_dir}/{node}/launches", posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK)
+        try:
+            data = posix.read(fd, size)
+        finally:
+            posix.close(fd)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return {}
+    return dict(zip(SLOTS, memoryview(data.ljust(size, b"\0")).cast("I")))

@@ -1,0 +1,102 @@
+"""Keeps spank/warm.c's program running and reachable, at the socket `STATE_DIR/NODE/agent`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import time
+
+from ..errors import SetupError
+from ..installation import Installation
+from . import state
+
+SOCKET = "agent"  # as in spank/policy.c
+START_TIMEOUT = 5.0  # seconds, as are the others
+FIRST_PAUSE, LAST_PAUSE = 0.5, 60.0
+LONGEST_ANSWER = 8192
+
+
+def identity(installation: Installation) -> str:
+    """As `handoff_identity` in spank/handoff.c gives it; "" where there is no policy."""
+    try:
+        policy = installation.policy.stat()
+    except OSError:
+        return ""
+    return f"{os.path.realpath(installation.library)} {policy.st_ino} {policy.st_mtime_ns}"
+
+
+def serves(node_dir: str, timeout: float) -> str:
+    """The identity of the installation whose steps the agent takes. Only root can ask. Raises OSError."""
+    with contextlib.ExitStack() as opened:
+        folder = os.open(node_dir, state.FOLDER)
+        opened.callback(os.close, folder)
+        agent = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        agent.settimeout(timeout)
+        agent.connect(f"/proc/self/fd/{folder}/{SOCKET}")
+        agent.send(b"?")  # which it refuses, like any request that it does not understand
+        return os.fsdecode(agent.recv(LONGEST_ANSWER)[1:])
+
+
+class WarmPolicy:
+    def __init__(self, installation: Installation) -> None:
+        self._installation = installation
+        self._process: subprocess.Popen[bytes] | None = None
+        self._socket = 0  # its inode
+        self._pause, self._due = FIRST_PAUSE, 0.0
+
+    def _is_reachable(self, node_dir: str) -> bool:
+        """A step that has waited for it in vain removes its socket."""
+        try:
+            is_ours = os.lstat(f"{node_dir}/{SOCKET}").st_ino == self._socket
+        except OSError:
+            return False
+        return is_ours and self._process is not None and self._process.poll() is None
+
+    def tend(self, node_dir: str) -> None:
+        """Raises OSError or SetupError where it cannot be started, and then tries less and less often."""
+        if self._is_reachable(node_dir) or time.monotonic() < self._due:
+            return
+        self.stop()
+        self._due, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LAST_PAUSE)
+        try:
+            with state.own_folder(node_dir) as folder:
+                self._start(f"/proc/self/fd/{folder}")
+        except BaseException:
+            self.stop()
+            raise
+        self._pause = FIRST_PAUSE
+
+    def _start(self, folder: str) -> None:
+        """The socket gets its name only once the policy is loaded, so that no step waits for that."""
+        draft = f"{folder}/.{SOCKET}.{os.getpid()}"
+        program, library = self._installation.warm_policy, os.path.realpath(self._installation.library)
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(draft)
+                os.chmod(draft, 0o600)
+                listener.listen(socket.SOMAXCONN)
+                self._process = subprocess.Popen(
+                    [str(program), library], stdin=listener.fileno(), stdout=subprocess.PIPE
+                )
+            assert self._process.stdout
+            with self._process.stdout as output:
+                has_spoken = select.select([output], [], [], START_TIMEOUT)[0]
+                said = os.read(output.fileno(), LONGEST_ANSWER) if has_spoken else b"it hangs"
+            if said != b"ready\n":
+                raise SetupError(os.fsdecode(said).strip() or "it crashed")
+            self._socket = os.lstat(draft).st_ino
+            os.replace(draft, f"{folder}/{SOCKET}")
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    def stop(self) -> None:
+        """Its waiting child ends with it. A child that has taken a step does not."""
+        if self._process:
+            self._process.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+        self._process = None

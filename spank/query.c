@@ -1,0 +1,189 @@
+/*
+ * Root's one request to the controller for each job and node. A job's user would be rate limited.
+ * shardguard/node/records.py describes the record.
+ *
+ * The request can block for many seconds, so it runs in a process of its own. slurmstepd never waits for it.
+ */
+#include <dlfcn.h>
+#include <endian.h>
+#include <fcntl.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include "bindings.h"
+#include "plugin.h"
+
+#define HEAD "shardguard-job 1\nid=%u\nuid=%u\nrestarts=%u\n"
+#define TAIL "\nend\n"
+#define LONGEST_NAME 1024
+
+/* Reads a whole record of this job into the shared page. */
+static bool read_record(const struct step *step, int folder, const char *name, uint32_t *restarts)
+{
+	char *record = step->shared->record;
+	int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+	ssize_t length = fd < 0 ? 0 : read(fd, record, LONGEST_RECORD);
+	uint32_t id, uid;
+
+	if (fd >= 0)
+		close(fd);
+	if (length < (ssize_t)strlen(TAIL))
+		return false;
+	record[length] = '\0';
+	return sscanf(record, HEAD, &id, &uid, restarts) == 3 && id == step->job_id && uid == step->uid &&
+	       strcmp(record + length - strlen(TAIL), TAIL) == 0;
+}
+
+static bool is_stored(const struct step *step)
+{
+	uint32_t restarts;
+	return read_record(step, step->state.dir_fd, RECORD_FILE, &restarts);
+}
+
+/*
+ * Takes back the record that the job's previous step left. A requeued job keeps its id, but may hold other
+ * GPUs. SPANK's own restart count is always 0, so this compares the one that steps inherit from the script.
+ */
+static bool is_left_over(const struct step *step, spank_t spank)
+{
+	const struct job_state *state = &step->state;
+	char count[16] = "0";
+	uint32_t restarts;
+
+	spank_getenv(spank, "SLURM_RESTART_COUNT", count, sizeof count);
+	return strcmp(step->name, "0") != 0 && read_record(step, state->recent_fd, state->name, &restarts) &&
+	       restarts == strtoul(count, NULL, 10) &&
+	       renameat(state->recent_fd, state->name, state->dir_fd, RECORD_FILE) == 0;
+}
+
+static void put_text(FILE *record, const char *key, const char *text, size_t longest)
+{
+	fprintf(record, "%s=", key);
+	for (size_t i = 0; text && text[i] && i < longest; i++)
+		fprintf(record, text[i] == '%' || text[i] == '\n' ? "%%%02X" : "%c", text[i]);
+	fputc('\n', record);
+}
+
+static bool describe(char *text, const job_info_t *job, uint32_t position)
+{
+	FILE *record = fmemopen(text, LONGEST_RECORD, "w");
+	const char *detail = position < job->gres_detail_cnt ? job->gres_detail_str[position] : NULL;
+	const struct passwd *user = getpwuid(job->user_id);
+	bool is_uniform = detail != NULL;
+
+	if (!record)
+		return false;
+	for (uint32_t i = 0; is_uniform && i < job->gres_detail_cnt; i++)
+		is_uniform = job->gres_detail_str[i] && strcmp(job->gres_detail_str[i], detail) == 0;
+	fprintf(record, HEAD "sluid=%llu\nresized=%d\nuniform=%d\n", id_of(job), job->user_id, job->restart_cnt,
+		(unsigned long long)sluid_of(job), was_resized(job), is_uniform);
+	put_text(record, "user", user ? user->pw_name : NULL, LONGEST_NAME);
+	put_text(record, "account", job->account, LONGEST_NAME);
+	put_text(record, "qos", job->qos, LONGEST_NAME);
+	put_text(record, "partition", job->partition, LONGEST_NAME);
+	put_text(record, "name", job->name, LONGEST_NAME);
+	put_text(record, "detail", detail, LONGEST_RECORD);
+	fputs("end\n", record);
+
+	bool fits = fflush(record) == 0 && ftell(record) < LONGEST_RECORD - 1;
+	return fclose(record) == 0 && fits;
+}
+
+static bool ask(const struct step *step)
+{
+	job_info_msg_t *answer;
+
+	if (load_job(&answer, step->job_id) != 0)
+		return false;
+	/* An array's or a heterogeneous job's first id brings the other parts' records along. */
+	for (const job_info_t *job = answer->job_array; job < answer->job_array + answer->record_count; job++) {
+		int position = id_of(job) == step->job_id ? node_position(job, step->node) : -1;
+		if (position >= 0)
+			return describe(step->shared->record, job, position);
+	}
+	return false;
+}
+
+/* Under PrivateData=jobs an ACL admits the job's user, who could rewrite a file that was given away. */
+static void admit_readers(int fd, uid_t uid)
+{
+	enum { OWNER = 1, USER = 2, GROUP = 4, MASK = 16, OTHERS = 32 };
+#define ENTRY(who, rights, id) { htole16(who), htole16(rights), htole32(id) }
+	const struct {
+		uint32_t version;
+		struct {
+			uint16_t who, rights;
+			uint32_t id;
+		} entries[5];
+	} acl = { htole32(2),
+		  { ENTRY(OWNER, R_OK | W_OK, 0), ENTRY(USER, R_OK, uid), ENTRY(GROUP, 0, 0), ENTRY(MASK, R_OK, 0),
+		    ENTRY(OTHERS, 0, 0) } };
+	const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
+
+	if (conf && !(conf->private_data & PRIVATE_DATA_JOBS))
+		fchmod(fd, 0644);
+	else
+		fsetxattr(fd, "system.posix_acl_access", &acl, sizeof acl, 0);
+}
+
+static void store(const struct step *step, const char *record)
+{
+	int folder = step->state.dir_fd;
+	int fd = openat(folder, "record.new", O_CREAT | O_TRUNC | O_WRONLY | O_NOFOLLOW | O_CLOEXEC, 0600);
+
+	if (fd < 0)
+		return;
+	admit_readers(fd, step->uid);
+	if (write(fd, record, strlen(record)) == (ssize_t)strlen(record))
+		renameat(folder, "record.new", folder, RECORD_FILE);
+}
+
+static _Noreturn void run_query(const struct step *step, int step_end)
+{
+	int folder = step->state.dir_fd;
+
+	leave_slurm((int[]){ step_end, folder }, 2);
+	end_with(step_end);
+	prctl(PR_SET_NAME, "shardguard-ask");
+	set_alarm(step->config.timeout_ms);
+
+	/* Of the steps that start together, the first asks and the others find its answer. */
+	int turn = openat(folder, "query", O_CREAT | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0600);
+	if (turn >= 0)
+		flock(turn, LOCK_EX);
+	if (!is_stored(step)) {
+		if (!ask(step))
+			_exit(1);
+		store(step, step->shared->record);
+	}
+	__atomic_store_n(&step->shared->has_record, 1, __ATOMIC_RELEASE);
+	shutdown(step_end, SHUT_WR); /* exiting would tell the policy too, but later */
+	_exit(0);
+}
+
+int query_start(const struct step *step, spank_t spank)
+{
+	int ends[2];
+
+	/* A batch script begins a run of its job, so whatever is there is from before a requeue. */
+	if (strcmp(step->name, "batch") == 0) {
+		unlinkat(step->state.dir_fd, RECORD_FILE, 0);
+	} else if (is_stored(step) || is_left_over(step, spank)) {
+		step->shared->has_record = 1;
+		return -1;
+	}
+	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+		return -1;
+	if (fork_detached() == 0)
+		run_query(step, ends[1]);
+	close(ends[1]);
+	return ends[0];
+}
