@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from .decided import Decided
+from .layers.apply import adjust
 from .plan import Gpu, Plan
+from .settings import choose_layers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,13 +30,16 @@ ONLY_REPORTED = ("other_partition", "report_mode")
 
 
 class Decision:
-    def __init__(self, plan: Plan | None, reason: str, off_ignored: bool = False) -> None:
+    def __init__(
+        self, plan: Plan | None, reason: str, off_ignored: bool = False, layers: tuple[str, ...] = ()
+    ) -> None:
         self.plan = plan  # also where the cap is only reported
         self.reason = reason  # a key of REASONS, or "" where the task is capped
         self.off_ignored = off_ignored
+        self.layers = layers  # the job's; empty stands for the site's
 
     def summary(self, settings: Settings) -> Decided:
-        return Decided.of(self.plan, self.reason, settings.layers, self.off_ignored)
+        return Decided.of(self.plan, self.reason, self.layers or settings.layers, self.off_ignored)
 
 
 def _exemption(job: Job, settings: Settings) -> str:
@@ -65,6 +70,13 @@ def _reason(allocation: Allocation, settings: Settings, request: Request) -> str
     return "report_mode" if settings.mode == "report" else ""
 
 
+def _layers(settings: Settings, request: Request) -> tuple[str, ...]:
+    """Adding a layer is always allowed. Dropping one is a way to opt out."""
+    if request.layers and settings.allow_off:
+        return request.layers
+    return choose_layers({*settings.layers, *request.layers})
+
+
 def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
     reason = _reason(allocation, settings, request)
     if reason and reason not in ONLY_REPORTED:
@@ -74,4 +86,7 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         for gpu in allocation.gpus
     ]
     plan = Plan(allocation.step_name, settings.headroom, request.procs is not None, gpus)
-    return Decision(plan, reason, off_ignored=request.off)
+    layers = _layers(settings, request)
+    adjust(plan, layers)
+    plan.quiet = settings.quiet or request.quiet
+    return Decision(plan, reason, request.off or request.layers not in ((), layers), layers)

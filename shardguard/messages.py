@@ -15,36 +15,51 @@ if TYPE_CHECKING:
     from .settings import Settings
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
+LAYERS_KEPT = "this site does not let a job drop a layer (allow_off=no)"
 
 
 def _amount(size: int | None, fraction: float) -> str:
     return describe(size) if size else f"{fraction * 100:.4g}% of the GPU's memory"
 
 
+def _article(size: str) -> str:
+    return "an" if size.startswith("8") or size.split(" ")[0].split(".")[0] in ("11", "18") else "a"
+
+
 def _holding(gpu: HeldGpu) -> str:
     """'1 of 4 shards of a 16 GiB a100'."""
     size = f"{describe(gpu.memory)} " if gpu.memory else ""
-    article = "an" if size.startswith("8") or size.split(" ")[0].split(".")[0] in ("11", "18") else "a"
     name = word(gpu.type) if gpu.type else "GPU"
-    return f"{gpu.step} of {gpu.total} shards of {article if size else 'one'} {size}{name}"
+    return f"{gpu.step} of {gpu.total} shards of {_article(size) if size else 'one'} {size}{name}"
 
 
 def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-def _limits(plan: Plan, covered: Coverage, may: str) -> str:
+def _limits(plan: Plan, covered: Coverage, may: str, see: str) -> str:
     """What the layers in use really hold. Where GPUs differ, it gives the smallest limit."""
     cap = plan.smallest_cap()
     least = min(plan.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
     together = _amount(least.step_budget, least.share)
-    if not covered.per_process:
+    amount = _amount(cap.size, cap.fraction)
+    limits = f"{_listed(covered.per_process)} {may} {amount} per process" if covered.per_process else ""
+    if covered.sees_budget:
+        card = f"{_article(together)} {together} GPU" if least.memory else f"{together} as the whole GPU"
+        return "; ".join(filter(None, (f"{covered.together} {see} {card}, and share it", limits)))
+    if not limits:
         return f"{covered.together} {may} {together} together"
-    limits = f"{_listed(covered.per_process)} {may} {_amount(cap.size, cap.fraction)} per process"
     return f"{limits}, and all {covered.together} {together} together" if covered.together else limits
 
 
-def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings, spelling: str) -> str:
+def notice(
+    allocation: Allocation,
+    decision: Decision,
+    plan: Plan,
+    settings: Settings,
+    spelling: str,
+    ignored: str = OFF_IGNORED,
+) -> str:
     source = " and ".join(map(_holding, allocation.gpus))
     if len(plan.gpus) > 1:
         source = "the least of " + source
@@ -53,11 +68,11 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Set
     if procs > 1 and covered.per_process:
         source += f", divided among {procs} processes; {spelling}procs=N changes that"
     if decision.reason:
-        limits = _limits(plan, covered, "would be held to")
+        limits = _limits(plan, covered, "would be held to", "would see")
         return f"report mode, nothing is capped yet: {limits} ({source})"
-    line = f"{_limits(plan, covered, 'may use')} ({source})"
+    line = f"{_limits(plan, covered, 'may use', 'see')} ({source})"
     if decision.off_ignored:
-        return f"{line}; {OFF_IGNORED}"
+        return f"{line}; {ignored}"
     return f"{line}; opt out with {spelling}off" if settings.allow_off else line
 
 

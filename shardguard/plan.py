@@ -4,7 +4,8 @@ The plan travels in `SHARDGUARD_PLAN` to the start-up hook and the driver layer:
 
     step=0 headroom=536870912 procs=auto gpu=0,GPU-8f6e…,17179869184,4,2,1,1
 
-Each `gpu=` holds the fields of `Gpu`, in order. Readers skip keys that they do not know.
+Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are there only where they hold.
+Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
@@ -79,7 +80,7 @@ def _spells(name: str, uuid: str) -> bool:
 
 
 class Cap:
-    """One process's limit: a fraction of the GPU, and bytes where the GPU's memory is known."""
+    """One process's limit: a fraction of the total that it sees, and bytes where the memory is known."""
 
     def __init__(self, numerator: int, denominator: int, size: "int | None") -> None:
         self.text = decimal(numerator, denominator)
@@ -104,6 +105,8 @@ class Plan:
         self.headroom = headroom
         self.procs_given = procs_given
         self.gpus = gpus
+        self.view = False  # whether processes see each GPU as a card of the step's budget
+        self.quiet = False  # whether the user wants no notices
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
@@ -121,10 +124,11 @@ class Plan:
         """
         memory = gpu.memory or memory
         if not memory:
-            return Cap(gpu.step, gpu.total * gpu.procs * workers, None)
-        part = self.part(gpu.with_memory(memory), workers)
+            return Cap(gpu.step, (gpu.step if self.view else gpu.total) * gpu.procs * workers, None)
+        gpu = gpu.with_memory(memory)
+        part = self.part(gpu, workers)
         size = max(part - self.headroom, part // 2, 1)
-        return Cap(size, memory, size)
+        return Cap(size, max(gpu.step_budget, size) if self.view else memory, size)
 
     def smallest_cap(self) -> Cap:
         return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
@@ -149,7 +153,8 @@ class Plan:
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"
         gpus = " ".join("gpu=" + gpu.encode() for gpu in self.gpus)
-        return f"step={self.step} headroom={self.headroom} procs={procs} {gpus}"
+        switches = "view=1 " * self.view + "quiet=1 " * self.quiet
+        return f"step={self.step} headroom={self.headroom} procs={procs} {switches}{gpus}"
 
     @classmethod
     def decode(cls, text: str) -> "Plan":
@@ -160,4 +165,6 @@ class Plan:
             raise ValueError(f"{VARIABLE} names no GPU")
         values = dict(pairs)
         headroom = _count(values.get("headroom", "0"))
-        return cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
+        plan = cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
+        plan.view, plan.quiet = values.get("view") == "1", values.get("quiet") == "1"
+        return plan

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from . import budget, decided, messages, option, record
+from . import budget, decided, messages, option, ranks, record
+from .layers import apptainer
 from .layers.apply import apply as apply_layers
+from .plan import VARIABLE as PLAN
+from .plan import Plan
 from .text import quote
 
 TYPE_CHECKING = False
@@ -26,7 +29,7 @@ class Outcome:
 
 def without_cap(env: Mapping[str, str]) -> dict[str, str]:
     """The environment as the user made it."""
-    restored = dict(env)
+    restored = {name: value for name, value in env.items() if not ranks.is_copy(name)}
     restored.pop(DECIDED, None)
     record.undo(restored)
     return restored
@@ -54,14 +57,30 @@ def run(
     job = env.get("SLURM_JOB_ID", "")[:20]  # in a heterogeneous step this is the leader's, as readers see it
     summary = decision.summary(settings).for_job(job)
     outcome.env[DECIDED] = summary.encode()
+    settings = settings.with_layers(decision.layers)
+    edits = record.Edits(outcome.env)
     if decision.plan and not decision.reason:
-        edits = record.Edits(outcome.env)
         apply_layers(edits, decision.plan, settings, files)
         outcome.lines += edits.warnings
+        _copy_for_ranks(outcome.env, decision.plan, files)
+    elif decision.reason == "whole_gpu" and PLAN in env:  # ranks here must not obey the first node's plan
+        whole = Plan.of_shards(0, 1, 1, 0)
+        whole.step = allocation.step_name
+        _copy_for_ranks(outcome.env, whole, files)
     is_news = not summary.has_same_cap(decided.Decided.read(env))  # against the step around this one
     if decision.plan and decision.reason != "other_partition" and is_news:
-        if not settings.quiet:
-            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
+        ignored = messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT
+        if not decision.plan.quiet:
+            notice = messages.notice(allocation, decision, decision.plan, settings, spelling, ignored)
+            outcome.lines += [notice, *edits.advice]
         elif decision.off_ignored and not decision.reason:
-            outcome.lines.append(messages.OFF_IGNORED)
+            outcome.lines.append(ignored)
     return outcome
+
+
+def _copy_for_ranks(env: dict[str, str], plan: Plan, files: Files) -> None:
+    """These stay out of the record, which mpiexec overwrites too. `without_cap` knows them by name."""
+    copies = ranks.copies(env, plan, files.ledger)
+    env.update(copies)
+    if apptainer.CARRIED in env:
+        env.update({apptainer.PASSED + name: value for name, value in copies.items()})

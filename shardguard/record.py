@@ -18,7 +18,7 @@ LONGEST_VALUE = 120000
 
 # The characters that separate entries in the variables that scripts append to. The first is the one we use.
 SEARCH_PATHS = {"PYTHONPATH": ":", "LD_PRELOAD": ": "}
-LISTS = {"PYTORCH_ALLOC_CONF": ", ", **SEARCH_PATHS}
+LISTS = {"PYTORCH_ALLOC_CONF": ", ", "APPTAINER_MOUNT": "\n", **SEARCH_PATHS}
 
 
 def written(env: "Mapping[str, str]") -> "dict[str, str | None]":
@@ -27,12 +27,16 @@ def written(env: "Mapping[str, str]") -> "dict[str, str | None]":
     for entry in env.get(WROTE, "").split(" "):
         name, equals, text = entry.partition("=")
         if name.isidentifier():
-            entries[name] = text.replace("%20", " ").replace("%25", "%") if equals else None
+            entries[name] = (
+                text.replace("%20", " ").replace("%0A", "\n").replace("%25", "%") if equals else None
+            )
     return entries
 
 
 def _word(name: str, text: "str | None") -> str:
-    return name if text is None else name + "=" + text.replace("%", "%25").replace(" ", "%20")
+    if text is None:
+        return name
+    return name + "=" + text.replace("%", "%25").replace(" ", "%20").replace("\n", "%0A")
 
 
 def _length(text: "str | None") -> int:
@@ -45,6 +49,7 @@ class Edits:
     def __init__(self, env: "MutableMapping[str, str]") -> None:
         self.env = env
         self.warnings: "list[str]" = []
+        self.advice: "list[str]" = []  # shown only beside the notice
 
     def get(self, name: str) -> "str | None":
         return self.env.get(name)
@@ -114,8 +119,8 @@ def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str
         if was is None and not (before and env.get("LOADEDMODULES")):
             return before + after
         return before + after[1:] if after else before[: -1 if was is None else None]
-    kept = (before.strip(", "), (was or "").strip(", "), after.strip(", "))
-    return ",".join(filter(None, kept))
+    kept = (text.strip(LISTS[name]) for text in (before, was or "", after))
+    return LISTS[name][0].join(filter(None, kept))
 
 
 def undo(env: "MutableMapping[str, str]") -> None:

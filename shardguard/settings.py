@@ -8,13 +8,15 @@ from .text import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Collection, Iterable
     from typing import TypeVar
 
     T = TypeVar("T")
 
 # Each is a module in layers/. They are applied in this order.
-LAYERS = ("env", "python", "driver")
+LAYERS = ("env", "python", "driver", "view")
+NEEDED_LAYER = {"view": "driver"}
+SHIPPED_LAYERS = "layers=env,python,driver,view"  # the line that an installation offers; a bare one has fewer
 LONGEST_TIMEOUT = 3600  # as in spank/config.c
 
 
@@ -51,11 +53,18 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, text.split(",")))
 
 
-def _layers(text: str) -> tuple[str, ...]:
-    names = _names(text.lower())
+def choose_layers(names: Collection[str]) -> tuple[str, ...]:
+    """The layers in their order. Raises ValueError for a choice that cannot work."""
     if not names or not set(names) <= set(LAYERS):
         raise ValueError("expected one or more of " + ",".join(LAYERS))
+    for layer, needed in NEEDED_LAYER.items():
+        if layer in names and needed not in names:
+            raise ValueError(f"the layer {layer} needs the layer {needed}")
     return tuple(layer for layer in LAYERS if layer in names)
+
+
+def _layers(text: str) -> tuple[str, ...]:
+    return choose_layers(_names(text.lower()))
 
 
 def _count(text: str) -> int:
@@ -111,7 +120,9 @@ class Settings:
         _choice("enforce", "report"),
         "`report` logs and tells what the cap would be, and caps nothing.",
     )
-    layers = _setting("env,python", _layers, "Any of `env`, `python` and `driver`.")
+    layers = _setting(
+        "env,python", _layers, "Any of `env`, `python`, `driver` and `view`, which needs `driver`."
+    )
     partitions = _setting("", _names, "Enforce only on these partitions, and only log elsewhere. Empty: all.")
     exempt_users = _setting("", _names, "Users, by name or uid, whose jobs are never capped.")
     exempt_accounts = _setting("", _names, "Accounts whose jobs are never capped.")
@@ -151,6 +162,12 @@ class Settings:
                 setattr(self, key, declared.parse(value))
             except ValueError as error:
                 raise SettingError(f"bad setting {key}={quote(value)} in plugstack.conf: {error}") from None
+
+    def with_layers(self, layers: tuple[str, ...]) -> Settings:
+        """A copy, for a job that has chosen its own."""
+        copy = object.__new__(Settings)
+        vars(copy).update(vars(self), layers=layers)
+        return copy
 
 
 DECLARED = {key: value for key, value in vars(Settings).items() if isinstance(value, Declared)}

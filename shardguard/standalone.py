@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Mapping
 
-from . import allocation, hook, option, plan, policy
+from . import allocation, hook, option, plan, policy, ranks
 from .decided import Decided
 from .errors import SettingError, ShareError, SlurmError
 from .layers.apply import Files
@@ -79,11 +79,22 @@ def _request(env: Mapping[str, str]) -> option.Request:
     return option.parse(env.get(option.TWIN, "")) or option.Request()
 
 
+def _without_library(env: Mapping[str, str]) -> str:
+    """SHARDGUARD's value, less the layers that need the plugin's library; "" if it asks for none of them."""
+    request = _request(env)
+    if not set(request.layers) - set(Settings().layers):
+        return ""
+    kept = [word for word in env[option.TWIN].split(",") if not word.startswith("layers=")]
+    print(f"shardguard: ignoring layers= in {option.TWIN}, since they need the plugin", file=sys.stderr)
+    return ",".join(kept) or "on"
+
+
 def fraction() -> float | None:
     env = os.environ
     if _is_decided(env) and plan.VARIABLE in env:
         try:
-            return _share(plan.Plan.decode(env[plan.VARIABLE]).gpus)
+            if own := ranks.own_plan(env):
+                return _share(own.gpus)
         except ValueError:
             pass  # Slurm still knows
     if SHARDS not in env:
@@ -111,7 +122,8 @@ def cap() -> float | None:
 
     settings = _settings(env)
     held = _allocation(env, settings)
-    outcome = policy.run(env, held, settings, "", Files(os.path.dirname(__file__)), f"{option.TWIN}=")
+    files = Files(os.path.dirname(__file__))
+    outcome = policy.run(env, held, settings, _without_library(env), files, f"{option.TWIN}=")
     if held.gpus:
         outcome.env[policy.DECIDED] = Decided.read(outcome.env).by_import(held.step_name).encode()
     _replace_environment(outcome.env)

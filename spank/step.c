@@ -64,7 +64,7 @@ static void keep_state(struct step *step)
 	state_join(&step->state, &step->config, step->node, step->job_id);
 	if (option_is_valid(step->option))
 		state_record_option(&step->state, step->name, step->option);
-	if (step->config.needs_ledger)
+	if (step->config.needs_ledger || option_needs_ledger(step->option))
 		state_make_ledger(&step->state, &step->config, step->node, step->uid);
 }
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .. import allocation, budget, option, plan, policy
+from .. import allocation, budget, option, plan, policy, ranks
 from ..decided import Decided
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..gpus.device import Device
@@ -88,6 +88,7 @@ def _load(site: Site, explained: ExplainedJob) -> None:
 def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
     decision = budget.decide(held, explained.settings, option.parse(explained.flag) or option.Request())
     explained.held, explained.plan, explained.reason = held, decision.plan, decision.reason
+    explained.layers = decision.layers or explained.layers
     if decision.off_ignored:
         explained.notes.append("this site ignores an opt-out (allow_off=no)")
 
@@ -115,8 +116,8 @@ def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], option
     if explained.reason and explained.reason not in budget.ONLY_REPORTED:
         explained.plan = None
     with contextlib.suppress(ValueError):
-        explained.plan = plan.Plan.decode(env.get(plan.VARIABLE, ""))
-        explained.step = explained.plan.step
+        if own := ranks.own_plan(env):
+            explained.plan, explained.step = own, own.step
 
 
 def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] | None) -> None:

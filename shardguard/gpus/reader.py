@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
+from .. import plan
 from . import nvidia
 from .card import NoDriver, Reading
 from .helper import Call, Helper
@@ -13,6 +15,7 @@ VENDORS = (nvidia,)
 
 
 def _read(with_processes: bool) -> Reading:
+    os.environ.pop(plan.VARIABLE, None)  # inside a job, the `view` layer would show the budget as the card
     reading, absent = Reading(), []
     for vendor in VENDORS:
         try:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
+from ..settings import SHIPPED_LAYERS
 from . import packages, resources, tree
 from .toolchain import Python, Slurm, run
 
@@ -108,7 +109,7 @@ def _files(options: Options) -> dict[Path, Path]:
     )
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
     files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
-    files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
+    files[at.conf] = _write(out / at.conf.name, at.plugstack_line(SHIPPED_LAYERS) + "\n")
     files.update(
         {path: out / path.name for path in (at.bindings, at.guard, at.loopback, at.policy, at.plugin)}
     )

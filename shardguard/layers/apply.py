@@ -22,7 +22,13 @@ BY_NAME: dict[str, Layer] = {
 }
 
 
+def adjust(plan: plans.Plan, layers: Sequence[str]) -> None:
+    for name in layers:
+        BY_NAME[name].adjust(plan)
+
+
 def _task(plan: plans.Plan, layers: Sequence[str], files: Files, expandable_segments: bool = False) -> Task:
+    adjust(plan, layers)
     target = Target(plan.smallest_cap(), expandable_segments)
     for name in layers:
         BY_NAME[name].announce(target)

@@ -15,6 +15,7 @@ class Files:
     """Where the layers' files are on this node."""
 
     def __init__(self, package: str, guard: str = "", ledger: str = "") -> None:
+        self.library = guard.rpartition("/")[0]  # PREFIX/lib/shardguard; "" without an installation
         self.hook = package + "/hook/site"
         self.guard = guard
         self.ledger = ledger  # "" where root could not make one
@@ -35,9 +36,13 @@ class Coverage:
     def __init__(self) -> None:
         self.per_process: list[str] = []  # each process is held to the cap
         self.together = ""  # all of these share the budget
+        self.sees_budget = False  # whether those see a GPU of the budget's size
 
 
 class Layer:
+    def adjust(self, plan: Plan) -> None:
+        """Notes in the plan whatever this layer changes in its arithmetic."""
+
     def announce(self, target: Target) -> None:
         """Tells the frameworks what this layer takes care of, before any layer is applied."""
 

@@ -9,7 +9,7 @@ from .. import allocation, budget
 from ..errors import ShareError
 from ..gpus.card import Card, Reading, why_unmonitored, with_card
 from ..gpus.device import Device
-from ..option import Request
+from ..option import Request, parse
 from ..settings import Settings
 from ..slurm.job import Job
 
@@ -72,7 +72,9 @@ def _gpus(
 
 def _policy(held: allocation.Allocation, settings: Settings, options: Mapping[str, str] | None) -> str:
     """While any of its steps on the node has opted out, the job has."""
-    reason = budget.decide(held, settings, Request(off="off" in (options or {}).values())).reason
+    reason = budget.decide(
+        held, settings, Request(off=any(r and r.off for r in map(parse, (options or {}).values())))
+    ).reason
     return reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
 
 

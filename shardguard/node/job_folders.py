@@ -38,7 +38,7 @@ class JobFolders:
             for name in os.listdir(folder):
                 if name.endswith(".option"):
                     with open(f"{folder}/{name}", errors="replace") as file:
-                        value = file.read(64).strip()
+                        value = file.read(option.LONGEST + 1).strip()
                     if not (option.parse(value) and self._is_roots(folder) and self._is_roots(file.name)):
                         return None  # such as an empty one, on a full disk
                     found[name.removesuffix(".option")] = value

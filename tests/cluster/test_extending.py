@@ -67,7 +67,7 @@ def extended(installation):
     (package / "frameworks/madeup.py").write_text(FRAMEWORK)
     add_row(package / "frameworks/table.py", '    "paddle",\n', '    "madeup",\n')
     (package / "layers/fence.py").write_text(LAYER)
-    add_row(package / "settings.py", 'LAYERS = ("env", "python", "driver"', ', "fence"')
+    add_row(package / "settings.py", 'LAYERS = ("env", "python", "driver", "view"', ', "fence"')
     subprocess.run([copy.command, "build"], check=True, cwd=CHECKOUT, stdout=subprocess.DEVNULL)
     yield copy
     shutil.rmtree(folder)

@@ -7,7 +7,7 @@ from shardguard.settings import Settings
 from shardguard.slurm.job import Job, Step
 
 GIB = 1 << 30
-FILES = Files("/opt/sg/shardguard", "/opt/sg/libshardguard.so", "/run/sg/ledger")
+FILES = Files("/opt/sg/shardguard", "/opt/sg/libshardguard.so", "/run/sg/n1/jobs/7/ledger")
 
 
 def job(detail, **fields):

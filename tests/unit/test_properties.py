@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardguard import option, policy
 from shardguard.errors import SettingError
 from shardguard.plan import Plan
-from shardguard.settings import Settings
+from shardguard.settings import LAYERS, SHIPPED_LAYERS, Settings
 from tests.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
@@ -21,7 +21,7 @@ NAMES = [
     *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "CUPY_GPU_MEMORY_LIMIT"),
     *("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_PREALLOCATE"),
     *("JULIA_CUDA_HARD_MEMORY_LIMIT", "FLAGS_gpu_memory_limit_mb", "TF_FORCE_GPU_ALLOW_GROWTH"),
-    *("PYTHONPATH", "LD_PRELOAD", "SHARDGUARD_FRACTION", "SHARDGUARD_LIMIT_MB"),
+    *("PYTHONPATH", "LD_PRELOAD", "SHARDGUARD_FRACTION", "SHARDGUARD_LIMIT_MB", "APPTAINER_MOUNT"),
 ]
 PIECES = [
     *"per_process_memory_fraction: 0.1 0.21875 .9 25% 1G , : [ ] = %20 %25 a true".split(),
@@ -38,7 +38,9 @@ def joined(pieces):
 environments = st.dictionaries(st.sampled_from(NAMES), joined(PIECES))
 steps = st.fixed_dictionaries(
     {
-        "settings": st.sampled_from(["", "layers=env", "layers=env,python,driver expandable_segments=yes"]),
+        "settings": st.sampled_from(
+            ["", "layers=env", "layers=env,python,driver expandable_segments=yes", SHIPPED_LAYERS]
+        ),
         "shards": st.integers(1, 4),
         "memory": st.sampled_from([0, 16 << 30]),
         "tasks": st.integers(1, 3),
@@ -95,6 +97,13 @@ def in_c(tmp_path_factory):
     joined(
         ["off", "on", "procs", "procs=", "=", "0", "1", "6553", "5", "6", "-", "+", " ", "\n", "٣", "_", ","]
     )
+    | st.lists(
+        st.sampled_from(["off", "on", "quiet", "quiet=", "procs=2", ""])
+        | st.lists(st.sampled_from([*LAYERS, "", "Env", "env+" * 30]), max_size=4)
+        .map("+".join)
+        .map("layers=".__add__),
+        max_size=3,
+    ).map(",".join)
 )
 def test_c_and_python_take_the_same_options(in_c, text):
     for value in (text, "procs=" + text):

@@ -27,7 +27,7 @@ cleaned=yes
 
 IFS=' '
 for word in $SHARDGUARD_WROTE; do
-	[[ $word =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] || continue
+	[[ $word =~ ^[A-Za-z_][A-Za-z0-9_]*= && $word != APPTAINER* ]] || continue
 	name=${word%%=*}
 	text=${word#*=}
 	text=${text//%20/ }

@@ -1,0 +1,57 @@
+"""Takes a task's cap into any Apptainer container that it starts, through variables that Apptainer reads.
+
+Under --writable, Apptainer cannot make a mount point, and a missing one is fatal. So the destinations are two
+paths that every Apptainer image has and never uses. A missing source is fatal too, and MPICH hands the first
+node's variables to every node, so no source names the node or the step.
+packaging/containers/apptainer/environment.sh does the rest inside.
+"""
+
+from __future__ import annotations
+
+from .. import record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from .layer import Files
+
+MOUNTS = "APPTAINER_MOUNT"  # scripts often replace APPTAINER_BIND, and seldom this
+PASSED = "APPTAINERENV_"  # a variable with this prefix gets past --cleanenv
+CARRIED = PASSED + "SHARDGUARD_CARRIED"
+LIBRARY_INSIDE, START_SCRIPT = "/.singularity.d/actions", "/.singularity.d/env/01-base.sh"
+LONGEST_CARRIED = 4096  # a user's longer setting stays behind
+# Apptainer's shell evaluates the value, so each unusual byte travels as % and three octal digits.
+_ESCAPES = {byte: f"%{byte:03o}" for byte in range(256) if not (byte < 128 and chr(byte).isalnum())}
+_ESCAPES.update({ord(plain): plain for plain in "_./-"})
+
+
+def _mount(source: str, destination: str, options: str = ",ro") -> str:
+    quoted = source.replace('"', '""')  # the line is read as CSV
+    return f'type=bind,"src={quoted}",dst={destination}{options}'
+
+
+def _carried(env: Mapping[str, str]) -> str:
+    """What packaging/containers/apptainer/options prints: the step's GPUs and tasks, `--`, and the record."""
+    step = [f"{name}={env[name]}" for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GTIDS") if name in env]
+    words = [word for word in (*step, "--", *env[record.WROTE].split(" ")) if len(word) <= LONGEST_CARRIED]
+    return " ".join([*words, ""]).encode("utf-8", "surrogateescape").decode("latin-1").translate(_ESCAPES)
+
+
+def carry_in(edits: record.Edits, files: Files) -> None:
+    """Call it last, since it copies the record of what the other layers wrote."""
+    mounts = [
+        _mount(files.library, LIBRARY_INSIDE),
+        _mount(f"{files.library}/apptainer/start.sh", START_SCRIPT),
+    ]
+    if files.ledger:
+        state_dir = files.ledger.rsplit("/", 4)[0]  # STATE_DIR/NODE/jobs/ID/ledger
+        mounts.append(_mount(state_dir, f"{LIBRARY_INSIDE}/apptainer/state", ""))
+    edits.set(CARRIED, _carried(edits.env))
+    edits.set(MOUNTS, "\n".join(filter(None, [(edits.get(MOUNTS) or "").strip("\n"), *mounts])))
+
+
+def what_keeps_it_out(env: Mapping[str, str]) -> str:
+    if "APPTAINER_CONTAINER" in env:
+        return ""  # Apptainer drops the variable as it enters one
+    return "" if f"dst={START_SCRIPT}" in env.get(MOUNTS, "") else f"{MOUNTS} has lost shardguard's lines"
