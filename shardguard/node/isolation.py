@@ -23,7 +23,9 @@ from ..slurm.conf import SlurmConf
 # Slurm's own rpm packages lack auth/none, so the site's AuthType has to stay.
 COPIED = ("ClusterName", "AuthType", "CredType", "GresTypes", "PluginDir", "SelectType")
 NODE_LINE = re.compile(r"(?:^|\s)(NodeName\s*=.*)", re.IGNORECASE)
+DEFAULT_LINE = re.compile(r'NodeName\s*=\s*"?DEFAULT"?\s', re.IGNORECASE)
 TOPOLOGY = re.compile(r"(CPUs|Boards|SocketsPerBoard|CoresPerSocket|ThreadsPerCore)=", re.IGNORECASE)
+HUGE_TOPOLOGY = "CPUs=8192 Boards=1 SocketsPerBoard=1 CoresPerSocket=8192 ThreadsPerCore=1"
 # These hand over the live daemon's descriptors, keys and systemd unit.
 LIVE_DAEMONS_VARIABLES = ("SLURM", "SACK_", "NOTIFY_SOCKET", "LISTEN_", "RUNTIME_DIRECTORY")
 
@@ -31,12 +33,12 @@ LIVE_DAEMONS_VARIABLES = ("SLURM", "SACK_", "NOTIFY_SOCKET", "LISTEN_", "RUNTIME
 def _node_lines(site: SlurmConf, dynamic_line: str) -> list[str]:
     """A dynamic node is written out as a static one, since -Z writes to the default spool folder."""
     parameters = site.get("SlurmdParameters").split(",")
-    if not dynamic_line:
-        lines = [found[1] for found in map(NODE_LINE.search, site.lines) if found]
-    elif TOPOLOGY.search(dynamic_line):
-        lines, parameters = [dynamic_line], [*parameters, "config_overrides"]
-    else:  # given more CPUs than it finds, slurmd takes the hardware's topology, as it does under -Z
-        lines = [f"{dynamic_line} CPUs=8192"]
+    lines = [found[1] for found in map(NODE_LINE.search, site.lines) if found]
+    defaults = list(filter(DEFAULT_LINE.match, lines))
+    if TOPOLOGY.search(dynamic_line):
+        lines, parameters = [*defaults, dynamic_line], [*parameters, "config_overrides"]
+    elif dynamic_line:  # given more CPUs than it finds, slurmd takes the hardware's topology, as under -Z
+        lines = [*defaults, f"{dynamic_line} {HUGE_TOPOLOGY}"]
         parameters = [word for word in parameters if word.lower() != "config_overrides"]
     chosen = ",".join(filter(None, parameters))
     return [f"SlurmdParameters={chosen}", *lines] if chosen else lines

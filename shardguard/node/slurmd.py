@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import getopt
 import glob
 import os
@@ -21,6 +22,7 @@ from . import gres_report, inventory, isolation
 
 # cgroup/v1 does nothing until it is used. "disabled" exists only in newer releases.
 CGROUP_PLUGINS = ("cgroup/v1", "disabled")
+VERSION_TIMEOUT = 2  # seconds
 
 
 def sees_every_gpu() -> bool:
@@ -70,16 +72,28 @@ class Slurmd:
 
     def find_name(self, timeout: float) -> None:
         """The controller chooses a future node's name, and records the host as that node's NodeHostName."""
-        names = [node.name for node in listing.nodes(timeout) if node.is_this_host()]
+        sinfo = os.path.join(os.path.dirname(self.program), "../bin/sinfo")  # slurmd's PATH may lack it
+        nodes = listing.nodes(timeout, sinfo if os.path.exists(sinfo) else "sinfo")
+        names = [node.name for node in nodes if node.is_this_host()]
         if len(names) != 1:
             raise SlurmError(f"slurmd runs with -F, and Slurm lists {len(names)} nodes on this host, not one")
         self.node = names[0]
+
+    @functools.cached_property
+    def _release(self) -> tuple[int, int] | None:
+        with contextlib.suppress(SlurmError):
+            major, minor, _ = listing.release(VERSION_TIMEOUT, self.program).split(".")
+            return int(major), int(minor)
+        return None
+
+    def _read(self, files: conf.Files) -> conf.SlurmConf:
+        return conf.SlurmConf(self.conf, files, self._release)
 
     def stamps(self) -> dict[str, str]:
         """The state of the files that decide the answer."""
         files = _StampedFiles()
         with contextlib.suppress(SlurmError):  # `devices` reports it
-            conf.SlurmConf(self.conf, files).lines_of("gres.conf")
+            self._read(files).lines_of("gres.conf")
         return files.stamps
 
     def devices(self, timeout: float) -> list[Device]:
@@ -98,7 +112,7 @@ class Slurmd:
         raise SlurmError(f"slurmd -G failed: {quote(failure.partition('fatal: ')[2] or failure)}")
 
     def _run(self, cgroup_plugin: str, timeout: float) -> subprocess.CompletedProcess[str]:
-        site = conf.SlurmConf(self.conf, conf.Files())
+        site = self._read(conf.Files())
         dynamic_line = "" if self.dynamic_conf is None else f"NodeName={self.node} {self.dynamic_conf}"
         with tempfile.TemporaryDirectory(prefix="shardguard-gres-") as folder:
             own = isolation.write_configuration(Path(folder), site, dynamic_line, cgroup_plugin)

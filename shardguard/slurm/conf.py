@@ -51,9 +51,11 @@ def on_disk() -> Path | None:
 
 
 class SlurmConf:
-    def __init__(self, path: Path, files: Files) -> None:
+    def __init__(self, path: Path, files: Files, release: tuple[int, int] | None = None) -> None:
+        """Slurm's `release` matters only where a nested Include could mean either of two files."""
         self.path = path
         self.files = files
+        self._is_old = release is not None and release < (23, 2)
         self.lines: list[str] = []
         self.missing: list[Path] = []  # the included files that do not exist; slurmd refuses to start then
         self._pairs: list[tuple[str, str]] = []
@@ -81,7 +83,8 @@ class SlurmConf:
 
     def _include(self, name: str, including: tuple[Path, ...]) -> Iterator[str]:
         # A relative name starts at slurm.conf's folder. In Slurm 22.05 it starts at the including file's.
-        for path in dict.fromkeys((self.path.parent / name, including[-1].parent / name)):
+        folders = [self.path.parent, including[-1].parent]
+        for path in dict.fromkeys(folder / name for folder in (folders[::-1] if self._is_old else folders)):
             text = self.files.read(path)
             if text is not None:
                 yield from () if path in including else self._expand(text, (*including, path))

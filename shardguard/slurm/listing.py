@@ -37,10 +37,10 @@ def release(timeout: float, name: str) -> str:
     return found[0]
 
 
-def nodes(timeout: float) -> list[Node]:
+def nodes(timeout: float, sinfo: str = "sinfo") -> list[Node]:
     """From lines such as 'n1 n1.example gpu gpu:a100:2,shard:a100:8', one for each node and partition."""
     found: dict[str, Node] = {}
-    for line in run(timeout, "sinfo", "--all", "--noheader", "--Node", "--format=%N %n %R %G").split("\n"):
+    for line in run(timeout, sinfo, "--all", "--noheader", "--Node", "--format=%N %n %R %G").split("\n"):
         if len(fields := line.split(" ", 3)) == 4:
             name, host, partition, gres = fields
             found.setdefault(name, Node(name, host, gres, [])).partitions.append(partition)

@@ -41,7 +41,7 @@ def limit(cluster, *arguments):
 def daemons_files(cluster):
     """The identity and age of the node's sockets, pid file and hwloc file."""
     spool = cluster.folder / "spool"
-    paths = [*cluster.run_dir().glob("slurm/*"), spool / "n1.pid", *spool.glob("n1/*.xml")]
+    paths = [*cluster.run_dir().glob("slurm/*"), spool / "n1.pid", *spool.glob("n1/hwloc_topo_whole.xml")]
     return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in paths}
 
 
@@ -175,6 +175,16 @@ def test_an_edit_to_a_file_included_by_the_clusters_name_renews_the_inventory(in
         wait_for(lambda: inventory.load(str(cluster.state_dir), "n1").is_current())
 
 
+def test_a_nested_include_that_could_mean_two_files_means_the_one_that_slurm_reads(installation):
+    cluster = start_with_nodes_in(installation, None, "sub/all.conf", "sub/nodes.conf")
+    (cluster.etc / "sub/all.conf").write_text("Include nodes.conf\n")
+    (cluster.etc / "nodes.conf").write_text((cluster.etc / "sub/nodes.conf").read_text().replace(":8", ":4"))
+    (cluster.etc / "gres.conf").write_text(f"Name=gpu Type=a100 File={cluster.folder}/dev/nvidia[0-1]\n")
+    with cluster:
+        total = cluster.run("sinfo", "-h", "-p", "gpu", "-o", "%G").stdout.strip().rpartition(":")[2]
+        assert sum(gpu.shards for gpu in wait_for(cluster.devices)) == int(total)
+
+
 def test_includes_in_gres_conf_are_followed_and_a_missing_one_is_a_fault(start_cluster, monkeypatch):
     cluster = start_cluster(plugin=False)
     monkeypatch.setenv("SLURM_CONF", str(cluster.etc / "slurm.conf"))
@@ -255,6 +265,18 @@ def own_hardware():
     )
 
 
+def test_a_future_node_finds_its_name_where_slurm_has_a_prefix_of_its_own(tmp_path, monkeypatch, mocker):
+    for folder in ("bin", "sbin"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "bin/sinfo").write_text("#!/bin/sh\necho future7 gpuhost gpu shard:8\n")
+    (tmp_path / "bin/sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", "/nonexistent")
+    mocker.patch("socket.gethostname", return_value="gpuhost.example")
+    daemon = Slurmd.started_as(f"{tmp_path}/sbin/slurmd", "gpuhost", ["-F"])
+    daemon.find_name(60)
+    assert daemon.node == "future7"
+
+
 def test_a_future_node_has_its_inventory_under_the_name_that_the_controller_gave_it(installation, gpus):
     with UnlistedNode(
         installation, gpus, ["-F"], f"NodeName=n1 {own_hardware()} {GRES} State=FUTURE"
@@ -262,8 +284,16 @@ def test_a_future_node_has_its_inventory_under_the_name_that_the_controller_gave
         assert limit(cluster) == "3584"
 
 
-@pytest.mark.parametrize("topology", [False, True])
-def test_a_dynamic_node_has_an_inventory(installation, gpus, topology):
-    flags = ["-Z", "-Nn1", f"--conf={GRES} {own_hardware() * topology}"]
-    with UnlistedNode(installation, gpus, flags, "") as cluster:
+@pytest.mark.parametrize(
+    ("conf", "defaults"),
+    [
+        (GRES, ""),
+        (GRES + " {hardware}", ""),
+        ("Feature=x", f"NodeName=DEFAULT {GRES}"),
+        ("Feature=x", f"nodename=default {GRES} {{hardware}}"),
+    ],
+)
+def test_a_dynamic_node_has_an_inventory(installation, gpus, conf, defaults):
+    conf, defaults = (text.format(hardware=own_hardware()) for text in (conf, defaults))
+    with UnlistedNode(installation, gpus, ["-Z", "-Nn1", f"--conf={conf}"], defaults) as cluster:
         assert limit(cluster) == "3584"
