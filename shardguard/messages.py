@@ -33,6 +33,14 @@ def _holding(gpu: HeldGpu) -> str:
     return f"{gpu.step} of {gpu.total} shards of {_article(size) if size else 'one'} {size}{name}"
 
 
+def _holdings(gpus: list[HeldGpu]) -> str:
+    """Like GPUs are named once: '1 of 4 shards of a 16 GiB a100, on each of 4 GPUs'."""
+    phrases = list(map(_holding, gpus))
+    counts = {phrase: phrases.count(phrase) for phrase in phrases}
+    kinds = [phrase + f", on each of {count} GPUs" * (count > 1) for phrase, count in counts.items()]
+    return "the least of " * (len(kinds) > 1) + " and ".join(kinds)
+
+
 def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
@@ -60,9 +68,7 @@ def notice(
     spelling: str,
     ignored: str = OFF_IGNORED,
 ) -> str:
-    source = " and ".join(map(_holding, allocation.gpus))
-    if len(plan.gpus) > 1:
-        source = "the least of " + source
+    source = _holdings(allocation.gpus)
     procs = max(gpu.procs for gpu in plan.gpus)
     covered = coverage(settings.layers)
     if procs > 1 and covered.per_process:

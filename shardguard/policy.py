@@ -68,7 +68,7 @@ def run(
         whole.step = allocation.step_name
         _copy_for_ranks(outcome.env, whole, files)
     is_news = not summary.has_same_cap(decided.Decided.read(env))  # against the step around this one
-    if decision.plan and decision.reason != "other_partition" and is_news:
+    if decision.plan and decision.reason != "other_partition" and is_news and not allocation.told_elsewhere:
         ignored = messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT
         if not decision.plan.quiet:
             notice = messages.notice(allocation, decision, decision.plan, settings, spelling, ignored)

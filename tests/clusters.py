@@ -1,7 +1,9 @@
 """The sandbox, with what tests and benchmarks need beyond it."""
 
+import collections
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import time
 from pathlib import Path
 
 from shardguard.installation import Installation
-from shardguard.node import inventory
+from shardguard.node import inventory, launches, warm
 from shardguard.sandbox.cluster import Cluster, public_folder
 from shardguard.sandbox.config import TWO_A100, Layout
 from tests.cache import cache_dir
@@ -17,6 +19,8 @@ from tests.cache import cache_dir
 CHECKOUT = Path(__file__).parent.parent
 PYTHON = "/usr/bin/python3"  # for what jobs run: their user may not be able to read the tests' own
 OTHER_USER = "daemon"  # under root; the first is nobody
+# `make test-embedded` sets this, and every cluster's steps then embed the interpreter.
+EMBEDDED = bool(os.environ.get("SHARDGUARD_TEST_EMBEDDED"))
 
 
 def make_install(*variables, **options):
@@ -48,11 +52,18 @@ def parse_env(output):
 
 
 class TestCluster(Cluster):
-    """With simulated `gpus`, slurmd and the jobs see them, and it waits for their sizes."""
+    """With simulated `gpus`, slurmd and the jobs see them, and it waits for their sizes.
+
+    It also waits for each agent's warm policy, or with `embedded` keeps that out of every step's reach.
+    """
 
     __test__ = False
 
-    def __init__(self, installation, settings="", gpus=None, layouts=None, daemon_env=None, **options):
+    def __init__(
+        self, installation, settings="", gpus=None, layouts=None, daemon_env=None, embedded=EMBEDDED, **options
+    ):
+        self.embedded = embedded
+        self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()
         self.gpus, self._gpu_env = gpus, gpus.env() if gpus else {}
         self._has_plugin = settings is not None
         layouts = layouts or [Layout.of([("a100", 4)] * len(gpus.uuids)) if gpus else TWO_A100]
@@ -65,14 +76,38 @@ class TestCluster(Cluster):
         return {**{k: v for k, v in env.items() if not k.startswith(ours)}, **self._gpu_env}
 
     def __enter__(self):
+        for node in self.nodes if self.embedded else ():
+            for folder in (self.state_dir, self.state_dir / node, self.state_dir / node / warm.SOCKET):
+                folder.mkdir(exist_ok=True)  # the agent cannot replace a folder by its socket
+                folder.chmod(0o755)
         super().__enter__()
-        if self.gpus and self._has_plugin:
-            try:
+        try:
+            if self.gpus and self._has_plugin:
                 wait_for(lambda: all(any(gpu.uuid for gpu in self.devices(node)) for node in self.nodes))
-            except BaseException:
-                self.stop()
-                raise
+            if self._has_plugin and self._has_agent:
+                self.wait_for_agents()
+        except BaseException:
+            self.stop()
+            raise
         return self
+
+    def is_warm(self, node="n1"):
+        """Whether the node's agent would take a step of `installation` now."""
+        with contextlib.suppress(OSError):
+            return warm.serves(f"{self.state_dir}/{node}", 1) == warm.identity(self.installation)
+
+    def wait_for_agents(self):
+        wait_for(lambda: self.embedded or all(map(self.is_warm, self.nodes)))
+
+    def launches(self, node="n1"):
+        """The node's counters, as a Counter: subtracting an earlier one leaves what has happened since."""
+        return collections.Counter(launches.read(str(self.state_dir), node))
+
+    def requests(self):
+        """How often the controller has been asked about one job, and for the whole queue."""
+        report = self.run("sdiag", user="root").stdout
+        counts = dict(re.findall(r"(REQUEST_JOB_\w*INFO\w*) +\( *\d+\) count:(\d+)", report))
+        return int(counts.pop("REQUEST_JOB_INFO_SINGLE", 0)), sum(map(int, counts.values()))
 
     def devices(self, node="n1"):
         kept = inventory.load(str(self.state_dir), node)

@@ -35,7 +35,7 @@ class Agent:
         self._state_dir = state_dir
         self._slurmd = slurmd
         self._life = life
-        self._identity = warm.identity(own)
+        self._identity = self._tried = warm.identity(own)
         self._keeper = Keeper(state_dir, slurmd, self._say)
         self._warm = warm.WarmPolicy(own)
         self._site: Site | None = None
@@ -72,9 +72,9 @@ class Agent:
         """Replaces this program by that of a new installation, once that one has been seen to load."""
         new = self._installed()
         identity = warm.identity(new)
-        if identity in ("", self._identity):
+        if identity in ("", self._identity, self._tried):
             return
-        self._identity = identity
+        self._tried = identity
         self._beat(LONG_PATIENCE)
         try:
             python = built_for(new)["python"]

@@ -102,7 +102,7 @@ class Slurmd:
         GPUs without a type may be any model, so then only the nodes of this node's own line count.
         """
         defined, default = [], ""
-        for line in conf.SlurmConf(self.conf, conf.Files()).lines:
+        for line in self._read(conf.Files()).lines:
             pairs = {key.lower(): quoted or bare for key, quoted, bare in conf.PAIR.findall(line)}
             if pairs.get("nodename", "").upper() == "DEFAULT":
                 default = pairs.get("gres", default)

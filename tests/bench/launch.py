@@ -1,6 +1,7 @@
-"""What the plugin adds to `srun true`: python -m tests.bench.launch [PAIRS]
+"""What the plugin adds to `srun true`, under the shipped line: python -m tests.bench.launch [PAIRS]
 
-Each pair is one launch with the plugin and one without, on the same sandbox, in alternating order.
+Each pair is one launch with the plugin and one without, on the same sandbox, in alternating order. Each
+launch is a job of its own, so it includes root's query. The GPUs are simulated.
 """
 
 import os
@@ -12,17 +13,26 @@ import sys
 import time
 from pathlib import Path
 
-from shardguard.sandbox.cluster import find_program
+from shardguard.installer.recipe import SHIPPED_LAYERS
+from shardguard.sandbox.cluster import find_program, public_folder
 from tests.bench._report import Report
 from tests.clusters import TestCluster, install_checkout, wait_for
+from tests.compat import released
+from tests.simgpu import SimulatedGpus
 
-SETTINGS = "gpu_memory=16G on_error=fail"
+SHIPPED = f"{SHIPPED_LAYERS} on_error=fail"
+RELEASED = "layers=env,python,driver on_error=fail"  # all that 0.1.0 has
 
 
-def launch(cluster, settings, arguments):
-    """Seconds for one srun, without the sandbox's wrapper, whose cost would flatter the ratio."""
+def launch(cluster, plugin, arguments):
+    """Seconds for one srun, without the sandbox's wrapper, whose cost would flatter the ratio.
+
+    `plugin` is an installation and its settings, which are None to leave it out.
+    """
+    cluster.installation, settings = plugin
     cluster.configure(settings)
     wait_for(lambda: not cluster.named("slurmstepd"))
+    time.sleep(0.06)  # the agent forks its next child meanwhile, which must not slow the launch without it
     env = {"LD_PRELOAD": str(cluster.installation.loopback)}
     # Python forks a child that changes its user, which takes long, so the clock runs inside.
     timed = 'a=$EPOCHREALTIME; "$@" || exit; echo $a $EPOCHREALTIME'
@@ -33,13 +43,15 @@ def launch(cluster, settings, arguments):
     return end - start
 
 
-def pairs(cluster, count, *arguments):
-    """Seconds (with, without) the plugin."""
-    found = []
+def pairs(cluster, count, *arguments, base=None):
+    """Seconds (with, without) the plugin, or with the plugin `base` in its place."""
+    own, found = (cluster.installation, SHIPPED), []
+    base = base or (cluster.installation, None)
     for number in range(-2, count):
-        order = (SETTINGS, None) if number % 2 else (None, SETTINGS)
-        seconds = {settings: launch(cluster, settings, arguments) for settings in order}
-        found += [(seconds[SETTINGS], seconds[None])] if number >= 0 else []
+        order = (own, base) if number % 2 else (base, own)
+        seconds = {plugin: launch(cluster, plugin, arguments) for plugin in order}
+        found += [(seconds[own], seconds[base])] if number >= 0 else []
+    cluster.installation = own[0]
     return found
 
 
@@ -57,7 +69,7 @@ def megabytes(pid, field):
 
 def policy_memory(cluster):
     """The policy process's peak in MB, with what it shares with slurmstepd; and how many are left later."""
-    cluster.configure(SETTINGS)
+    cluster.configure(SHIPPED)
     # With many tasks it lives long enough to be seen.
     step = cluster.popen(
         "srun", "--gres=shard:1", "-n64", "sh", "-c", "echo; sleep 1", stderr=subprocess.DEVNULL
@@ -77,34 +89,48 @@ def policy_memory(cluster):
     return peak, left
 
 
+def against_plain(cluster, report, count, name, gres, most):
+    timings = pairs(cluster, count, f"--gres={gres}")
+    plain = 1000 * statistics.median(plain for _, plain in timings)
+    report.at_most(f"{name}, over {plain:.0f} ms without the plugin", ratio(timings), most)
+
+
+def with_agent(installation, gpus, report, count):
+    with TestCluster(installation, SHIPPED, gpus, embedded=False) as cluster:
+        print(f"Slurm {cluster.release[0]}.{cluster.release[1]:02d}, {os.cpu_count()} cores, {count} pairs")
+        against_plain(cluster, report, count, "a shard step", "shard:1", 1.15)
+        started = cluster.launches()
+        report.at_most("of those steps did without the agent", started["embedded"] / started["capped"], 0.05)
+        against_plain(cluster, report, 2 * count, "a step without shards", "gpu:1", 1.02)
+        few, many = (added_ms(pairs(cluster, count // 2, "--gres=shard:1", f"-n{n}")) / n for n in (6, 64))
+        report.at_most(
+            f"cost per task with 64 tasks ({many:.2f} ms) over that with 6 ({few:.2f} ms)", many / few, 1
+        )
+
+
+def without_agent(installation, old, gpus, report, count):
+    """slurmd has started with 0.1.0, so there is an inventory and no agent, as after an upgrade."""
+    with TestCluster(old, RELEASED, gpus) as cluster:
+        cluster.installation = installation
+        against_plain(cluster, report, count, "a shard step without the agent", "shard:1", 1.44)
+        timings = pairs(cluster, count, "--gres=shard:1", base=(old, RELEASED))
+        report.at_most("the same, over a shard step of 0.1.0 with its three layers", ratio(timings), 1.02)
+        peak, left = policy_memory(cluster)
+        report.at_most("MB resident in the policy process, for all of a step's tasks", peak, 15)
+        report.at_most("policy processes once the tasks run", left, 0)
+        assert not cluster.launches()["warm"]
+
+
 def main(count):
     report = Report()
-    installation = install_checkout()
+    installation, folder = install_checkout(), public_folder("shardguard-bench-")
     try:
-        with TestCluster(installation, SETTINGS) as cluster:
-            wait_for(cluster.devices)
-            time.sleep(1)  # for the keeper's pass of NVML
-            print(
-                f"Slurm {cluster.release[0]}.{cluster.release[1]:02d}, {os.cpu_count()} cores, {count} pairs"
-            )
-            for name, gres, most in (
-                ("a shard step", "shard:1", 1.35),
-                ("a step without shards", "gpu:1", 1.05),
-            ):
-                timings = pairs(cluster, count, f"--gres={gres}")
-                plain = 1000 * statistics.median(plain for _, plain in timings)
-                report.at_most(f"{name}, over {plain:.0f} ms without the plugin", ratio(timings), most)
-            few, many = (
-                added_ms(pairs(cluster, count // 2, "--gres=shard:1", f"-n{n}")) / n for n in (6, 64)
-            )
-            report.at_most(
-                f"cost per task with 64 tasks ({many:.2f} ms) over that with 6 ({few:.2f} ms)", many / few, 1
-            )
-            peak, left = policy_memory(cluster)
-            report.at_most("MB resident in the policy process, for all of a step's tasks", peak, 15)
-            report.at_most("policy processes once the tasks run", left, 0)
+        gpus = SimulatedGpus(folder / "gpus", [16384] * 2)
+        with_agent(installation, gpus, report, count)
+        without_agent(installation, released.install(folder / "released"), gpus, report, count)
     finally:
         shutil.rmtree(installation.prefix)
+        shutil.rmtree(folder)
     return report.status
 
 
