@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .. import budget
+from .. import allocation, budget
 from ..errors import ShareError
-from ..inventory.device import Device
+from ..gpus.card import Card, Reading, why_unmonitored, with_card
+from ..gpus.device import Device
 from ..option import Request
 from ..settings import Settings
-from ..slurm import allocation
-from ..slurm.job import Job, Step
-from .nvml import Card, Reading
+from ..slurm.job import Job
 
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
@@ -53,11 +52,6 @@ class GpuUse:
         return self.uuid if self.index is None else str(self.index)
 
 
-def job_allocation(job: Job, devices: Sequence[Device], settings: Settings) -> allocation.Allocation:
-    """All that the job holds on the node, as its batch script would have it."""
-    return allocation.resolve(Step(job.id, "batch", 1), {allocation.SHARDS: ""}, job, devices, settings)
-
-
 def _gpus(
     devices: Sequence[Device], reading: Reading | None, settings: Settings
 ) -> tuple[list[Device], list[tuple[GpuUse, Card | None]]]:
@@ -65,15 +59,10 @@ def _gpus(
     known, gpus = [], []
     for index, device in enumerate(devices):
         card = reading.card_of(device) if reading else None
-        mig = device.mig or bool(card and card.mig)
-        uuid, memory = (card.uuid, card.memory) if card and not mig else (device.uuid, device.memory)
-        known.append(Device(device.shards, device.type, device.file, mig, uuid, memory))
-        if mig:
-            problem = "MIG instances are not monitored"
-        else:
-            problem = card.problem if card else "NVML does not list it" if reading else "NVML gave no reading"
+        known.append(now := with_card(device, card))
         shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
-        gpus.append((GpuUse(index, uuid, device.type, shards, memory or None, problem), card))
+        problem = why_unmonitored(device, reading)
+        gpus.append((GpuUse(index, now.uuid, device.type, shards, now.memory or None, problem), card))
     taken = {card.uuid for _, card in gpus if card}
     for card in reading.cards if reading else ():
         if card.uuid not in taken and not card.mig:
@@ -104,7 +93,7 @@ def account(
     for job in jobs.values():
         try:
             if job.detail not in by_detail:
-                by_detail[job.detail] = job_allocation(job, devices, settings)
+                by_detail[job.detail] = allocation.of_job(job, devices, settings)
         except ShareError:
             elsewhere[job.id] = UNKNOWN, None
             continue
@@ -115,7 +104,7 @@ def account(
         elsewhere[job.id] = policy, 0 if held.gpus and all(gpu.uuid for gpu in held.gpus) else None
         for gpu in held.gpus:
             if gpu.index < len(devices):
-                size = gpu.job * gpu.memory // gpu.total if gpu.uuid == devices[gpu.index].uuid else 0
+                size = gpu.job_budget if gpu.uuid == devices[gpu.index].uuid else 0
                 gpus[gpu.index][0].jobs[job.id] = Use(job, policy, gpu.job, size or None)
 
     for use, card in gpus:

@@ -9,14 +9,14 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["shardguard"]):
-    from shardguard import option, policy
+    from shardguard import allocation, option, policy
     from shardguard.errors import SettingError, ShareError, SlurmError
-    from shardguard.inventory import slurmd, store
-    from shardguard.inventory.device import Device
-    from shardguard.layers import alloc_conf
+    from shardguard.frameworks import alloc_conf
+    from shardguard.gpus.device import Device
+    from shardguard.node import gres_report, inventory, slurmd
     from shardguard.plan import Plan
     from shardguard.settings import Settings
-    from shardguard.slurm import allocation, gres, scontrol
+    from shardguard.slurm import gres, scontrol
     from shardguard.slurm.job import Step
     from tests.fuzz import seeds
     from tests.unit.helpers import decide, job
@@ -34,15 +34,15 @@ def slurm_strings(text):
     with contextlib.suppress(ShareError):
         gres.node_shards(text)
     with contextlib.suppress(SlurmError):
-        slurmd.parse(text)
+        gres_report.parse(text)
     slurmd.Slurmd.started_as("slurmd", "n1", text.split(" "))
     scontrol.parse_jobs(text.replace("[", "("), "n1")  # a range of hosts would run scontrol
 
 
 def stored(text):
-    inventory = store.decode(text.encode("utf-8", "surrogateescape"))
-    if inventory:
-        assert store.decode(store.encode(inventory))
+    kept = inventory.decode(text.encode("utf-8", "surrogateescape"))
+    if kept:
+        assert inventory.decode(inventory.encode(kept))
     with contextlib.suppress(ValueError):
         plan = Plan.decode(text)
         assert 0 < plan.smallest_cap().fraction <= 1

@@ -5,11 +5,13 @@ import sys
 
 _here = os.path.dirname(__file__)
 _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
+# The default never changes: layers/python.py sets the variable once the table of frameworks differs from it.
+_hooked = os.environ.get("SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy").split(",")
 
 
 class _Tripwire:
     def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
-        if name in ("torch", "jaxlib", "tensorflow", "cupy"):
+        if name in _hooked:
             self.trip()
 
     def trip(self):  # type: () -> bool

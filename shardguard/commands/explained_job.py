@@ -1,0 +1,164 @@
+"""The job that `explain` is about, and the policy's decision for it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .. import allocation, budget, option, plan, policy
+from ..decided import Decided
+from ..errors import SetupError, ShardguardError, SlurmError
+from ..gpus.device import Device
+from ..layers.apply import Files
+from ..node.owners import Owners
+from ..node.site import NotEnabled, Site
+from ..settings import LAYERS, Settings
+from ..sizes import is_count
+from ..slurm import command, gres, listing, scontrol
+from ..slurm.job import Job
+from ..slurm.variables import step_of
+
+REASONS = {**budget.REASONS, "not_enabled": "the plugin is not enabled on this cluster"}
+
+
+@dataclass
+class ExplainedJob:
+    job_id: int
+    node: str
+    settings: Settings
+    files: Files
+    step: str | None = None  # None for the whole job, as seen from outside its steps
+    is_inside: bool = False  # whether this command's environment is one that should have the cap
+    is_here: bool = False  # whether this machine is the node
+    job: Job | None = None
+    devices: list[Device] = field(default_factory=list)
+    held: allocation.Allocation | None = None
+    flag: str = ""
+    plan: plan.Plan | None = None
+    reason: str = ""
+    layers: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+def _own_job(site: Site, node: str | None) -> int:
+    """That of this process, which an ssh login that Slurm has adopted has too."""
+    owner = Owners(site.daemon_uid).of([os.getpid()]).get(os.getpid())
+    if owner and owner.sluid and node:
+        with contextlib.suppress(ShardguardError):  # the variables may still tell
+            return site.controller(node).jobs().ids_by_sluid.get(owner.sluid, 0)
+    return owner.job_id if owner else 0
+
+
+def _only_job(site: Site, node: str | None) -> str:
+    where = [f"--nodelist={node}"] if node else []
+    mine = ("--all", "--noheader", f"--user={os.getuid()}", "--states=running", "--format=%A", *where)
+    jobs = command.run(site.timeout, "squeue", *mine).split()
+    if len(jobs) != 1:
+        have = "several running: " + " ".join(sorted(jobs, key=int)[:10]) if jobs else "none running"
+        raise SlurmError(f"this is no job's shell, and you have {have}; name one: shardguard explain JOBID")
+    return jobs[0]
+
+
+def _files(site: Site) -> Files:
+    try:
+        installation = site.installation()
+    except ShardguardError:
+        return Files("")
+    return Files(str(installation.packages / "shardguard"), str(installation.guard))
+
+
+def _load(site: Site, explained: ExplainedJob) -> None:
+    """The job's record and its node's GPUs. A login node may have neither the bindings nor an inventory."""
+    try:
+        explained.job = site.controller(explained.node).job(explained.job_id)
+    except (SetupError, NotEnabled):
+        explained.job = scontrol.job(explained.job_id, explained.node)
+    if not explained.devices and not all(s.total for s in gres.job_shards(explained.job.detail).values()):
+        explained.devices = site.devices(explained.node, explained.settings).find(
+            lambda: scontrol.node_gres(explained.node)
+        )
+        explained.notes.append(
+            "this Slurm gives only the node's total of shards, which is taken as spread evenly"
+        )
+
+
+def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
+    decision = budget.decide(held, explained.settings, option.parse(explained.flag) or option.Request())
+    explained.held, explained.plan, explained.reason = held, decision.plan, decision.reason
+    if decision.off_ignored:
+        explained.notes.append("this site ignores an opt-out (allow_off=no)")
+
+
+def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], options: Mapping[str, str]) -> None:
+    """What the launch left in the environment comes first, as the settings may have changed since."""
+    step = step_of(env)
+    if step.is_whole_job and "interactive" in options:
+        step.name = "interactive"
+    explained.step, explained.flag = step.name, options.get(step.name, "")
+    launch = Decided.read(env)
+    try:
+        _load(site, explained)
+        _decide(
+            explained, allocation.resolve(step, env, explained.job, explained.devices, explained.settings)
+        )
+    except ShardguardError as error:
+        if launch.job is None:
+            raise
+        explained.notes.append(f"this is only what the launch recorded: {error}")
+    if launch.job != env["SLURM_JOB_ID"] or launch.reason not in ("", *REASONS):
+        return
+    explained.reason = launch.reason
+    explained.layers = tuple(name for name in LAYERS if name in launch.layers)
+    if explained.reason and explained.reason not in budget.ONLY_REPORTED:
+        explained.plan = None
+    with contextlib.suppress(ValueError):
+        explained.plan = plan.Plan.decode(env.get(plan.VARIABLE, ""))
+        explained.step = explained.plan.step
+
+
+def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] | None) -> None:
+    _load(site, explained)
+    assert explained.job
+    # A job that srun made has no batch step, and its option is that of its first step.
+    explained.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
+    _decide(explained, allocation.of_job(explained.job, explained.devices, explained.settings))
+    if explained.plan and options is None:
+        explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node}")
+
+
+def find(args: argparse.Namespace, env: Mapping[str, str]) -> ExplainedJob:
+    site = Site(args.plugstack, args.timeout)
+    enabled = bool(site.plugstack.ours)
+    settings = site.settings() if enabled else Settings()
+    here = site.find_node(None, settings)
+    named = env.get("SLURM_JOB_ID", "") if is_count(env.get("SLURM_JOB_ID", "")) else ""
+    in_step = bool(named and env.get("SLURMD_NODENAME")) and args.job in (None, named)
+    own = _own_job(site, here)
+    if in_step and args.node in (None, here) and here:
+        job_id, nodes = own or int(named), [here]  # the parts of a heterogeneous step have the leader's id
+    else:
+        in_step = False
+        job_id, nodes = listing.locate(site.timeout, args.job or named or str(own or _only_job(site, here)))
+    node = args.node or (here if here in nodes else nodes[0])
+    if node not in nodes:
+        raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")
+
+    inventory = site.devices(node, settings).inventory()
+    explained = ExplainedJob(job_id, node, settings, _files(site), layers=settings.layers)
+    explained.is_here = node == here or inventory is not None
+    explained.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
+    explained.devices = inventory.devices if inventory else []
+    if len(nodes) > 1:
+        explained.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
+    records = site.job_folders(node, settings)
+    explained.files.ledger = records.ledger(job_id)
+    if in_step:
+        _in_step(site, explained, env, records.options(job_id) or {})
+    else:
+        _whole_job(site, explained, records.options(job_id))
+    if not enabled and not (in_step and policy.DECIDED in env) and explained.reason != "no_shards":
+        explained.plan, explained.reason = None, "not_enabled"
+    return explained

@@ -1,0 +1,117 @@
+"""Runs `slurmd -G`, for the keeper, or for a launch that has no other source of shard counts."""
+
+from __future__ import annotations
+
+import contextlib
+import getopt
+import glob
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from ..errors import SlurmError
+from ..gpus.device import Device
+from ..slurm import conf, listing
+from ..text import quote
+from . import gres_report, inventory, isolation
+
+# cgroup/v1 does nothing until it is used. "disabled" exists only in newer releases.
+CGROUP_PLUGINS = ("cgroup/v1", "disabled")
+
+
+def sees_every_gpu() -> bool:
+    """False inside a device cgroup, where AutoDetect would spread the node's shards over too few GPUs."""
+    return all(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia[0-9]*"))
+
+
+class _StampedFiles(conf.Files):
+    """Notes each file's state before reading it, so that an edit during the read counts as a change."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stamps: dict[str, str] = {}
+
+    def read(self, path: Path) -> str | None:
+        self.stamps.setdefault(str(path), inventory.stamp(str(path)))
+        return super().read(path)
+
+
+class Slurmd:
+    """How to run this node's slurmd."""
+
+    def __init__(self, program: str, node: str, dynamic_conf: str | None = None) -> None:
+        self.program = program.removesuffix(" (deleted)")  # as /proc has it after an upgrade
+        self.node = node  # "" for a future node, until `find_name` has found it
+        self.dynamic_conf = dynamic_conf  # a dynamic node's --conf; None for a node that slurm.conf lists
+        self.conf = Path(os.environ.get("SLURM_CONF", conf.USUAL[0]))
+
+    @classmethod
+    def beside(cls, stepd: str, node: str) -> Slurmd:
+        return cls(os.path.join(os.path.dirname(stepd), "slurmd"), node)
+
+    @classmethod
+    def started_as(cls, program: str, node: str, arguments: list[str]) -> Slurmd:
+        """Reads the running daemon's `-N`, a dynamic node's `-Z --conf`, and a future node's `-F`."""
+        flags: dict[str, str] = {}
+        rest = list(arguments)
+        while rest:
+            word = re.sub(r"^(-[bcCDGhMsvVZ]*F).*", r"\1", rest.pop(0))  # -F takes an optional feature
+            takes_value = word == "--conf" or re.fullmatch(r"-[bcCDGhMsvVZ]*[dfLnN]", word)
+            words = [word, rest.pop(0)] if takes_value and rest else [word]
+            with contextlib.suppress(getopt.GetoptError):  # a flag that has no bearing on the GPUs
+                flags.update(getopt.gnu_getopt(words, "bcCd:Df:FGhL:Mn:N:svVZ", ["conf="])[0])
+        if "-Z" in flags:  # such a node has the host's full name, even where slurm.conf lists the host
+            return cls(program, flags.get("-N", socket.gethostname()), flags.get("--conf", ""))
+        return cls(program, "" if "-F" in flags else flags.get("-N", node))
+
+    def find_name(self, timeout: float) -> None:
+        """The controller chooses a future node's name, and records the host as that node's NodeHostName."""
+        names = [node.name for node in listing.nodes(timeout) if node.is_this_host()]
+        if len(names) != 1:
+            raise SlurmError(f"slurmd runs with -F, and Slurm lists {len(names)} nodes on this host, not one")
+        self.node = names[0]
+
+    def stamps(self) -> dict[str, str]:
+        """The state of the files that decide the answer."""
+        files = _StampedFiles()
+        with contextlib.suppress(SlurmError):  # `devices` reports it
+            conf.SlurmConf(self.conf, files).lines_of("gres.conf")
+        return files.stamps
+
+    def devices(self, timeout: float) -> list[Device]:
+        deadline = time.monotonic() + timeout
+        failure = ""
+        for cgroup_plugin in CGROUP_PLUGINS:
+            try:
+                result = self._run(cgroup_plugin, deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                raise SlurmError("slurmd -G did not finish in time") from None
+            except OSError as error:
+                raise SlurmError(f"slurmd -G cannot run: {error}") from None
+            if result.returncode == 0 and result.stdout.strip():
+                return gres_report.parse(result.stdout)
+            failure = failure or (result.stdout.strip().splitlines() or ["it printed nothing"])[-1]
+        raise SlurmError(f"slurmd -G failed: {quote(failure.partition('fatal: ')[2] or failure)}")
+
+    def _run(self, cgroup_plugin: str, timeout: float) -> subprocess.CompletedProcess[str]:
+        site = conf.SlurmConf(self.conf, conf.Files())
+        dynamic_line = "" if self.dynamic_conf is None else f"NodeName={self.node} {self.dynamic_conf}"
+        with tempfile.TemporaryDirectory(prefix="shardguard-gres-") as folder:
+            own = isolation.write_configuration(Path(folder), site, dynamic_line, cgroup_plugin)
+            return subprocess.run(
+                # Without -D, Slurm 24.11.0 to 24.11.2 detach and print nothing.
+                ["slurmd", "-G", "-D", "-v", "-f", own, "-N", self.node, "-L", "/dev/null"],
+                executable=self.program,  # Debian's is slurmd-wlm, and under that name it lists nothing
+                env=isolation.environment(os.environ, own),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                timeout=max(timeout, 0),
+            )
