@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     whole: str
     imports: str  # run once by the owner: job users cannot write the byte code themselves
     opens: str = ""  # NVIDIA's libraries that it loads by name
+    base: str = ""  # an environment whose packages this one has too, without a second copy
 
 
 def _torch(version):
@@ -57,6 +58,30 @@ RECIPES = {
     "cuda-bindings": Recipe("", "cuda-bindings==13.5.1", "cuda.bindings.driver"),
 }
 OLD_TORCH, NEW_TORCH = "torch-2.8", "torch-2.14"
+# What people use with PyTorch. `selected` leaves these out: they are no frameworks of their own.
+ADD_ONS = {
+    "tools": Recipe(
+        "accelerate==1.16.0",
+        "transformers==5.25.1 psutil joblib nvidia-ml-py",
+        "accelerate, joblib, pynvml, transformers.models.llama.modeling_llama",
+        base=NEW_TORCH,
+    ),
+    "more-tools": Recipe(
+        "lightning==2.6.6 torchmetrics",
+        "lightning-utilities ipykernel==7.4.0 distributed gguf pyinstaller uv",
+        "distributed, gguf, ipykernel.kernelapp, jupyter_client, lightning",
+        base="tools",
+    ),
+    "vllm": Recipe(
+        "vllm==0.35.0",
+        "aiohttp cachetools cbor2 cloudpickle einops msgspec openai pillow py-cpuinfo pybase64 pydantic"
+        " pyzmq requests setuptools",
+        "vllm.v1.worker.utils",
+        "libcudart.so.13",
+        base="tools",
+    ),
+}
+_ALL = {**RECIPES, **ADD_ONS}
 _ALWAYS = (OLD_TORCH, NEW_TORCH, "jax", "tensorflow", "cuda-bindings")
 THOROUGH = os.environ.get("SHARDGUARD_TEST_FRAMEWORKS") == "all"
 
@@ -67,18 +92,36 @@ def selected(*prefixes):
     return [name for name in names if name.startswith(prefixes or "")]
 
 
+def _site_packages(venv):
+    return next(venv.glob("lib/python*/site-packages"))
+
+
+def _inherited(venv, recipe):
+    if not recipe.base:
+        return []
+    base = venv.with_name(recipe.base)
+    return [_site_packages(base), *_inherited(base, _ALL[recipe.base])]
+
+
 def _install(venv, recipe):
     shutil.rmtree(venv, ignore_errors=True)
     subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
+    if recipe.base:  # Python reads .pth files by name, so an environment's own simulated_cuda.pth comes first
+        packages = _site_packages(venv)
+        theirs = os.path.relpath(_site_packages(venv.with_name(recipe.base)), venv)
+        line = f"import os, site, sys; site.addsitedir(os.path.join(sys.prefix, {theirs!r}))\n"
+        (packages / "with_base.pth").write_text(line)
+        (packages / "with_base.pth").chmod(0o644)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--quiet"]
-    pip += ["--no-compile", "--no-cache-dir"]
+    pip += ["--no-compile", "--no-cache-dir", "--no-warn-conflicts"]
     subprocess.run([*pip, *recipe.whole.split()], check=True, umask=0o022)
     if recipe.alone:
         subprocess.run([*pip, "--no-deps", *recipe.alone.split()], check=True, umask=0o022)
 
 
 def _simulate(venv, recipe):
-    stand_ins.install(next(venv.glob("lib/python*/site-packages")), recipe.opens.split())
+    if recipe.opens or not recipe.base:  # otherwise it has no CUDA code, and its base's stand-ins serve
+        stand_ins.install(_site_packages(venv), recipe.opens.split(), _inherited(venv, recipe))
     with tempfile.TemporaryDirectory() as folder:
         command = [venv / "bin/python", "-c", f"import {recipe.imports}"]
         subprocess.run(command, env=SimulatedGpus(folder).env(), cwd=folder, check=True, umask=0o022)
@@ -95,7 +138,9 @@ def _once(stamp, inputs, make):
 
 def python(name):
     """The path of an interpreter that has this framework."""
-    recipe, venv = RECIPES[name], cache_dir("frameworks") / name
+    recipe, venv = _ALL[name], cache_dir("frameworks") / name
+    if recipe.base:
+        python(recipe.base)
     with open(venv.with_name(name + ".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _once(venv / "installed", (recipe.alone, recipe.whole), lambda: _install(venv, recipe))

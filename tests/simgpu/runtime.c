@@ -140,7 +140,11 @@ NEEDS_CONTEXT(cudaEventDestroy)
 NEEDS_CONTEXT(cudaEventQuery)
 NEEDS_CONTEXT(cudaEventRecord)
 NEEDS_CONTEXT(cudaEventRecordWithFlags)
+NEEDS_CONTEXT(cudaFuncGetAttributes)
+NEEDS_CONTEXT(cudaFuncSetAttribute)
 NEEDS_CONTEXT(cudaLaunchKernel)
+NEEDS_CONTEXT(cudaLaunchKernelExC)
+NEEDS_CONTEXT(cudaMemcpy2DAsync)
 NEEDS_CONTEXT(cudaStreamDestroy)
 NEEDS_CONTEXT(cudaStreamQuery)
 NEEDS_CONTEXT(cudaStreamWaitEvent)
@@ -182,6 +186,19 @@ API int cudaGetDevice(int *device)
 	TRY(DRIVER(cuCtxGetCurrent, &context));
 	*device = chosen_device;
 	return context ? DRIVER(cuCtxGetDevice, device) : 0;
+}
+
+/* PyTorch's random number generator asks this. Only the status is given, so the capture has no id or graph. */
+API int cudaStreamGetCaptureInfo(word stream, int *status)
+{
+	return cudaStreamIsCapturing(stream, (word)status, 0, 0);
+}
+ALIAS(cudaStreamGetCaptureInfo_v2, cudaStreamGetCaptureInfo);
+
+API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks)
+{
+	*blocks = 1;
+	return need_context();
 }
 
 API int cudaRuntimeGetVersion(int *version)
@@ -230,6 +247,7 @@ enum { NAME = 0, UUID = 256, TOTAL_MEMORY = 288, PROPERTIES_SIZE = SINCE_13(1032
 static const struct {
 	int offset, attribute;
 } properties[] = {
+	{296, 8}, /* sharedMemPerBlock */
 	{308, 10}, /* warpSize */
 	{320, 1}, /* maxThreadsPerBlock */
 	{336, 5}, /* maxGridSize[0] */
@@ -237,6 +255,7 @@ static const struct {
 	{SINCE_13(388, 384), 16}, /* multiProcessorCount */
 	{SINCE_13(584, 568), 33}, /* pciBusID */
 	{SINCE_13(624, 604), 39}, /* maxThreadsPerMultiProcessor */
+	{SINCE_13(696, 672), 97}, /* sharedMemPerBlockOptin */
 };
 
 API int cudaGetDeviceProperties(char *record, int device)

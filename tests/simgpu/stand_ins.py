@@ -1,7 +1,8 @@
 """Puts the simulated runtime, and empty stand-ins for NVIDIA's other libraries, into a virtual environment.
 
 A stand-in has the name, the symbols and the symbol versions that the environment's own libraries ask for.
-Each of its functions answers "not supported"; with SIMGPU_TRACE=1 it prints its name too.
+Each of its functions answers "not supported"; with SIMGPU_TRACE=1 it prints its name too. cuBLAS's
+succeed instead, and like kernels do nothing.
 """
 
 import re
@@ -11,11 +12,13 @@ from collections import defaultdict
 
 from tests.simgpu import build
 
-INPUTS = [build.SOURCES / name for name in ("runtime.c", "preload.py", "stand_ins.py")]
+INPUTS = [build.SOURCES / name for name in ("runtime.c", "blas.c", "preload.py", "stand_ins.py")]
+FOLDER = "simulated_cuda"
 _NVIDIA = re.compile(r"lib(cu(?!da\.)|nv(?!idia)|nccl)")
 # Where a symbol has no version to name its library. Driver calls that are not simulated go with the runtime.
 _HOMES = [
     (r"cu[A-Z](?!ile)", "libcudart"),
+    (r"cublas(?!Lt)", "libcublas"),
     (r"cuFile", "libcufile"),
     (r"cusparseLt", "libcusparseLt"),
     (r"cutensor", "libcutensor"),
@@ -29,17 +32,22 @@ __attribute__((unused)) static int refuse(const char *name)
 {
 	if (getenv("SIMGPU_TRACE"))
 		fprintf(stderr, "not simulated: %s\\n", name);
-	return 801;
+	return ANSWER;
 }
 #define REFUSES(name) __attribute__((weak, visibility("default"))) int name(void) { return refuse(#name); }
 """
 
 
-def _wanted(site_packages):
+def _is_theirs(path):
+    return re.search(r"\.so(\.\d+)*$", path.name) and path.parent.name != FOLDER
+
+
+def _wanted(folders):
     """{soname: {symbol: its version or None}} for the NVIDIA libraries that are linked but not there."""
-    libraries = [path for path in site_packages.rglob("*.so*") if re.search(r"\.so(\.\d+)*$", path.name)]
+    libraries = [path for folder in folders for path in folder.rglob("*.so*") if _is_theirs(path)]
     present = {path.name for path in libraries}
-    wanted = defaultdict(dict)
+    simulated = set(build.symbols([build.driver_and_nvml() / "libcuda.so.1"], "--dynamic", "--defined-only"))
+    wanted, by_home = defaultdict(dict), defaultdict(dict)
     for path in libraries:
         headers = subprocess.run(["objdump", "-p", path], capture_output=True, text=True).stdout
         needed = [n for n in re.findall(r"NEEDED +(\S+)", headers) if _NVIDIA.match(n) and n not in present]
@@ -54,10 +62,13 @@ def _wanted(site_packages):
             wanted.setdefault(soname, {})
         for entry in build.symbols([path], "--dynamic", "--undefined-only", "--with-symbol-versions"):
             symbol, _, version = entry.partition("@")
-            home = next((home for pattern, home in _HOMES if re.match(pattern, symbol)), None)
-            for soname in needed:
-                if owners.get(version) == soname or (not version and soname.startswith(f"{home}.")):
-                    wanted[soname][symbol] = version or None
+            if owners.get(version) in needed:
+                wanted[owners[version]][symbol] = version
+            elif not version and not (symbol in simulated and "libcuda.so.1" in headers):
+                home = next((home for pattern, home in _HOMES if re.match(pattern, symbol)), None)
+                by_home[home][symbol] = None
+    for soname, symbols in wanted.items():
+        wanted[soname] = {**by_home[soname.partition(".")[0]], **symbols}
     return wanted
 
 
@@ -71,20 +82,32 @@ def _build(folder, soname, symbols):
     script = folder / f"{soname}.map"
     script.write_text("".join(f"{version} {{ {names}}};\n" for version, names in by_version.items()))
     options = ["-O0", "-g0", f"-Wl,--version-script={script}"]
+    is_blas = soname.startswith("libcublas")
+    options += [build.SOURCES / "blas.c", "-DANSWER=0"] if is_blas else ["-DANSWER=801"]
     if soname.startswith("libcudart."):
         options += [build.SOURCES / "runtime.c", f"-DCUDART_MAJOR={soname.split('.')[-1]}"]
     build.link(folder, soname, [source], *options)
 
 
-def install(site_packages, opened=()):
-    """`opened` names the libraries that the framework finds by dlopen, which no file lists."""
-    folder = site_packages / "simulated_cuda"
+def build_for(users, folder, opened=()):
+    """Makes `folder`, with the libraries that those in the folders `users` lack."""
     shutil.rmtree(folder, ignore_errors=True)
-    wanted = _wanted(site_packages)
+    wanted = _wanted(users)
     folder.mkdir()
     for soname in {*wanted, *opened}:
         _build(folder, soname, wanted[soname])
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+
+
+def install(site_packages, opened=(), inherited=()):
+    """`opened` names the libraries that the framework finds by dlopen, which no file lists.
+
+    `inherited` are the other site-packages folders on the environment's path.
+    """
+    folder = site_packages / FOLDER
+    build_for([site_packages, *inherited], folder, opened)
     shutil.copy(build.SOURCES / "preload.py", folder / "__init__.py")
     (site_packages / "simulated_cuda.pth").write_text("import simulated_cuda\n")
-    for path in (folder, *folder.iterdir(), site_packages / "simulated_cuda.pth"):
+    for path in (folder / "__init__.py", site_packages / "simulated_cuda.pth"):
         path.chmod(0o755)

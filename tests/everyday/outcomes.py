@@ -1,0 +1,101 @@
+"""What can become of an everyday job, and how each outcome is told from the job's run and its control's."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+HEADROOM = 512  # MiB
+BLOCK = 200  # MiB that programs/take.py asks for at once
+
+
+class Run(NamedTuple):
+    status: int
+    output: str
+    peak: int  # the most MiB that the card had in use, contexts included
+
+    def results(self, word):
+        return re.findall(rf"^{word}: (.*)", self.output, re.MULTILINE)
+
+
+class Card(NamedTuple):
+    budget: int  # MiB
+    slack: int = 0  # MiB by which a peak that is read from outside may be too high
+
+
+def _finished(row, run):
+    assert run.status == 0, f"it ended with status {run.status}"
+    assert len(run.results("done")) == row.processes, "not every process got what it asked for"
+
+
+def _within(card, job):
+    assert job.peak <= card.budget + card.slack, f"it held {job.peak} MiB of a budget of {card.budget}"
+
+
+def _beyond(card, run):
+    assert run.peak > card.budget + card.slack, f"{run.peak} MiB is not more than the budget"
+
+
+def _held(row, card, job, control):
+    _beyond(card, control)
+    _within(card, job)
+    assert "out of memory" in job.output and len(job.results("done")) < row.processes, "nothing was refused"
+    reported = len(job.results("done") + job.results("out of memory"))
+    if reported:  # by take.py, which goes on until it is refused
+        assert reported == row.processes, "a process ended with another error"
+        assert job.peak > card.budget * 2 / 3, f"it was stopped at only {job.peak} MiB"
+
+
+def _fits(row, card, job, control):
+    _finished(row, job)
+    _within(card, job)
+    assert "refused" not in job.output
+
+
+def _sizes_itself(row, card, job, control):
+    _finished(row, job)
+    _beyond(card, control)
+    _within(card, job)
+    assert job.peak > card.budget / 2, f"it used only {job.peak} MiB"
+
+
+def _per_process(row, card, job, control):
+    _beyond(card, control)
+    cap = card.budget - HEADROOM
+    (result,) = job.results("out of memory")
+    assert cap - 3 * BLOCK < int(result.split()[0]) <= cap
+    assert job.peak < cap + 1024  # its context is not counted
+
+
+def _not_held(row, card, job, control):
+    _finished(row, job)
+    _beyond(card, job)
+
+
+def _fails(row, card, job, control):
+    assert job.status != 0 and row.shows and not job.results("done")
+    _within(card, job)
+
+
+class Outcome(NamedTuple):
+    name: str
+    judge: Callable[..., None]
+
+
+HELD = Outcome("held", _held)
+FITS = Outcome("runs", _fits)
+SIZES_ITSELF = Outcome("adapts", _sizes_itself)
+PER_PROCESS = Outcome("**per process only**", _per_process)
+NOT_HELD = Outcome("**not held**", _not_held)
+FAILS = Outcome("**fails**", _fails)
+
+
+def check(row, card, job, control):
+    """`control` is the same script in a job that opted out."""
+    for name, run in (("job", job), ("control", control)):
+        print(f"==== {name}: status {run.status}, peak {run.peak} MiB\n{run.output[-5000:]}")
+    _finished(row, control)
+    row.outcome.judge(row, card, job, control)
+    assert "cannot be preloaded" not in job.output
+    if row.shows:
+        pattern = row.shows.replace("{budget}", str(card.budget))
+        assert re.search(pattern, job.output) and not re.search(pattern, control.output), pattern

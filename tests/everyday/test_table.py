@@ -1,0 +1,25 @@
+"""The everyday jobs, through real `sbatch`, on a simulated card."""
+
+import shutil
+
+import pytest
+
+from shardguard.sandbox.cluster import public_folder
+from tests.everyday.outcomes import check
+from tests.everyday.rows import ROWS
+from tests.everyday.simulated import SimulatedNode
+from tests.quick import slow
+
+
+@pytest.fixture(scope="module")
+def node(start_module_cluster):
+    folder = public_folder("shardguard-everyday-")
+    yield SimulatedNode(start_module_cluster, folder)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    "row", [pytest.param(row, id=name, marks=[] if row.quick else slow) for name, row in ROWS.items()]
+)
+def test_an_everyday_job_has_its_outcome(node, row):
+    check(row, node.card, *node.beside_control(row))
