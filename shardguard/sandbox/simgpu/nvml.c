@@ -153,6 +153,15 @@ API nvmlReturn_t nvmlDeviceGetMinorNumber(struct card *card, unsigned *minor)
 	return nvmlDeviceGetIndex(card, minor);
 }
 
+/* The driver's attributes give the same. */
+API nvmlReturn_t nvmlDeviceGetCudaComputeCapability(struct card *card, int *major, int *minor)
+{
+	TRY(enter_card(card));
+	*major = 8;
+	*minor = 0;
+	return NVML_SUCCESS;
+}
+
 API nvmlReturn_t nvmlDeviceGetUUID(struct card *card, char *uuid, unsigned size)
 {
 	TRY(enter_card(card));
