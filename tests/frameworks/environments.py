@@ -73,9 +73,10 @@ ADD_ONS = {
         base="tools",
     ),
     "vllm": Recipe(
-        "vllm==0.35.0",
+        "vllm==0.35.0 xgrammar==0.2.9",
         "aiohttp cachetools cbor2 cloudpickle einops msgspec openai pillow py-cpuinfo pybase64 pydantic"
-        " pyzmq requests setuptools",
+        " pyzmq requests setuptools uvloop prometheus-client fastapi sentencepiece tiktoken blake3 jsonschema"
+        " oss-harmony partial-json-parser llguidance apache-tvm-ffi==0.1.11",
         "vllm.v1.worker.utils",
         "libcudart.so.13",
         base="tools",
