@@ -17,14 +17,17 @@ def installation():
     shutil.rmtree(installed.prefix)
 
 
-@pytest.fixture
-def public_path():
+def _public_path():
     """Like tmp_path, but the users who run jobs can read it."""
     from shardguard.sandbox.cluster import public_folder
 
     folder = public_folder("shardguard-test-")
     yield folder
     shutil.rmtree(folder)
+
+
+public_path = pytest.fixture(_public_path, name="public_path")
+public_module_path = pytest.fixture(_public_path, name="public_module_path", scope="module")
 
 
 @contextlib.contextmanager

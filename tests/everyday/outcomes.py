@@ -18,7 +18,7 @@ class Run(NamedTuple):
 
 
 class Card(NamedTuple):
-    budget: int  # MiB
+    budget: int  # MiB, of one shard
     slack: int = 0  # MiB by which a peak that is read from outside may be too high
 
 
@@ -61,8 +61,9 @@ def _sizes_itself(row, card, job, control):
 def _per_process(row, card, job, control):
     _beyond(card, control)
     cap = card.budget - HEADROOM
-    (result,) = job.results("out of memory")
-    assert cap - 3 * BLOCK < int(result.split()[0]) <= cap
+    results = job.results("out of memory")
+    assert len(results) == 1, "nothing was refused"
+    assert cap - 3 * BLOCK < int(results[0].split()[0]) <= cap
     assert job.peak < cap + 1024  # its context is not counted
 
 
@@ -93,6 +94,7 @@ def check(row, card, job, control):
     """`control` is the same script in a job that opted out."""
     for name, run in (("job", job), ("control", control)):
         print(f"==== {name}: status {run.status}, peak {run.peak} MiB\n{run.output[-5000:]}")
+    card = card._replace(budget=card.budget * row.shards)
     _finished(row, control)
     row.outcome.judge(row, card, job, control)
     assert "cannot be preloaded" not in job.output

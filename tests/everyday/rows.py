@@ -19,6 +19,7 @@ class Row(NamedTuple):
     needs: str = ""  # the modules and programs that it uses besides, which a real node may lack
     processes: int = 1  # those that each print a result
     shows: str = ""  # a pattern that the job's output has, and its control's has not
+    shards: int = 1
     flags: str = ""  # for sbatch
     line: str = SHIPPED  # of plugstack.conf
     quick: bool = False  # CI runs it
@@ -43,6 +44,7 @@ DEFAULT_PATH = IN_SRC + "export PYTHONPATH=${PYTHONPATH:-src}\npython -m take cu
 NO_HOOK = "--shardguard=layers=env+driver+view"
 LLAMA = "python write_gguf.py model.gguf\nllama-completion -m model.gguf -p hi -n 1 -no-cnv --no-warmup"
 LLAMA_DONE = " && echo 'done: one token'"
+SMI_TOTAL = "nvidia-smi -i $CUDA_VISIBLE_DEVICES --query-gpu=memory.total --format=csv,noheader,nounits"
 OFFLOADED = "weights on 0 and cpu"
 
 
@@ -66,13 +68,14 @@ def contained(option, quick=False):
     ]
 
 
+TRAINING = Row("Five training steps with Adam", FITS, "python train.py")
 ONE_PROGRAM = [
     *alone("PyTorch 2.8", OLD_TORCH, "torch"),
     *alone("PyTorch 2.14", NEW_TORCH, "torch", quick=True),
     Row("JAX takes 6000 MiB", HELD, "python take.py jax 6000", "jax"),
     Row("TensorFlow takes 6000 MiB", HELD, "python take.py tensorflow 6000", "tensorflow"),
     *alone("CuPy", "cupy", "cupy"),
-    Row("Five training steps with Adam", FITS, "python train.py", quick=True),
+    TRAINING,
 ]
 
 SEVERAL_PROCESSES = [
@@ -111,8 +114,7 @@ SIZED_BY_THE_CARD = [
     Row(
         "`nvidia-smi`, pynvml, `totalGlobalMem` and `cudaMemGetInfo` give the budget",
         FITS,
-        "echo total: $(nvidia-smi -i $CUDA_VISIBLE_DEVICES --query-gpu=memory.total --format=csv,noheader)\n"
-        "python card.py",
+        f"echo total: $({SMI_TOTAL}) MiB\npython card.py",
         "tools",
         "pynvml",
         shows=r"(?:total: {budget} MiB.*\n){4}",
@@ -136,17 +138,16 @@ SIZED_BY_THE_CARD = [
     Row(
         "A pool of 80% of `nvidia-smi`'s total",
         SIZES_ITSELF,
-        "total=$(nvidia-smi -i $CUDA_VISIBLE_DEVICES --query-gpu=memory.total --format=csv,noheader,nounits)\n"
-        "python take.py cuda $((total * 8 / 10))",
+        f"python take.py cuda $(($({SMI_TOTAL}) * 8 / 10))",
         quick=True,
     ),
     Row("A pool of 90% of the free memory", SIZES_ITSELF, "python pool.py free 0.9"),
+    Row("A pool of 90% of the total, on two shards", SIZES_ITSELF, "python pool.py total 0.9", shards=2),
     Row(
-        "A pool of 90% of the total, which leaves no room for the context",
+        "The same on one shard, where it leaves no room for the context",
         FAILS,
         "python pool.py total 0.9",
         shows="CUDA out of memory",
-        context_mib=512,
     ),
     Row(
         'transformers loads a 5 GiB Llama with `device_map="auto"`',
@@ -158,7 +159,7 @@ SIZED_BY_THE_CARD = [
         quick=True,
     ),
     Row(
-        "The same with a bare line in `plugstack.conf`",
+        "The same with a bare plugstack line",
         SIZES_ITSELF,
         "python load_model.py",
         "tools",
@@ -173,7 +174,7 @@ SIZED_BY_THE_CARD = [
         LLAMA + LLAMA_DONE,
         "more-tools",
         "gguf llama-completion",
-        shows=r"offloaded [1-3]?[1-9]0?/41 layers",
+        shows=r"offloaded ([1-9]|[1-3]\d)/41 layers",
     ),
     Row(
         "The same with `-ngl 99`", HELD, f"{LLAMA} -ngl 99{LLAMA_DONE}", "more-tools", "gguf llama-completion"
@@ -185,8 +186,9 @@ SIZED_BY_THE_CARD = [
         "vllm",
         "vllm",
     ),
+    Row("The same at 0.92, on three shards", SIZES_ITSELF, "python vllm_start.py", "vllm", "vllm", shards=3),
     Row(
-        "The same at its classic default of 0.92, which leaves no room for the context",
+        "The same at 0.92 on one shard, where it leaves no room for the context",
         FAILS,
         "python vllm_start.py",
         "vllm",

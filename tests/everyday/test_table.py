@@ -1,10 +1,7 @@
 """The everyday jobs, through real `sbatch`, on a simulated card."""
 
-import shutil
-
 import pytest
 
-from shardguard.sandbox.cluster import public_folder
 from tests.everyday.outcomes import check
 from tests.everyday.rows import ROWS
 from tests.everyday.simulated import SimulatedNode
@@ -12,10 +9,8 @@ from tests.quick import slow
 
 
 @pytest.fixture(scope="module")
-def node(start_module_cluster):
-    folder = public_folder("shardguard-everyday-")
-    yield SimulatedNode(start_module_cluster, folder)
-    shutil.rmtree(folder)
+def node(start_module_cluster, public_module_path):
+    return SimulatedNode(start_module_cluster, public_module_path)
 
 
 @pytest.mark.parametrize(

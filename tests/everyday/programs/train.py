@@ -3,6 +3,7 @@
 import torch
 from take import meet
 
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4096, 8192), torch.nn.ReLU(), torch.nn.Linear(8192, 4096)).cuda()
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
 batch, losses = torch.randn(256, 4096, device="cuda"), []

@@ -12,8 +12,10 @@ def with_joblib(mib):
 
 
 def with_dask(mib):
+    import dask
     from distributed import Client
 
+    dask.config.set({"distributed.diagnostics.nvml": False})  # the simulated NVML has no utilization
     local = {
         "host": "127.0.0.1",
         "dashboard_address": None,

@@ -1,0 +1,10 @@
+from tests.everyday.page import PAGE, with_table
+from tests.everyday.rows import GROUPS, ROWS
+
+
+def test_the_docs_show_every_row_with_its_outcome():
+    assert PAGE.read_text() == with_table(PAGE.read_text()), "run python -m tests.everyday.page"
+
+
+def test_no_row_hides_another_of_the_same_name():
+    assert len(ROWS) == sum(map(len, GROUPS.values()))
