@@ -1,6 +1,4 @@
-"""Numbers and sizes, as people type them and read them."""
-
-from __future__ import annotations
+"""Numbers and sizes, as people type them and read them. The hook loads this, so it runs on Python 3.6."""
 
 UNITS = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 

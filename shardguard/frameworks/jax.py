@@ -15,6 +15,20 @@ OLD, NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
 UNCAPPED_ALLOCATORS = ("platform", "cuda_async", "address")
+UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
+UNIFIED_IS_OFF = (
+    f"{UNIFIED} is turned off: JAX would fill the whole GPU, your neighbours' shares too, before it "
+    "spilled to the host; ask for more shards, or for a whole GPU to keep the spill"
+)
+POLICY_FLAG = "xla_gpu_memory_fraction_policy"  # from JAX 0.12, it overrides the fraction
+
+
+def wants_unified_memory(env: "Mapping[str, str]") -> bool:
+    return env.get(UNIFIED, "").lower() in ("1", "true")
+
+
+def has_policy_flag(env: "Mapping[str, str]") -> bool:
+    return POLICY_FLAG in env.get("XLA_FLAGS", "")
 
 
 class Jax(Framework):
@@ -31,11 +45,20 @@ class Jax(Framework):
             edits.set(dropped, None)
         set_limit(edits, kept, target.cap.text, target.cap, number)
         edits.set_default(PREALLOCATE, "false")
+        if wants_unified_memory(edits.env):
+            edits.set(UNIFIED, "0")
+            edits.warn(UNIFIED_IS_OFF)
+        if has_policy_flag(edits.env) and not target.has_guard:
+            edits.warn(f"JAX escapes the cap with --{POLICY_FLAG}; take it out of XLA_FLAGS")
         allocator = (edits.get(ALLOCATOR) or "").lower()
         if allocator in UNCAPPED_ALLOCATORS and not target.has_guard:
             edits.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")
 
     def audit(self, env: "Mapping[str, str]", target: "Target") -> "str | None":
+        if wants_unified_memory(env):
+            return f"{UNIFIED} is on"
+        if has_policy_flag(env):
+            return f"XLA_FLAGS has --{POLICY_FLAG}"
         allocator = env.get(ALLOCATOR, "").lower()
         return (
             f"{ALLOCATOR} is {allocator}" if allocator in UNCAPPED_ALLOCATORS else super().audit(env, target)

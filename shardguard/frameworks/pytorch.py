@@ -38,7 +38,7 @@ class PyTorch(Framework):
     name = "PyTorch"
     name_without_hook = "PyTorch 2.10+"
     limits = (VARIABLE,)
-    patches = {"torch.cuda": "hook.pytorch.patch"}
+    patches = {"torch.cuda": "hook.pytorch.patch", "torch._ops": "hook.pytorch_entries.patch"}
 
     def apply(self, edits: "Edits", target: "Target") -> None:
         hooked = target.has_hook
@@ -51,6 +51,11 @@ class PyTorch(Framework):
         if everything.get("backend") == "cudaMallocAsync" and not (hooked or target.has_guard):
             edits.warn(
                 "PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it"
+            )
+        if hooked and not target.has_guard and HIDING[-1] in edits.env:
+            edits.advice.append(
+                f"{HIDING[-1]} is set, so only the hook on PYTHONPATH caps PyTorch; add to PYTHONPATH "
+                "instead of replacing it, or use --shardguard=layers=env+python+driver+view"
             )
         if target.expandable_segments and "expandable_segments" not in everything:
             settings["expandable_segments"] = "True"

@@ -6,7 +6,7 @@
 import sys
 
 from ..frameworks.table import FRAMEWORKS
-from . import variables
+from . import caps, variables
 from .imports import AfterImport
 
 TYPE_CHECKING = False
@@ -25,11 +25,20 @@ def _function(name: str) -> "Patch":
 PATCHES = {module: _function(name) for each in FRAMEWORKS for module, name in each.patches.items()}
 
 
+FINDER = AfterImport(PATCHES)
+_is_installed = False
+
+
 def install() -> None:
     """Caps the frameworks that are imported, now or later. Once any copy of it has run, it does nothing."""
+    global _is_installed
     if any(hasattr(finder, "shardguard_patches") for finder in sys.meta_path):
         return
-    sys.meta_path.insert(0, AfterImport(PATCHES))
+    sys.meta_path.insert(0, FINDER)
+    if _is_installed:  # and the program has since put back an earlier sys.meta_path
+        return
+    _is_installed = True
+    caps.remember_environment()
     variables.patch_setdefault()
     for name, patch in PATCHES.items():
         if sys.modules.get(name):

@@ -3,14 +3,17 @@
 import os
 
 from ..frameworks.target import whole_number
-from ..plan import VARIABLE, Plan
+from ..plan import VARIABLE, Cap
+from ..ranks import own_plan
+from ..sizes import describe
 from . import driver
+from .faults import tell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ..plan import Cap, Gpu
+    from ..plan import Gpu, Plan
 
 # How many workers were started on this node: by torchrun and Accelerate, DeepSpeed, Horovod, Open MPI, Hydra.
 LAUNCHERS = (
@@ -20,13 +23,40 @@ LAUNCHERS = (
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",
 )
+FIRST_WORKER = (
+    "LOCAL_RANK",
+    "HOROVOD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
+
+
+_remembered: "dict[str, str]" = {}
+
+
+def remember_environment() -> None:
+    _remembered.update(os.environ)
+
+
+def _environment() -> "Mapping[str, str]":
+    """os.environ; or an earlier one while the program has cleared that, as mock.patch.dict can."""
+    if VARIABLE in os.environ or "SLURM_JOB_ID" in os.environ:
+        return os.environ
+    if VARIABLE in _remembered or "SLURM_JOB_ID" in _remembered:
+        return _remembered
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            return dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0"))
+    except OSError:
+        return os.environ
 
 
 def current_plan() -> "Plan | None":
-    return Plan.decode(os.environ[VARIABLE]) if os.environ.get(VARIABLE) else None
+    return own_plan(_environment())
 
 
-def workers(plan: Plan, env: "Mapping[str, str]") -> int:
+def workers(plan: "Plan", env: "Mapping[str, str]") -> int:
     """How many of the task's workers share a GPU, taking them to be spread evenly over its GPUs."""
     # DeepSpeed's name is one that a user's own variable could have, so it counts only beside a rank.
     names = [name for name in LAUNCHERS if name != "LOCAL_SIZE" or "LOCAL_RANK" in env]
@@ -38,19 +68,39 @@ def workers(plan: Plan, env: "Mapping[str, str]") -> int:
     return -(-count // len(plan.gpus))
 
 
-def share_of(plan: Plan, ordinal: int) -> "Gpu":
+def share_of(plan: "Plan", ordinal: int) -> "Gpu":
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     entry = str(ordinal) if visible is None else "".join(visible.split(",")[ordinal : ordinal + 1]).strip()
     # Asking for the UUID starts the driver, which a plan of one GPU does not need.
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
-def cap_of(plan: Plan, ordinal: int, memory: int = 0) -> "Cap":
-    """`memory` is the device's size, where the framework can tell it."""
+def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
-    return plan.cap(gpu, gpu.memory or memory or driver.memory(ordinal), workers(plan, os.environ))
+    if not plan.view:
+        return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
+    # The process sees the budget as the total, unless a script has dropped the library from LD_PRELOAD.
+    seen = seen or driver.memory(ordinal)
+    memory = gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
+    cap = plan.cap(gpu, memory, count)
+    return Cap(min(cap.size, seen), seen, cap.size) if cap.size and seen else cap
 
 
-def ordinals(plan: Plan) -> "list[int]":
+def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
+    """`memory` is the device's total as this process sees it, where the framework can tell."""
+    env = _environment()
+    count = workers(plan, env)
+    cap = _cap(plan, ordinal, memory, count)
+    # The notice could not know of the workers. The first one corrects it.
+    if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in FIRST_WORKER):
+        amount = describe(cap.size) if cap.size else cap.percent + " of the GPU's memory"
+        tell(
+            "workers",
+            f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that",
+        )
+    return cap
+
+
+def ordinals(plan: "Plan") -> "list[int]":
     """The devices that this process sees. With one GPU in the plan, the first stands for any others."""
     return list(range(driver.count() or len(plan.gpus))) if len(plan.gpus) > 1 else [0]

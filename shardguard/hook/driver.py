@@ -3,6 +3,8 @@
 They start the driver, which a forked child then cannot use, so they wait until the framework starts it too.
 """
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ctypes import CDLL
@@ -27,6 +29,25 @@ def _ask(size: int, function: str, *arguments: int) -> bytes:
 
     answer = create_string_buffer(size)
     return b"" if getattr(driver, function)(answer, *arguments) else answer.raw
+
+
+def is_guarded() -> bool:
+    """Whether the driver layer's library is in this process. It does not start the driver."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            return any(b"/libshardguard.so" in line for line in maps)
+    except OSError:
+        return "libshardguard.so" in os.environ.get("LD_PRELOAD", "")
+
+
+def shows_budget() -> bool:
+    """Whether that library is giving this process the step's budget as each GPU's total."""
+    try:
+        import ctypes
+
+        return bool(ctypes.CDLL(None).shardguard_view())
+    except (ImportError, OSError, AttributeError):
+        return False
 
 
 def count() -> int:

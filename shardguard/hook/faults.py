@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager, suppress
 
-from ..plan import LEDGER
+from .driver import is_guarded
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,16 +12,21 @@ if TYPE_CHECKING:
 _told: "set[str]" = set()
 
 
-def not_capped(what: str, why: str) -> None:
-    if what not in _told:
-        _told.add(what)
+def tell(topic: str, line: str) -> None:
+    """Once for each topic."""
+    if topic not in _told:
+        _told.add(topic)
         with suppress(OSError):
-            os.write(2, f"shardguard: {what} is not capped: {why}\n".encode(errors="replace"))
+            os.write(2, f"shardguard: {line}\n".encode(errors="replace"))
+
+
+def not_capped(what: str, why: str) -> None:
+    tell(what, f"{what} is not capped: {why}")
 
 
 def escapes(what: str, why: str) -> None:
     """For a program's choice that takes its memory past the framework's limit, but not past the driver's."""
-    if LEDGER not in os.environ:
+    if not is_guarded():
         not_capped(what, why)
 
 

@@ -20,6 +20,8 @@ class _Loader:
         self._loader: "Any" = spec.loader
 
     def __getattr__(self, name: str) -> "Any":
+        if name == "_loader":  # copy and pickle make an instance without __init__
+            raise AttributeError(name)
         return getattr(self._loader, name)
 
     def exec_module(self, module: "ModuleType") -> None:

@@ -4,11 +4,12 @@ import functools
 import os
 import sys
 
+from ..frameworks import jax
 from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
 from ..frameworks.target import number
 from . import variables
 from .caps import cap_of, current_plan, ordinals
-from .faults import contained, escapes
+from .faults import contained, escapes, tell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,12 +21,20 @@ PLATFORMS = ("cuda", "rocm")
 CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
 
 
+def _turn_off_unified_memory() -> None:
+    """Protein folding tools set it in Python, just before they import JAX."""
+    if current_plan() and jax.wants_unified_memory(os.environ):
+        os.environ[jax.UNIFIED] = "0"
+        tell(jax.UNIFIED, jax.UNIFIED_IS_OFF)
+
+
 def _with_variables_mended(reader: "Callable[..., Any]") -> "Callable[..., Any]":
     """With both fraction variables set, these functions raise, and JAX carries on without its GPU."""
 
     @functools.wraps(reader)
     def read(*args: "Any", **kwargs: "Any") -> "Any":
         with contained(NAME):
+            _turn_off_unified_memory()
             variables.rewrite([OLD, NEW, PREALLOCATE])
         return reader(*args, **kwargs)
 
@@ -38,8 +47,9 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
         return options
     if options.get("allocator", "default") not in CAPPED_ALLOCATORS:
         escapes(NAME, f"{ALLOCATOR}={options['allocator']} has no limit")
-    elif os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
-        escapes(NAME, "TF_FORCE_UNIFIED_MEMORY lifts its limit")
+    elif jax.has_policy_flag(os.environ):
+        escapes(NAME, f"--{jax.POLICY_FLAG} in XLA_FLAGS overrides its limit")
+    _turn_off_unified_memory()
     limits = [cap_of(plan, ordinal).fraction for ordinal in options.get("visible_devices") or ordinals(plan)]
     limits += filter(None, (number(variables.users(name)) for name in (OLD, NEW)))
     asked = number(str(options.get("memory_fraction")))

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
-from . import driver, variables
+from . import driver, pytorch_old, variables
 from .caps import cap_of, current_plan
 from .faults import contained, escapes
 
@@ -23,29 +23,46 @@ def _users_fraction() -> float:
     return min((fraction for fraction in fractions if fraction is not None), default=1.0)
 
 
-def set_leaving_no_context(setter: "Callable[[], object]", device: int, resettable: bool) -> None:
+def set_leaving_no_context(
+    setter: "Callable[[], object]", device: int, resettable: bool
+) -> "Exception | None":
     """Before 2.10 the setter selects the device and creates a context there, some 500 MiB of its memory.
 
     A thread of its own takes the selection away with it, and the context, still empty, is destroyed.
+    Gives the setter's error, if it had one.
     """
+    errors = []
+
+    def run() -> None:
+        try:
+            setter()
+        except Exception as error:
+            errors.append(error)
+
     unused = resettable and not driver.has_context(device)
-    thread = threading.Thread(target=contained(NAME)(setter))
+    thread = threading.Thread(target=run)
     thread.start()
     thread.join()
     if unused and driver.has_context(device):
         driver.destroy_context(device)
+    return errors[0] if errors else None
 
 
-class _Fractions:
+class Fractions:
     def __init__(self, cuda: "Any", native: "Any") -> None:
         self._cuda, self._native = cuda, native
         self._set = native._cuda_setMemoryFraction
         self._caps: "dict[int, float]" = {}
+        self._in_force: "dict[int, float]" = {}
+        self.no_room: "Exception | None" = None  # why no GPU could be capped: none had room for a context
 
     def set_within_cap(self, fraction: float, device: int) -> None:
-        self._set(min(fraction, self._caps.get(device, 1.0)), device)
+        fraction = min(fraction, self._caps.get(device, 1.0))
+        self._set(fraction, device)
+        self._in_force[device] = fraction
 
     def start(self, late: bool = False) -> None:
+        self.no_room = None
         plan = current_plan()
         if not plan:
             return
@@ -59,23 +76,59 @@ class _Fractions:
         # cudaMallocAsync keeps a stream in the context that it makes, and another thread might start to use
         # the context meanwhile. With one GPU it is the context that the program needs anyway.
         resettable = backend == "native" and (count > 1 or threading.active_count() == 1)
+        errors = []
         for device in range(count):
             memory = self._cuda.get_device_properties(device).total_memory
             self._caps[device] = cap_of(plan, device, memory).fraction
-            set_leaving_no_context(functools.partial(self._hold, device, own, late), device, resettable)
+            hold = functools.partial(self._hold, device, own, late)
+            errors.append(set_leaving_no_context(hold, device, resettable))
+        self._report(errors)
 
     def _hold(self, device: int, own: float, late: bool) -> None:
         getter = late and getattr(self._native, "_cuda_getMemoryFraction", None)
         self.set_within_cap(min(own, (getter and getter(device)) or 1.0), device)
 
+    def _report(self, errors: "list[Exception | None]") -> None:
+        """`errors` has an entry for each device."""
+        full = [error for error in errors if "out of memory" in str(error)]
+        if full and len(full) == len(errors):
+            self.no_room = full[0]  # pytorch_old tries again
+        elif full:
+            escapes(NAME, "one of its GPUs was full when CUDA started")
+        for error in errors:
+            if error and error not in full:
+                raise error
+
+    def with_free_memory_lowered(self, get_info: "Callable[..., Any]") -> "Callable[..., Any]":
+        """Programs that plan by the free memory, as accelerate does, must not count on more than the cap."""
+
+        def get_capped_info(device: int) -> "tuple[int, int]":
+            free, total = get_info(device)
+            with contained(NAME):
+                if device in self._in_force:
+                    left = round(self._in_force[device] * total) - self._cuda.memory_reserved(device)
+                    free = max(min(free, left), 0)
+            return free, total
+
+        return get_capped_info
+
 
 @contained(NAME)
 def patch(cuda: "Any") -> None:
-    native = sys.modules["torch._C"]
+    native: "Any" = sys.modules["torch._C"]
     if not hasattr(native, "_cuda_getDeviceCount"):
         return  # a build for the CPU
-    fractions = _Fractions(cuda, native)
-    native._cuda_setMemoryFraction = fractions.set_within_cap  # type: ignore[attr-defined]
+    fractions = Fractions(cuda, native)
+    native._cuda_setMemoryFraction = fractions.set_within_cap
+    # Behind torch.cuda.mem_get_info and torch.accelerator.get_memory_info.
+    for owner, name in (
+        (getattr(native, "_cudart", None), "cudaMemGetInfo"),
+        (native, "_accelerator_getMemoryInfo"),
+    ):
+        if hasattr(owner, name):
+            setattr(owner, name, fractions.with_free_memory_lowered(getattr(owner, name)))
+    if pytorch_old.is_old():
+        pytorch_old.patch(cuda, fractions)
     if cuda.is_initialized():
         fractions.start(late=True)
     else:

@@ -51,7 +51,9 @@ def test_torchrun_workers_on_one_gpu_divide_its_part_unless_procs_was_given(jobs
     python, *program = jobs.command(OLD_TORCH)
     torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    assert held(ahead(lambda flags, each: jobs.run(*flags, *torchrun, *program))) == [each, each]
+    run = ahead(lambda flags, each: jobs.run(*flags, *torchrun, *program))
+    assert held(run) == [each, each]
+    assert run.stderr.count("shardguard: 2 workers share the GPU, so each may use 1.5 GiB") == (not flags)
 
 
 def test_tasks_that_export_torchruns_variables_themselves_are_not_divided_twice(jobs):

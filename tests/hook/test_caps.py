@@ -63,3 +63,17 @@ def test_the_hook_gives_a_device_the_same_budget_as_the_driver_layer(monkeypatch
     monkeypatch.setattr(caps.os, "environ", visible)
     gpu = caps.share_of(Plan.decode(case["plan"]), case["ordinal"])
     assert gpu.with_memory(gpu.memory or case["memory_mib"] * MIB).step_budget == case["budget_mib"] * MIB
+
+
+@pytest.mark.parametrize(
+    ("planned_gib", "seen_gib", "guarded", "fraction"),
+    [(16, 4, True, 0.875), (16, 16, False, 0.21875), (0, 4, True, 0.875), (0, 16, False, 0.21875)],
+)
+def test_under_view_the_fraction_is_of_the_total_that_the_process_sees(
+    monkeypatch, planned_gib, seen_gib, guarded, fraction
+):
+    monkeypatch.setattr(caps.driver, "shows_budget", lambda: guarded)
+    plan = plan_of(Gpu("0", "", planned_gib * GIB, 4, 1, 1, 1))
+    plan.view = True
+    cap = caps.cap_of(plan, 0, seen_gib * GIB)
+    assert (cap.mib, cap.fraction) == (3584, fraction)

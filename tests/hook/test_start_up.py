@@ -137,3 +137,55 @@ def test_the_search_path_is_what_it_would_have_been_plus_our_folder(job_on_any_p
     )
     hooked.remove(str(SITE))
     assert hooked == plain
+
+
+@pytest.mark.parametrize("first", ["import jaxlib", "import importlib.util as u; u.find_spec('jaxlib')"])
+def test_the_cap_holds_after_the_program_restores_sys_meta_path(job, first):
+    assert (
+        job.run(f"import sys\nsaved = sys.meta_path[:]\n{first}\nsys.meta_path[:] = saved\n{CLIENT}")
+        == CAPPED
+    )
+
+
+def test_the_cap_holds_while_the_environment_is_cleared(job):
+    assert job.run("import os, jaxlib\nos.environ.clear()\n" + CLIENT) == CAPPED
+
+
+def test_the_hook_imports_nothing_under_the_global_import_lock(job):
+    """On Python 3.13 that deadlocks against a thread that is importing the same module."""
+    program = """
+import _imp, builtins
+plain, under_lock = builtins.__import__, []
+def spy(name, *args, **kwargs):
+    under_lock.extend([name] * _imp.lock_held())
+    return plain(name, *args, **kwargs)
+builtins.__import__ = spy
+"""
+    assert job.run(program + CLIENT + "print(under_lock)") == f"{CAPPED}\n[]"
+
+
+def test_a_thread_can_import_a_framework_while_another_imports_logging(job):
+    program = """
+import faulthandler, sys, threading
+faulthandler.dump_traceback_later(60, exit=True)
+sys.setswitchinterval(1e-5)
+thread = threading.Thread(target=__import__, args=["jaxlib.xla_client"])
+thread.start()
+import logging
+thread.join()
+"""
+    assert {job.run(program + CLIENT) for _ in range(5)} == {CAPPED}
+
+
+def test_the_hooks_loader_can_be_copied(job):
+    program = """
+import copy, importlib.util
+spec = importlib.util.find_spec("jaxlib.xla_client")
+print(copy.copy(spec.loader).get_filename() == spec.origin)
+"""
+    assert job.run(program) == "True"
+
+
+def test_jaxs_policy_flag_is_told_where_it_overrides_the_cap(job):
+    job.run(CLIENT, exports="XLA_FLAGS=--xla_gpu_memory_fraction_policy=0.9", stderr=None)
+    assert job.stderr.startswith("shardguard: JAX is not capped: --xla_gpu_memory_fraction_policy")
