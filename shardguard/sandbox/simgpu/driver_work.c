@@ -30,8 +30,6 @@ static void *new_handle(void)
 
 MAKES_HANDLE(cuEventCreate)
 MAKES_HANDLE(cuModuleGetFunction)
-MAKES_HANDLE(cuModuleLoadData)
-MAKES_HANDLE(cuModuleLoadFatBinary)
 MAKES_HANDLE(cuStreamCreateWithPriority)
 
 SUCCEEDS(cuDevicePrimaryCtxSetFlags_v2)
@@ -41,7 +39,6 @@ SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuLaunchKernel)
 SUCCEEDS(cuLaunchKernelEx)
-SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamQuery)
 SUCCEEDS(cuStreamWaitEvent)
@@ -52,6 +49,21 @@ REFUSES(cuGetExportTable)
 REFUSES(cuMemExportToShareableHandle)
 REFUSES(cuMemImportFromShareableHandle)
 REFUSES(cuStreamWriteValue32)
+
+/* A module that takes memory is known by its address, and ends with its context. */
+API CUresult cuModuleLoadData(CUdeviceptr *module, const void *image UNUSED)
+{
+	TRY(check_started());
+	*module = (uintptr_t)new_handle();
+	return machine()->module_bytes ? allocate(module, machine()->module_bytes) : CUDA_SUCCESS;
+}
+ALIAS(cuModuleLoadFatBinary, cuModuleLoadData);
+
+API CUresult cuModuleUnload(CUdeviceptr module)
+{
+	TRY(check_started());
+	return machine()->module_bytes ? free_address(module, NULL) : CUDA_SUCCESS;
+}
 
 API CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
 {

@@ -14,6 +14,7 @@ typedef enum {
 	NVML_ERROR_INSUFFICIENT_SIZE = 7,
 	NVML_ERROR_DRIVER_NOT_LOADED = 9,
 	NVML_ERROR_GPU_IS_LOST = 15,
+	NVML_ERROR_ARGUMENT_VERSION_MISMATCH = 25,
 } nvmlReturn_t;
 
 #define TRY(call)                              \
@@ -22,6 +23,8 @@ typedef enum {
 		if (result_ != NVML_SUCCESS)   \
 			return result_;        \
 	} while (0)
+
+enum { HOST_PID_OFFSET = 1 << 22 }; /* past any real process id */
 
 static _Atomic int users;
 
@@ -181,8 +184,10 @@ struct memory_v2 {
 API nvmlReturn_t nvmlDeviceGetMemoryInfo(struct card *card, struct memory *memory)
 {
 	TRY(enter_card(card));
-	uint64_t used = card_used(index_of(card));
-	*memory = (struct memory){card->total, used < card->total ? card->total - used : 0, used};
+	if (!memory)
+		return NVML_ERROR_INVALID_ARGUMENT;
+	uint64_t used = card_used(index_of(card)), reserved = machine()->reserved_bytes;
+	*memory = (struct memory){card->total + reserved, used < card->total ? card->total - used : 0, used + reserved};
 	return NVML_SUCCESS;
 }
 
@@ -190,7 +195,12 @@ API nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(struct card *card, struct memory_v2 
 {
 	struct memory plain;
 	TRY(nvmlDeviceGetMemoryInfo(card, &plain));
-	*memory = (struct memory_v2){memory->version, plain.total, 0, plain.free, plain.used};
+	if (!memory)
+		return NVML_ERROR_INVALID_ARGUMENT;
+	if (memory->version != (sizeof *memory | 2 << 24))
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	uint64_t reserved = machine()->reserved_bytes;
+	*memory = (struct memory_v2){memory->version, plain.total, reserved, plain.free, plain.used - reserved};
 	return NVML_SUCCESS;
 }
 
@@ -214,6 +224,8 @@ static nvmlReturn_t list_processes(struct card *card, unsigned *count, char *rec
 			continue;
 		if (card->nvml_faults & FAULT_USE_UNKNOWN)
 			process.used = UINT64_MAX;
+		if (card->nvml_faults & FAULT_HOST_PIDS && !client->pretended)
+			process.pid += HOST_PID_OFFSET;
 		if (*count < room && records)
 			memcpy(records + *count * size, &process, size);
 		++*count;

@@ -10,7 +10,7 @@
 
 enum { MAX_CARDS = 16, MAX_CLIENTS = 16384 };
 enum { LISTED_COMPUTE = 1, LISTED_GRAPHICS = 2, LISTED_MPS = 4 };
-enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8 };
+enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8, FAULT_HOST_PIDS = 16 };
 
 struct card {
 	uint64_t total;
@@ -34,7 +34,7 @@ struct machine {
 	_Atomic uint32_t clients_seen; /* no client at or past this index was ever used */
 	_Atomic uint64_t frees;
 	_Atomic uint64_t nvml_calls;
-	uint64_t context_bytes;
+	uint64_t context_bytes, module_bytes, reserved_bytes;
 	struct card cards[MAX_CARDS];
 	struct client clients[MAX_CLIENTS];
 };

@@ -1,4 +1,6 @@
-"""The tests' side of the simulated cards: makes them, reads their use, and injects faults into NVML."""
+"""Makes the simulated cards, reads their use, and injects faults into their NVML."""
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -7,14 +9,16 @@ import mmap
 import shutil
 import struct
 import uuid
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
-from tests.simgpu import build
+from . import build
 
 MIB = 1 << 20
 MAX_CARDS, MAX_CLIENTS = 16, 16384
 LISTS = {"compute": 1, "graphics": 2, "mps": 4}
-FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8}
+FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8, "host_pids": 16}
 
 
 class _Card(ctypes.Structure):
@@ -44,12 +48,14 @@ class _Machine(ctypes.Structure):
         ("frees", ctypes.c_uint64),
         ("nvml_calls", ctypes.c_uint64),
         ("context_bytes", ctypes.c_uint64),
+        ("module_bytes", ctypes.c_uint64),
+        ("reserved_bytes", ctypes.c_uint64),
         ("cards", _Card * MAX_CARDS),
         ("clients", _Client * MAX_CLIENTS),
     )
 
 
-def _lock(file, index, kind):
+def _lock(file: BinaryIO, index: int, kind: int) -> bool:
     """Locks a client's byte, as card.c does. False if a live process holds it."""
     try:
         fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, index, 1, 0))
@@ -62,20 +68,31 @@ class SimulatedGpus:
     """A machine's GPUs, in a folder that the users of them must be able to reach.
 
     Card i has NVML index i, minor number i, and the same UUID in every such machine.
-    Each context takes `context_mib` of its card. `mig` lists
-    the cards in MIG mode, and `cc` is the compiler, with flags, for a sanitized or foreign build.
+    Each context takes `context_mib` of its card, and each module that is loaded takes `module_mib`. NVML
+    adds `reserved_mib` to each card's size, as the driver's own. `mig` lists the cards in MIG mode.
+    The simulator is compiled into the folder with `cc`, unless `built` is a folder that `build.build` filled.
     """
 
-    def __init__(self, folder, memory_mib=(16384,), *, context_mib=0, names=None, mig=(), cc=("cc",)):
+    def __init__(
+        self,
+        folder: str | Path,
+        memory_mib: Sequence[int] = (16384,),
+        *,
+        context_mib: int = 0,
+        module_mib: int = 0,
+        reserved_mib: int = 0,
+        names: Sequence[str] | None = None,
+        mig: Collection[int] = (),
+        cc: Sequence[str] = ("cc",),
+        built: Path | None = None,
+    ) -> None:
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.folder.chmod(0o755)
         self.memory_mib = list(memory_mib)
         self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(i))}" for i in range(len(self.memory_mib))]
-        # The libraries find the cards beside themselves, so one variable is enough to use them.
-        for library in build.driver_and_nvml(cc).glob("*.so.1"):
-            shutil.copy(library, self.folder)
-            (self.folder / library.stem).symlink_to(library.name)
+        self._install(cc, built)
+        self.nvidia_smi, self.take_gpu_memory = (self.folder / name for name in build.PROGRAMS)
         self._path = self.folder / "cards"
         with self._path.open("w+b") as file:
             file.truncate(ctypes.sizeof(_Machine))
@@ -83,16 +100,29 @@ class SimulatedGpus:
         self._path.chmod(0o666)
         self._machine.count = len(self.uuids)
         self._machine.context_bytes = context_mib * MIB
+        self._machine.module_bytes = module_mib * MIB
+        self._machine.reserved_bytes = reserved_mib * MIB
         self._cards = [self._machine.cards[i] for i in range(len(self.uuids))]
         for i, card in enumerate(self._cards):
             card.total, card.mig, card.uuid = self.memory_mib[i] * MIB, i in mig, self.uuids[i].encode()
             card.name = (names[i] if names else "Simulated GPU").encode()
 
-    def env(self):
+    def _install(self, cc: Sequence[str], built: Path | None) -> None:
+        """The libraries find the cards beside themselves, so one variable is enough to use them."""
+        if built is None:
+            build.build(self.folder, cc)
+        for name in (*build.LIBRARIES, *build.PROGRAMS):
+            if built is not None:
+                shutil.copy(built / name, self.folder)
+            (self.folder / name).chmod(0o755)
+        for name in build.LIBRARIES:
+            (self.folder / Path(name).stem).symlink_to(name)
+
+    def env(self) -> dict[str, str]:
         """The variables that make a process see these GPUs."""
         return {"LD_LIBRARY_PATH": str(self.folder)}
 
-    def processes(self, gpu=0):
+    def processes(self, gpu: int = 0) -> dict[int, int]:
         """Bytes by process id, for the live processes that have a context or memory on this card."""
         with self._path.open("r+b") as file:
             return {
@@ -102,34 +132,37 @@ class SimulatedGpus:
                 and (client.pretended or not _lock(file, i, fcntl.F_RDLCK))
             }
 
-    def used(self, gpu=0):
+    def used(self, gpu: int = 0) -> int:
         """The bytes that live processes hold now."""
         return sum(self.processes(gpu).values())
 
-    def peak(self, gpu=0):
+    def peak(self, gpu: int = 0) -> int:
         """The most bytes that were held at once, since `reset_peaks`."""
-        return self._cards[gpu].peak
+        return int(self._cards[gpu].peak)
 
-    def reset_peaks(self):
+    def reset_peaks(self) -> None:
         for gpu, card in enumerate(self._cards):
             card.peak = self.used(gpu)
 
     @property
-    def nvml_calls(self):
+    def nvml_calls(self) -> int:
         """A count, over all processes, that rises with every NVML call."""
-        return self._machine.nvml_calls
+        return int(self._machine.nvml_calls)
 
-    def set_nvml_faults(self, *faults, gpu=None):
+    def set_nvml_faults(self, *faults: str, gpu: int | None = None) -> None:
         """Replaces the faults of one card, or of all, in running processes too.
 
         hang: nvmlInit and calls about the card block until the fault is lifted. init: nvmlInit fails.
         use_unknown: usedGpuMemory is not available. lost: calls about the card give GPU_IS_LOST.
+        host_pids: processes are listed under other ids, as an older driver lists those in a PID namespace.
         """
         for card in self._cards if gpu is None else [self._cards[gpu]]:
             card.nvml_faults = sum(FAULTS[fault] for fault in set(faults))
 
     @contextlib.contextmanager
-    def pretend(self, pid, mib, gpu=0, lists=("compute",)):
+    def pretend(
+        self, pid: int, mib: int, gpu: int = 0, lists: Collection[str] = ("compute",)
+    ) -> Iterator[None]:
         """Meanwhile `pid` holds this memory, and is on these of NVML's lists: compute, graphics, mps."""
         client = self._claim(pid)
         client.used[gpu], client.listed[gpu] = mib * MIB, sum(LISTS[name] for name in lists)
@@ -138,11 +171,11 @@ class SimulatedGpus:
         finally:
             client.used[gpu] = client.listed[gpu] = client.pid = client.pretended = 0
 
-    def _claim(self, pid):
+    def _claim(self, pid: int) -> _Client:
         machine = self._machine
         with self._path.open("r+b") as file:
             for i in range(machine.clients_seen, MAX_CLIENTS):
-                client = machine.clients[i]
+                client: _Client = machine.clients[i]
                 if _lock(file, i, fcntl.F_WRLCK) and not client.pid:
                     client.pretended, client.pid = 1, pid
                     machine.clients_seen = max(machine.clients_seen, i + 1)

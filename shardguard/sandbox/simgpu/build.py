@@ -1,0 +1,58 @@
+"""Compiles the simulated driver, NVML and their two programs. It takes a C compiler, and no CUDA toolkit."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...errors import SetupError
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-O2", "-g", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", f"-I{SOURCES}")
+LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+PROGRAMS = {"nvidia-smi": "nvidia_smi.c", "take-gpu-memory": "take_gpu_memory.c"}
+
+
+def _run(folder: Path, *command: str | Path) -> str:
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise SetupError(f"the simulated GPU needs a C compiler and binutils: {error}") from error
+    if result.returncode:
+        raise SetupError(f"{command[0]} cannot build the simulated GPU:\n{result.stderr.strip()}")
+    return result.stdout
+
+
+def _compile(folder: Path, cc: Sequence[str], *arguments: str | Path) -> None:
+    _run(folder, *cc, *FLAGS, *arguments, "-ldl", "-lpthread")
+
+
+def link(folder: Path, soname: str, *arguments: str | Path, cc: Sequence[str] = ("cc",)) -> None:
+    """Like NVIDIA's, such a library calls its own functions directly, past anything that is preloaded."""
+    _compile(folder, cc, "-shared", f"-Wl,-Bsymbolic,-soname,{soname}", "-o", soname, *arguments)
+
+
+def _entry_points(folder: Path, objects: Sequence[Path]) -> str:
+    """The C source of the table that cuGetProcAddress searches."""
+    listing = _run(folder, "nm", "--portability", "--defined-only", "--extern-only", *objects)
+    names = sorted(re.findall(r"^cu[A-Z]\w+(?= )", listing, re.M))
+    lines = ['#include "driver.h"', *(f"API void {name}(void);" for name in names)]
+    lines += ["const struct entry_point entry_points[] = {", *(f'{{"{n}", {n}}},' for n in names), "};"]
+    return "\n".join([*lines, f"const size_t entry_point_count = {len(names)};\n"])
+
+
+def build(folder: Path, cc: Sequence[str] = ("cc",)) -> None:
+    """Writes LIBRARIES and PROGRAMS into a folder. `cc` is the compiler, with any flags of its own."""
+    folder = folder.absolute()
+    _run(folder, *cc, *FLAGS, "-c", SOURCES / "card.c", *SOURCES.glob("driver_*.c"))
+    objects = [folder / "card.o", *sorted(folder.glob("driver_*.o"))]
+    table = folder / "entry_points.c"
+    table.write_text(_entry_points(folder, objects))
+    link(folder, "libcuda.so.1", *objects, table, cc=cc)
+    link(folder, "libnvidia-ml.so.1", "card.o", SOURCES / "nvml.c", cc=cc)
+    for path in (*objects, table):
+        path.unlink()
+    for program, source in PROGRAMS.items():
+        _compile(folder, cc, SOURCES / source, "-o", program)
