@@ -86,7 +86,7 @@ COLD static struct gpu *meet(CUdevice ordinal)
 	if (!gpu->known) {
 		gpu->device = ordinal;
 		gpu->limits = plan_limits(&plan, &device, visible_devices());
-		gpu->seat = (struct seat){.gpu = digest(device.uuid, UUID_SIZE), .step = plan.step};
+		gpu->entry = (struct ledger_entry){.gpu = digest(device.uuid, UUID_SIZE), .step = plan.step};
 		gpu->known = true;
 	}
 	unlock();
@@ -102,17 +102,17 @@ struct gpu *budget_gpu(CUdevice ordinal)
 
 static bool fits(const struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
 {
-	struct use use = ledger_use(&gpu->seat);
+	struct use use = ledger_use(&gpu->entry);
 	return plus(use.job, bytes) <= plus(gpu->limits.job, tolerance) &&
 	       plus(use.step, bytes) <= plus(gpu->limits.step, tolerance);
 }
 
 static bool fits_among_the_living(struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
 {
-	ledger_check(&gpu->seat);
+	ledger_check(&gpu->entry);
 	if (fits(gpu, bytes, tolerance))
 		return true;
-	ledger_reap(&gpu->seat);
+	ledger_reap(&gpu->entry);
 	return fits(gpu, bytes, tolerance);
 }
 
@@ -120,16 +120,16 @@ static bool fits_among_the_living(struct gpu *gpu, uint64_t bytes, uint64_t tole
  * longer fits then, it has collided with another process's; both step back, for different times. */
 bool budget_charge(struct gpu *gpu, uint64_t bytes)
 {
-	struct seat *seat = &gpu->seat;
+	struct ledger_entry *entry = &gpu->entry;
 	for (int attempt = 1; attempt <= COLLISIONS; attempt++) {
 		lock();
 		bool hopeful = fits_among_the_living(gpu, bytes, 0), granted = false;
 		if (hopeful) {
-			ledger_publish(seat, seat->held + bytes);
+			ledger_publish(entry, entry->held + bytes);
 			if (!(granted = fits(gpu, 0, 0)))
-				ledger_publish(seat, seat->held - bytes);
+				ledger_publish(entry, entry->held - bytes);
 		}
-		long place = seat->index % 16;
+		long place = entry->index % 16;
 		unlock();
 		if (granted || !hopeful)
 			return granted;
@@ -142,8 +142,8 @@ void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)
 {
 	if (credit == charge)
 		return;
-	ledger_check(&gpu->seat);
-	ledger_publish(&gpu->seat, plus(minus(gpu->seat.held, credit), charge));
+	ledger_check(&gpu->entry);
+	ledger_publish(&gpu->entry, plus(minus(gpu->entry.held, credit), charge));
 }
 
 void budget_credit(struct gpu *gpu, uint64_t bytes)
@@ -164,9 +164,9 @@ bool budget_exceeded(struct gpu *gpu, uint64_t tolerance)
 static struct use use_by_the_living(struct gpu *gpu)
 {
 	lock();
-	ledger_check(&gpu->seat);
-	ledger_reap(&gpu->seat);
-	struct use use = ledger_use(&gpu->seat);
+	ledger_check(&gpu->entry);
+	ledger_reap(&gpu->entry);
+	struct use use = ledger_use(&gpu->entry);
 	unlock();
 	return use;
 }

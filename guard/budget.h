@@ -13,7 +13,7 @@ struct gpu {
 	_Atomic bool known;
 	CUdevice device;
 	struct limits limits;
-	struct seat seat;
+	struct ledger_entry entry;
 };
 
 /* With the lock held. */

@@ -81,7 +81,7 @@ static void strike_out_ended(struct ledger *ledger, int fd)
 }
 
 /* The functions that join give NULL, or the reason why they could not. */
-static const char *take_slot(struct seat *seat, struct ledger *ledger, int fd)
+static const char *take_slot(struct ledger_entry *entry, struct ledger *ledger, int fd)
 {
 	strike_out_ended(ledger, fd);
 	for (uint32_t i = 0; i < SLOTS; i++) {
@@ -95,14 +95,14 @@ static const char *take_slot(struct seat *seat, struct ledger *ledger, int fd)
 			continue;
 		}
 		slot->held = 0;
-		slot->gpu = seat->gpu;
-		slot->step = seat->step;
-		slot->turn = seat->turn = (slot->turn | 1) + 2;
+		slot->gpu = entry->gpu;
+		slot->step = entry->step;
+		slot->turn = entry->turn = (slot->turn | 1) + 2;
 		for (uint64_t seen = ledger->extent; seen <= i;)
 			if (atomic_compare_exchange_weak(&ledger->extent, &seen, i + 1))
 				break;
-		slot->held = seat->held;
-		seat->index = i;
+		slot->held = entry->held;
+		entry->index = i;
 		return NULL;
 	}
 	return "it is full";
@@ -123,7 +123,7 @@ static const char *allocate_file(int fd, const struct stat *file)
 	return failed ? strerror(errno) : NULL;
 }
 
-static const char *map_file(struct seat *seat, int fd)
+static const char *map_file(struct ledger_entry *entry, int fd)
 {
 	struct stat file;
 	if (syscall(SYS_fstat, fd, &file) || !S_ISREG(file.st_mode) || file.st_uid != syscall(SYS_geteuid))
@@ -139,13 +139,13 @@ static const char *map_file(struct seat *seat, int fd)
 	for (size_t offset = 0; !fault && offset < sizeof *ledger; offset += SMALLEST_PAGE)
 		if (!backed(ledger, offset))
 			fault = "it is cut short";
-	if (fault || (fault = take_slot(seat, ledger, fd))) {
+	if (fault || (fault = take_slot(entry, ledger, fd))) {
 		munmap(ledger, sizeof *ledger);
 		return fault;
 	}
-	seat->ledger = ledger;
-	seat->device = file.st_dev;
-	seat->inode = file.st_ino;
+	entry->ledger = ledger;
+	entry->device = file.st_dev;
+	entry->inode = file.st_ino;
 	return NULL;
 }
 
@@ -154,13 +154,13 @@ static int open_file(void)
 	return (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
 }
 
-static void join(struct seat *seat)
+static void join(struct ledger_entry *entry)
 {
-	if (seat->ledger)
-		munmap(seat->ledger, sizeof *seat->ledger);
-	seat->ledger = NULL;
+	if (entry->ledger)
+		munmap(entry->ledger, sizeof *entry->ledger);
+	entry->ledger = NULL;
 	int fd = *path ? open_file() : -1;
-	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(seat, fd);
+	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(entry, fd);
 	if (fd >= 0)
 		syscall(SYS_close, fd);
 	if (fault)
@@ -169,77 +169,77 @@ static void join(struct seat *seat)
 			 path, fault);
 }
 
-static bool intact(const struct seat *seat)
+static bool intact(const struct ledger_entry *entry)
 {
-	const struct slot *slot = &seat->ledger->slots[seat->index];
-	return backed(seat->ledger, sizeof *seat->ledger - sizeof(uint32_t)) && seat->index < extent(seat->ledger) &&
-	       slot->turn == seat->turn && slot->gpu == seat->gpu && slot->step == seat->step &&
-	       slot->held == seat->held;
+	const struct slot *slot = &entry->ledger->slots[entry->index];
+	return backed(entry->ledger, sizeof *entry->ledger - sizeof(uint32_t)) && entry->index < extent(entry->ledger) &&
+	       slot->turn == entry->turn && slot->gpu == entry->gpu && slot->step == entry->step &&
+	       slot->held == entry->held;
 }
 
-COLD static void mend(struct seat *seat)
+COLD static void mend(struct ledger_entry *entry)
 {
-	if (!seat->ledger || !intact(seat))
-		join(seat);
-	seat->checks_left = seat->ledger ? seat->checks_left - 1 : 0;
+	if (!entry->ledger || !intact(entry))
+		join(entry);
+	entry->checks_left = entry->ledger ? entry->checks_left - 1 : 0;
 }
 
 /* The check costs a system call, which only a tight loop would notice, so such a loop is spared most of them.
  * A process on its own tries again once a second. */
-void ledger_check(struct seat *seat)
+void ledger_check(struct ledger_entry *entry)
 {
 	time_t now = time(NULL);
-	if (now != seat->second) {
-		seat->second = now;
-		seat->checks_left = CHECKS_PER_SECOND;
+	if (now != entry->second) {
+		entry->second = now;
+		entry->checks_left = CHECKS_PER_SECOND;
 	}
-	if (seat->checks_left)
-		mend(seat);
+	if (entry->checks_left)
+		mend(entry);
 }
 
-void ledger_publish(struct seat *seat, uint64_t held)
+void ledger_publish(struct ledger_entry *entry, uint64_t held)
 {
 	/* Of two processes that each publish a rise and then read, at least one must see the other's. */
-	if (seat->ledger && held > seat->held)
-		atomic_store(&seat->ledger->slots[seat->index].held, held);
-	else if (seat->ledger)
-		atomic_store_explicit(&seat->ledger->slots[seat->index].held, held, memory_order_release);
-	seat->held = held;
+	if (entry->ledger && held > entry->held)
+		atomic_store(&entry->ledger->slots[entry->index].held, held);
+	else if (entry->ledger)
+		atomic_store_explicit(&entry->ledger->slots[entry->index].held, held, memory_order_release);
+	entry->held = held;
 }
 
-struct use ledger_use(const struct seat *seat)
+struct use ledger_use(const struct ledger_entry *entry)
 {
-	struct use use = {seat->held, seat->held};
-	const struct ledger *ledger = seat->ledger;
+	struct use use = {entry->held, entry->held};
+	const struct ledger *ledger = entry->ledger;
 	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
 		return use;
-	const struct slot *own = &ledger->slots[seat->index], *end = &ledger->slots[extent(ledger)];
+	const struct slot *own = &ledger->slots[entry->index], *end = &ledger->slots[extent(ledger)];
 	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
-		if (slot == own || slot->turn % 2 == 0 || slot->gpu != seat->gpu)
+		if (slot == own || slot->turn % 2 == 0 || slot->gpu != entry->gpu)
 			continue;
 		uint64_t held = slot->held;
 		use.job = plus(use.job, held);
-		if (slot->step == seat->step)
+		if (slot->step == entry->step)
 			use.step = plus(use.step, held);
 	}
 	return use;
 }
 
-COLD void ledger_reap(struct seat *seat)
+COLD void ledger_reap(struct ledger_entry *entry)
 {
-	if (!seat->ledger || ledger_use(seat).job == seat->held)
+	if (!entry->ledger || ledger_use(entry).job == entry->held)
 		return;
 	struct stat file;
 	int fd = open_file();
 	if (fd < 0 && (errno == EMFILE || errno == ENFILE))
 		return;
-	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && file.st_dev == seat->device &&
-		    file.st_ino == seat->inode && file.st_size >= (off_t)sizeof *seat->ledger;
+	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && file.st_dev == entry->device &&
+		    file.st_ino == entry->inode && file.st_size >= (off_t)sizeof *entry->ledger;
 	if (same)
-		strike_out_ended(seat->ledger, fd);
+		strike_out_ended(entry->ledger, fd);
 	if (fd >= 0)
 		syscall(SYS_close, fd);
 	/* Without the file nobody could tell the dead from the living any more. */
 	if (!same)
-		join(seat);
+		join(entry);
 }

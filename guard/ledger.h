@@ -7,7 +7,7 @@
 #include <time.h>
 
 /* This process's place in the ledger for one GPU. Set `gpu` and `step`, and zero the rest. */
-struct seat {
+struct ledger_entry {
 	uint64_t gpu, step; /* digests of the UUID and of the step's name */
 	uint64_t held; /* the truth, of which the ledger has a copy */
 	struct ledger *ledger; /* NULL: the process is on its own */
@@ -24,11 +24,11 @@ struct use {
 /* `path` may be NULL. */
 void ledger_locate(const char *path);
 /* Comes before the others, each time that the lock is taken. Joins the ledger, or mends it. */
-void ledger_check(struct seat *seat);
-void ledger_publish(struct seat *seat, uint64_t held);
-/* What all processes hold of the seat's GPU, this one included. */
-struct use ledger_use(const struct seat *seat);
+void ledger_check(struct ledger_entry *entry);
+void ledger_publish(struct ledger_entry *entry, uint64_t held);
+/* What all processes hold of the entry's GPU, this one included. */
+struct use ledger_use(const struct ledger_entry *entry);
 /* Strikes out the processes that have ended. */
-void ledger_reap(struct seat *seat);
+void ledger_reap(struct ledger_entry *entry);
 
 #endif

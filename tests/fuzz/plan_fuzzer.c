@@ -41,13 +41,13 @@ static void read_ledger(const uint8_t *content, size_t size)
 	int fd = mkstemp(name);
 	assert(fd >= 0 && write(fd, content, size) == (ssize_t)size);
 	ledger_locate(name);
-	struct seat seat = {.gpu = 1, .step = 2, .held = 3};
-	ledger_check(&seat);
-	assert(seat.ledger);
-	ledger_publish(&seat, 5);
-	ledger_reap(&seat);
-	assert(ledger_use(&seat).job == 5 && ledger_use(&seat).step == 5);
-	munmap(seat.ledger, 1 << 16);
+	struct ledger_entry entry = {.gpu = 1, .step = 2, .held = 3};
+	ledger_check(&entry);
+	assert(entry.ledger);
+	ledger_publish(&entry, 5);
+	ledger_reap(&entry);
+	assert(ledger_use(&entry).job == 5 && ledger_use(&entry).step == 5);
+	munmap(entry.ledger, 1 << 16);
 	close(fd);
 	unlink(name);
 }
