@@ -100,6 +100,13 @@ struct gpu *budget_gpu(CUdevice ordinal)
 	return gpus[ordinal].known ? &gpus[ordinal] : meet(ordinal);
 }
 
+struct gpu *budget_gpu_at(const CUmemLocation *location)
+{
+	if ((int)location->type == LOCALITY_DOMAIN_LOCATION)
+		return budget_gpu(location->id & 0xff);
+	return location->type == CU_MEM_LOCATION_TYPE_DEVICE ? budget_gpu(location->id) : NULL;
+}
+
 static bool fits(const struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
 {
 	struct use use = ledger_use(&gpu->entry);

@@ -23,6 +23,7 @@ void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge); /* past
 
 /* Without it. */
 struct gpu *budget_gpu(CUdevice device); /* NULL: the driver knows no such device */
+struct gpu *budget_gpu_at(const CUmemLocation *location); /* also NULL for host memory */
 bool budget_charge(struct gpu *gpu, uint64_t bytes);
 void budget_credit(struct gpu *gpu, uint64_t bytes);
 uint64_t budget_left(struct gpu *gpu);

@@ -157,10 +157,8 @@ COLD bool pools_trim(struct gpu *gpu)
 CUresult pool_create(cuMemPoolCreate_fn *real, CUmemoryPool *handle, const CUmemPoolProps *properties)
 {
 	CUresult result = real(handle, properties);
-	if (result == CUDA_SUCCESS) {
-		const CUmemLocation *location = &properties->location;
-		pool_enter(*handle, location->type == CU_MEM_LOCATION_TYPE_DEVICE ? budget_gpu(location->id) : NULL);
-	}
+	if (result == CUDA_SUCCESS)
+		pool_enter(*handle, budget_gpu_at(&properties->location));
 	return result;
 }
 

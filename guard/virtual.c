@@ -12,9 +12,8 @@ struct range {
 CUresult virtual_create(cuMemCreate_fn *real, CUmemGenericAllocationHandle *handle, size_t bytes,
 			const CUmemAllocationProp *properties, unsigned long long flags)
 {
-	bool on_device = properties && properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
 	struct claim claim;
-	if (!claim_on(&claim, on_device ? budget_gpu(properties->location.id) : NULL, bytes, ""))
+	if (!claim_on(&claim, properties ? budget_gpu_at(&properties->location) : NULL, bytes, ""))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	CUresult result = real(handle, bytes, properties, flags);
 	return claim_close(&claim, result, HANDLES, result ? 0 : *handle);

@@ -152,6 +152,15 @@ def test_virtual_memory_needs_no_context_and_is_charged_where_it_lies(job):
     assert process.start(0).free_mib() == ROOM
 
 
+@pytest.mark.parametrize("pooled", [False, True], ids=["cuMemCreate", "a pool"])
+def test_memory_in_a_locality_domain_is_charged_to_its_gpu(job, gpus, pooled):
+    process, domain = job.start(0), located(ways.LOCALITY_DOMAIN, 2 << 8 | 1)
+    pool = process.cuMemPoolCreate(OUT, domain)
+    allocate, *where = (process.cuMemAllocFromPoolAsync, pool) if pooled else (process.cuMemCreate, domain)
+    assert process.fill(512, lambda mib: allocate(OUT, mib * MIB, *where, 0)) == 4096
+    assert (gpus.used(1), process.free_mib()) == (4096 * MIB, ROOM)
+
+
 @pytest.mark.parametrize("kind", [HOST, HOST_NUMA])
 def test_host_memory_is_not_charged(job, kind):
     """https://github.com/Project-HAMi/HAMi-core/issues/187: host memory is charged."""

@@ -4,7 +4,7 @@ import struct
 
 from tests.guard.probe import MIB, OUT
 
-DEVICE, HOST, HOST_NUMA = 1, 2, 3
+DEVICE, HOST, HOST_NUMA, LOCALITY_DOMAIN = 1, 2, 3, 6
 FLOAT = 0x20
 RELEASE_THRESHOLD = 4
 

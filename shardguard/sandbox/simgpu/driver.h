@@ -26,11 +26,18 @@ typedef void *CUstream;
 typedef struct pool *CUmemoryPool;
 
 enum { DRIVER_VERSION = 13020 };
-enum { LOCATION_DEVICE = 1 };
+enum { LOCATION_DEVICE = 1, LOCATION_LOCALITY_DOMAIN = 6 };
 
 struct location {
 	int type, id;
 };
+
+/* A locality domain is a part of a device, which is in the low byte of the id. */
+static inline struct location whole_device(struct location location)
+{
+	bool domain = location.type == LOCATION_LOCALITY_DOMAIN;
+	return domain ? (struct location){LOCATION_DEVICE, location.id & 0xff} : location;
+}
 
 /* How both CUmemAllocationProp and CUmemPoolProps begin. */
 struct properties {

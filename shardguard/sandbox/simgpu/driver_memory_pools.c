@@ -132,9 +132,10 @@ API CUresult cuMemPoolCreate(CUmemoryPool *pool, const struct properties *proper
 	ENTER();
 	if (!pool || !properties)
 		return CUDA_ERROR_INVALID_VALUE;
-	TRY(properties->location.type == LOCATION_DEVICE ? check_device(properties->location.id) : check_started());
+	struct location location = whole_device(properties->location);
+	TRY(location.type == LOCATION_DEVICE ? check_device(location.id) : check_started());
 	pthread_mutex_lock(&mutex);
-	*pool = new_pool(properties->location);
+	*pool = new_pool(location);
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
 }

@@ -28,8 +28,9 @@ static void drop(struct allocation *allocation)
 {
 	if (--allocation->references)
 		return;
-	if (allocation->properties.location.type == LOCATION_DEVICE)
-		card_give(card_of(allocation->properties.location.id), allocation->bytes);
+	struct location location = whole_device(allocation->properties.location);
+	if (location.type == LOCATION_DEVICE)
+		card_give(card_of(location.id), allocation->bytes);
 	free(allocation);
 }
 
@@ -87,9 +88,10 @@ API CUresult cuMemCreate(struct allocation **created, size_t bytes, const struct
 	TRY(check_started());
 	if (!created || !properties || !bytes || bytes % GRANULARITY)
 		return CUDA_ERROR_INVALID_VALUE;
-	if (properties->location.type == LOCATION_DEVICE) {
-		TRY(check_device(properties->location.id));
-		if (!card_take(card_of(properties->location.id), bytes))
+	struct location location = whole_device(properties->location);
+	if (location.type == LOCATION_DEVICE) {
+		TRY(check_device(location.id));
+		if (!card_take(card_of(location.id), bytes))
 			return CUDA_ERROR_OUT_OF_MEMORY;
 	}
 	*created = malloc(sizeof **created);
