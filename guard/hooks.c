@@ -23,7 +23,9 @@ static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
 /* Set during a handler. A call that comes back here from further down is already counted. */
 static __thread bool handling;
 
-/* A child holds none of its parent's GPU memory. */
+/* A child holds none of its parent's GPU memory, so it starts afresh, and trusts nothing that another thread
+ * may have been changing. The lock is not taken before a fork: a program's own atfork handler may then wait
+ * for a thread that needs it. */
 static void start_child(void)
 {
 	records_forget();
@@ -42,9 +44,9 @@ static void watch_forks(void)
 	int (*in_glibc)(step *, step *, step *, void *) = next_definition("__register_atfork");
 	int (*in_musl)(step *, step *, step *) = in_glibc ? NULL : next_definition("pthread_atfork");
 	if (in_glibc)
-		in_glibc(lock, unlock, start_child, NULL);
+		in_glibc(NULL, NULL, start_child, NULL);
 	else if (in_musl)
-		in_musl(lock, unlock, start_child);
+		in_musl(NULL, NULL, start_child);
 }
 
 COLD static void decide(void)

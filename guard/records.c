@@ -37,13 +37,6 @@ static struct record *place_for(const struct table *table, uint64_t key)
 	return &table->places[i];
 }
 
-static void release(struct table *table)
-{
-	if (table->places)
-		munmap(table->places, table->capacity * sizeof *table->places);
-	*table = (struct table){0};
-}
-
 COLD static bool grow(struct table *table)
 {
 	struct table larger = {.bits = table->bits ? table->bits + 1 : FIRST_BITS, .count = table->count};
@@ -55,7 +48,8 @@ COLD static bool grow(struct table *table)
 	for (size_t i = 0; i < table->capacity; i++)
 		if (table->places[i].serial)
 			*place_for(&larger, table->places[i].key) = table->places[i];
-	release(table);
+	if (table->places)
+		munmap(table->places, table->capacity * sizeof *table->places);
 	*table = larger;
 	return true;
 }
@@ -140,8 +134,9 @@ void records_sweep(enum kind kind, uint64_t mark, bool chosen(const struct recor
 			end(table, record); /* which may move a later record here */
 }
 
+/* The tables stay mapped: another thread may have been replacing one at the fork. */
 void records_forget(void)
 {
 	for (int kind = 0; kind < KINDS; kind++)
-		release(&tables[kind]);
+		tables[kind] = (struct table){0};
 }

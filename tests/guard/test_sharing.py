@@ -198,6 +198,17 @@ def test_a_child_does_not_keep_its_killed_parents_memory_charged(job):
     assert other.fill() == ROOM
 
 
+def test_a_fork_handler_of_the_programs_may_wait_for_a_thread_that_frees(job):
+    if job.toolchain.name == "thread":
+        pytest.skip("ThreadSanitizer holds its own locks while the fork handlers run")
+    process = job.process()
+    process.run("register_at_fork")  # before the library's, so it runs after it
+    process.run("free_at_fork", process.address("cuMemFree_v2"), process.start().allocate(512))
+    assert process.run("fork_and_wait") != process.process.pid
+    assert job.start().free_mib() == ROOM - 128
+    process.run("_exit", 0)
+
+
 def test_workers_forked_before_cuda_starts_each_count_for_themselves(job):
     process = job.process()
     process.address("cuMemAlloc_v2")

@@ -99,6 +99,34 @@ static int end_call(pthread_t thread)
 	return (int)(word)result;
 }
 
+/* An atfork handler of the program's, which waits for a thread that frees GPU memory. */
+static int (*free_function)(word);
+static word address_to_free;
+
+static void *free_chosen(void *unused)
+{
+	free_function(address_to_free);
+	return unused;
+}
+
+static void join_freeing_thread(void)
+{
+	pthread_t thread;
+	pthread_create(&thread, NULL, free_chosen, NULL);
+	pthread_join(thread, NULL);
+}
+
+static int register_at_fork(void)
+{
+	return pthread_atfork(join_freeing_thread, NULL, NULL);
+}
+
+static void free_at_fork(int release(word), word address)
+{
+	free_function = release;
+	address_to_free = address;
+}
+
 /* Allocates and frees, and gives how often it was granted. With fewer than 0 rounds it never ends. */
 static long cycle(int allocate(word *, size_t), int release(word), size_t bytes, long rounds)
 {
@@ -124,7 +152,7 @@ static const struct {
 	void *address;
 } functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(copy_error) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
 		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
-		 NAMED(has_struck) NAMED(cycle) NAMED(churn)};
+		 NAMED(register_at_fork) NAMED(free_at_fork) NAMED(has_struck) NAMED(cycle) NAMED(churn)};
 
 static void tell_address(const char *name)
 {
