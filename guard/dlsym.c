@@ -41,9 +41,3 @@ EARLY __attribute__((used)) dlsym_fn *dlsym_route(void *handle, const char *name
 	bool ours = handle != RTLD_NEXT && name && name[0] == 'c' && name[1] == 'u' && hook_named(name) >= 0;
 	return ours ? look_up_hooked : next_dlsym();
 }
-
-/* AddressSanitizer would otherwise stop every program built with it, for not being the first library. */
-EXPORT EARLY const char *__asan_default_options(void)
-{
-	return "verify_asan_link_order=0";
-}

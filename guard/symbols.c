@@ -94,13 +94,19 @@ EARLY static void *find_nothing(void *handle __attribute__((unused)), const char
 	return NULL;
 }
 
+/* Not an atomic, which clang's ThreadSanitizer instruments regardless. Every thread stores the same value. */
+static dlsym_fn *volatile known_dlsym;
+
+EARLY bool dlsym_was_called(void)
+{
+	return known_dlsym;
+}
+
 EARLY dlsym_fn *next_dlsym(void)
 {
-	/* Not an atomic, which clang's ThreadSanitizer instruments regardless. Every thread stores the same value. */
-	static dlsym_fn *volatile next;
-	dlsym_fn *found = next;
+	dlsym_fn *found = known_dlsym;
 	if (!found && (found = next_definition("dlsym")))
-		next = found;
+		known_dlsym = found;
 	return found ? found : find_nothing;
 }
 

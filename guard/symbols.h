@@ -3,6 +3,8 @@
 #ifndef GUARD_SYMBOLS_H
 #define GUARD_SYMBOLS_H
 
+#include <stdbool.h>
+
 #define EXPORT __attribute__((visibility("default")))
 
 /* For code that a sanitizer's runtime reaches through dlsym before it has started. It calls no libc either. */
@@ -14,6 +16,7 @@ typedef void *dlsym_fn(void *handle, const char *name);
 void *next_definition(const char *name);
 /* The dlsym that the program would have had without this library. */
 dlsym_fn *next_dlsym(void);
+bool dlsym_was_called(void);
 /* dlopen, with lazy binding. */
 void *open_library(const char *name, int mode);
 

@@ -33,12 +33,27 @@ def test_it_needs_nothing_but_the_libc_of_glibc_2_17(flags):
 
 def test_it_exports_the_hooks_and_dlsym():
     exported = set(symbols([NATIVE.library()], "--dynamic", "--defined-only"))
-    assert exported == {hook.symbol for hook in HOOKS} - {"cuInit"} | {"dlsym", "__asan_default_options"}
+    others = {"dlsym", "__asan_default_options", "dl_iterate_phdr"}
+    assert exported == {hook.symbol for hook in HOOKS} - {"cuInit"} | others
 
 
-def test_a_program_built_with_addresssanitizer_runs_and_is_held(job):
-    job.toolchain = Toolchain(cc=("cc", "-fsanitize=address"), guard_cc=("cc",))
+@pytest.mark.parametrize("flags", [[], ["-DOWN_ASAN_OPTIONS"]], ids=["plain", "with its own default options"])
+def test_a_program_built_with_addresssanitizer_runs_and_is_held(job, flags):
+    job.toolchain = Toolchain(cc=("cc", "-fsanitize=address"), guard_cc=("cc",), probe_flags=tuple(flags))
     assert job.start().fill() == ROOM
+
+
+LIST_OBJECTS = """
+import ctypes
+names = []
+visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p))
+print(ctypes.CDLL(None).dl_iterate_phdr(visitor(lambda info: names.append(info[1]) or 0), None), names)
+"""
+
+
+def test_a_walk_over_the_loaded_objects_lists_them_all(job):
+    listing = subprocess.check_output([sys.executable, "-c", LIST_OBJECTS], env=job.env(), text=True)
+    assert re.match(r"0 \[b'', .*libshardguard.so.*libc.so.6", listing)
 
 
 WORKERS = """

@@ -45,6 +45,7 @@ class Toolchain(NamedTuple):
     wrapper: tuple = ()
     emulator: tuple = ()
     env: tuple = ()
+    probe_flags: tuple = ()
 
     def rounds(self, count):
         """Long loops run whole on the native build, and a tenth elsewhere."""
@@ -72,7 +73,8 @@ class Toolchain(NamedTuple):
         return self.compile(output, [source], "-shared", "-fPIC", f"-Wl,-soname,{output}", *options)
 
     def probe(self, linked=False):
-        return self.compile("probe", ["probe.c", "churn.c"], *["-DLINKED"] * linked, with_driver=linked)
+        flags = [*self.probe_flags, *["-DLINKED"] * linked]
+        return self.compile("probe", ["probe.c", "churn.c"], *flags, with_driver=linked)
 
     def launch(self, program, env):
         """The arguments and the environment that start a program. An emulator keeps the loader's apart."""

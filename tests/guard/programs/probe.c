@@ -22,6 +22,13 @@ enum { ARGUMENTS = 8, BUFFER = 512 };
 typedef uint64_t word;
 typedef word function(word, word, word, word, word, word, word, word);
 
+#ifdef OWN_ASAN_OPTIONS
+const char *__asan_default_options(void)
+{
+	return "protect_shadow_gap=0"; /* as CUDA needs */
+}
+#endif
+
 /* dlsym as this program sees it: the call is not a jump, so the caller is here. */
 static void *look_up(void *handle, const char *name)
 {
