@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "driver.h"
+#include "environment.h"
 #include "lock.h"
 #include "message.h"
 #include "sizes.h"
@@ -22,13 +23,13 @@ static char visible[MAX_GPUS * NAME_SIZE];
 
 bool budget_start(void)
 {
-	const char *text = getenv("SHARDGUARD_PLAN");
-	if (!text || !*text)
+	struct step_variables variables = step_variables();
+	if (!variables.plan || !*variables.plan)
 		return false;
-	const char *fault = plan_parse(text, &plan);
+	const char *fault = plan_parse(variables.plan, &plan);
 	if (fault)
 		say("the driver layer is off, because SHARDGUARD_PLAN is damaged: %s", fault);
-	ledger_locate(getenv("SHARDGUARD_LEDGER"));
+	ledger_locate(variables.ledger);
 	return !fault;
 }
 

@@ -73,15 +73,38 @@ static const char *read_share(struct span fields, struct share *share)
 	return NULL;
 }
 
+/* Takes the next KEY=VALUE off the front of `text`. */
+static bool next_word(const char **text, struct span *key, struct span *value)
+{
+	*text += strspn(*text, SPACES);
+	*value = (struct span){*text, strcspn(*text, SPACES)};
+	bool found = value->length;
+	*text += value->length;
+	*key = cut(value, '=');
+	return found;
+}
+
+int64_t step_number(const char *name, size_t length)
+{
+	uint64_t number;
+	return read_count((struct span){name, length}, &number) && number <= UINT32_MAX ? (int64_t)number : -1;
+}
+
+int64_t plan_step_number(const char *text)
+{
+	int64_t number = -1;
+	for (struct span key, value; next_word(&text, &key, &value);)
+		if (is(key, "step"))
+			number = step_number(value.start, value.length);
+	return number;
+}
+
 const char *plan_parse(const char *text, struct plan *plan)
 {
 	struct span headroom = {"0", 1};
 	plan->count = 0;
 	plan->step = digest("", 0);
-	while (*(text += strspn(text, SPACES))) {
-		struct span value = {text, strcspn(text, SPACES)};
-		text += value.length;
-		struct span key = cut(&value, '=');
+	for (struct span key, value; next_word(&text, &key, &value);) {
 		if (is(key, "step")) {
 			plan->step = digest(value.start, value.length);
 		} else if (is(key, "headroom")) {

@@ -42,6 +42,10 @@ const char *plan_parse(const char *text, struct plan *plan);
 /* `visible` is CUDA_VISIBLE_DEVICES as the driver read it, or NULL where it was unset. */
 struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible);
 
+/* A step's number from its name, or from a plan's text. -1 for `batch` and the like. */
+int64_t step_number(const char *name, size_t length);
+int64_t plan_step_number(const char *text);
+
 uint64_t digest(const void *bytes, size_t length);
 
 #endif

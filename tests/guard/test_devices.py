@@ -122,3 +122,29 @@ def test_a_damaged_plan_is_named_once_and_holds_nothing(job, plan, reason):
     assert len(process.messages) == 1
     assert process.messages[0].startswith("shardguard: the driver layer is off")
     assert reason in process.messages[0]
+
+
+def step_copy(job, step, shards, ledger):
+    plan = job.env(step, [share(job=shards)])["SHARDGUARD_PLAN"]
+    return {f"SHARDGUARD_PLAN_{step}": plan, f"SHARDGUARD_LEDGER_{step}": ledger}
+
+
+@pytest.mark.parametrize("launcher", ["batch", "interactive", "9"])
+def test_a_rank_that_got_mpiexecs_variables_keeps_its_own_nodes_plan_and_ledger(job, launcher):
+    """The variables are those that MPICH 4.0's mpiexec leaves to a rank on the second node."""
+    elsewhere = "/another/node/ledger"
+    job.start(shares=[share(job=2)]).allocate(256)
+    copies = step_copy(job, "10", 2, job.ledger)
+    if launcher == "9":
+        copies.update(step_copy(job, "9", 1, elsewhere))
+    rank = job.start(step=launcher, SHARDGUARD_LEDGER=elsewhere, **copies)
+    assert (rank.free_mib(), rank.messages) == (2048 - 2 * 128 - 256, [])
+
+
+@pytest.mark.parametrize("step", ["3", "2", "", "x", "-4", "4x", "9" * 30])
+def test_a_copy_that_is_not_a_later_steps_is_ignored(job, step):
+    assert job.start(step="3", **step_copy(job, step, 2, job.ledger)).free_mib() == ROOM
+
+
+def test_a_copy_holds_nothing_once_the_plan_is_unset(job):
+    assert job.start(SHARDGUARD_PLAN=None, **step_copy(job, "1", 1, job.ledger)).free_mib() == 4096
