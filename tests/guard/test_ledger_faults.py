@@ -21,6 +21,11 @@ def warnings(process):
     return [line for line in process.messages if line.startswith(WARNING)]
 
 
+def next_second():
+    """Each process then checks the ledger's file at its next call."""
+    time.sleep(1.02 - time.time() % 1)
+
+
 def assert_on_its_own(process, reason):
     assert process.fill() == ROOM
     assert process.start(1).fill(128) == 4096 - 128
@@ -128,6 +133,8 @@ def test_a_ledger_damaged_in_use_is_mended_by_each_processs_next_call(job, damag
     first.allocate(256)
     free = ways.plain(first, 128)
     DAMAGE[damage](job.ledger)
+    if damage == "emptied":
+        next_second()  # or the next call may touch a page that is gone
     free()
     assert (second.fill(), warnings(first), warnings(second)) == (ROOM - 128 - 256, [], [])
 
@@ -153,7 +160,7 @@ def test_a_process_on_its_own_joins_once_the_ledger_is_there(job):
     job.ledger.unlink()
     early = job.start()
     job.ledger.touch()
-    time.sleep(1.05)
+    next_second()
     early.allocate(256)
     assert job.start().fill() == ROOM - 128 - 256
 
