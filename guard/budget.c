@@ -120,6 +120,7 @@ static bool fits_among_the_living(struct gpu *gpu, uint64_t bytes, uint64_t tole
 	ledger_check(&gpu->entry);
 	if (fits(gpu, bytes, tolerance))
 		return true;
+	ledger_verify(&gpu->entry);
 	ledger_reap(&gpu->entry);
 	return fits(gpu, bytes, tolerance);
 }
@@ -172,7 +173,7 @@ bool budget_exceeded(struct gpu *gpu, uint64_t tolerance)
 static struct use use_by_the_living(struct gpu *gpu)
 {
 	lock();
-	ledger_check(&gpu->entry);
+	ledger_verify(&gpu->entry);
 	ledger_reap(&gpu->entry);
 	struct use use = ledger_use(&gpu->entry);
 	unlock();

@@ -29,7 +29,7 @@
 #define F_OFD_SETLK 37
 #endif
 
-enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128, CHECKS_PER_SECOND = 1000 };
+enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
 
 struct slot {
 	_Atomic uint64_t turn; /* odd while it is taken; rises with each change of hands */
@@ -55,8 +55,8 @@ static uint32_t extent(const struct ledger *ledger)
 	return (uint32_t)least(ledger->extent, SLOTS);
 }
 
-/* Touching a page that the file no longer has is fatal, so the kernel is asked to touch it: a wait of no
- * time at all on a futex there. */
+/* Reading a mapped page past the end of the file raises SIGBUS. FUTEX_WAIT with a zero timeout probes it, and
+ * returns EFAULT instead. */
 static bool backed(const struct ledger *ledger, size_t offset)
 {
 	const char *word = (const char *)ledger + offset;
@@ -169,32 +169,41 @@ static void join(struct ledger_entry *entry)
 			 path, fault);
 }
 
-static bool intact(const struct ledger_entry *entry)
+static bool slot_intact(const struct ledger_entry *entry)
 {
 	const struct slot *slot = &entry->ledger->slots[entry->index];
-	return backed(entry->ledger, sizeof *entry->ledger - sizeof(uint32_t)) && entry->index < extent(entry->ledger) &&
-	       slot->turn == entry->turn && slot->gpu == entry->gpu && slot->step == entry->step &&
-	       slot->held == entry->held;
+	return entry->index < extent(entry->ledger) && slot->turn == entry->turn && slot->gpu == entry->gpu &&
+	       slot->step == entry->step && slot->held == entry->held;
 }
 
-COLD static void mend(struct ledger_entry *entry)
+static bool is_mapped_file(const struct ledger_entry *entry, const struct stat *file)
 {
-	if (!entry->ledger || !intact(entry))
-		join(entry);
-	entry->checks_left = entry->ledger ? entry->checks_left - 1 : 0;
+	return file->st_dev == entry->device && file->st_ino == entry->inode;
 }
 
-/* The check costs a system call, which only a tight loop would notice, so such a loop is spared most of them.
- * A process on its own tries again once a second. */
-void ledger_check(struct ledger_entry *entry)
+/* As when state_dir was removed, and a later step has made a new ledger. One that is only gone still serves. */
+static bool replaced(const struct ledger_entry *entry)
+{
+	struct stat file;
+	return !syscall(SYS_newfstatat, AT_FDCWD, path, &file, AT_SYMLINK_NOFOLLOW) && !is_mapped_file(entry, &file) &&
+	       file.st_uid == syscall(SYS_geteuid);
+}
+
+COLD void ledger_verify(struct ledger_entry *entry)
 {
 	time_t now = time(NULL);
-	if (now != entry->second) {
-		entry->second = now;
-		entry->checks_left = CHECKS_PER_SECOND;
-	}
-	if (entry->checks_left)
-		mend(entry);
+	bool sound = entry->ledger ? backed(entry->ledger, sizeof *entry->ledger - sizeof(uint32_t)) &&
+					     slot_intact(entry) && !replaced(entry)
+				   : now == entry->second; /* a process on its own tries once a second */
+	entry->second = now;
+	if (!sound)
+		join(entry);
+}
+
+void ledger_check(struct ledger_entry *entry)
+{
+	if (time(NULL) != entry->second || (entry->ledger && !slot_intact(entry)))
+		ledger_verify(entry);
 }
 
 void ledger_publish(struct ledger_entry *entry, uint64_t held)
@@ -233,8 +242,8 @@ COLD void ledger_reap(struct ledger_entry *entry)
 	int fd = open_file();
 	if (fd < 0 && (errno == EMFILE || errno == ENFILE))
 		return;
-	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && file.st_dev == entry->device &&
-		    file.st_ino == entry->inode && file.st_size >= (off_t)sizeof *entry->ledger;
+	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && is_mapped_file(entry, &file) &&
+		    file.st_size >= (off_t)sizeof *entry->ledger;
 	if (same)
 		strike_out_ended(entry->ledger, fd);
 	if (fd >= 0)

@@ -13,8 +13,7 @@ struct ledger_entry {
 	struct ledger *ledger; /* NULL: the process is on its own */
 	uint32_t index;
 	uint64_t turn, device, inode;
-	time_t second;
-	unsigned checks_left; /* in that second */
+	time_t second; /* of the last ledger_verify */
 };
 
 struct use {
@@ -23,8 +22,11 @@ struct use {
 
 /* `path` may be NULL. */
 void ledger_locate(const char *path);
-/* Comes before the others, each time that the lock is taken. Joins the ledger, or mends it. */
+/* Call one of these two first after lock(). Each maps the ledger, or takes a new slot if ours was overwritten.
+ * ledger_verify also makes sure that the file is whole and still at its path, which takes system calls.
+ * ledger_check does that once a second. */
 void ledger_check(struct ledger_entry *entry);
+void ledger_verify(struct ledger_entry *entry);
 void ledger_publish(struct ledger_entry *entry, uint64_t held);
 /* What all processes hold of the entry's GPU, this one included. */
 struct use ledger_use(const struct ledger_entry *entry);

@@ -156,6 +156,24 @@ def test_when_the_ledger_is_removed_in_use_the_dead_strand_nothing(job):
     assert_on_its_own(living, "No such file")
 
 
+def test_a_process_moves_to_the_ledger_that_has_replaced_its_own(job):
+    """As when state_dir is removed under a job, and its next step makes the folder anew."""
+    early = job.start()
+    early.allocate(512)
+    job.ledger.unlink()
+    job.ledger.touch()
+    late = job.start()
+    next_second()
+    early.allocate(64)
+    assert (late.fill(), warnings(early)) == (ROOM - 128 - 576, [])
+
+
+def test_a_ledger_cut_short_in_use_is_mended_before_a_refusal(job):
+    process = job.start()
+    os.truncate(job.ledger, 5000)
+    assert (process.fill(), job.ledger.stat().st_size > 5000) == (ROOM, True)
+
+
 def test_a_process_on_its_own_joins_once_the_ledger_is_there(job):
     job.ledger.unlink()
     early = job.start()
