@@ -134,7 +134,7 @@ def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
 
 def test_64_processes_are_in_the_middle_of_starting_at_once(job):
     """https://github.com/Project-HAMi/HAMi/issues/1662: processes start one after another."""
-    job.headroom_mib = 16
+    job.headroom_mib = 8
     starters = [job.process() for _ in range(job.toolchain.rounds(64))]
     for starter in starters:
         starter.cuInit(0)
@@ -144,7 +144,7 @@ def test_64_processes_are_in_the_middle_of_starting_at_once(job):
     for starter in reversed(starters):
         starter.process.send_signal(signal.SIGCONT)
         assert starter.receive()[0] % 2**32 == SUCCESS
-    assert starters[0].start().free_mib() == 1024 - 16 * len(starters)
+    assert starters[0].start().free_mib() == 1024 - 8 * len(starters)
 
 
 def test_a_thread_that_waits_in_the_driver_holds_no_other_thread_up(job):
