@@ -1,150 +1,140 @@
 #include "budget.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "driver.h"
-#include "environment.h"
 #include "lock.h"
 #include "message.h"
 #include "sizes.h"
 #include "speed.h"
+#include "survey.h"
 
 enum { COLLISIONS = 32 };
 
-static struct plan plan;
-static struct gpu gpus[MAX_GPUS];
 static _Atomic bool told;
-
-/* CUDA_VISIBLE_DEVICES counts as it was when the driver started. */
-static enum { UNREAD, UNSET, SET } visibility;
-static char visible[MAX_GPUS * NAME_SIZE];
-
-bool budget_start(void)
-{
-	struct step_variables variables = step_variables();
-	if (!variables.plan || !*variables.plan)
-		return false;
-	const char *fault = plan_parse(variables.plan, &plan);
-	if (fault)
-		say("the driver layer is off, because SHARDGUARD_PLAN is damaged: %s", fault);
-	ledger_locate(variables.ledger);
-	return !fault;
-}
 
 void budget_forget(void)
 {
-	for (int i = 0; i < MAX_GPUS; i++)
-		if (gpus[i].known)
-			memset(&gpus[i], 0, sizeof gpus[i]);
-	visibility = UNREAD;
 	told = false;
 }
 
-static const char *visible_devices(void)
+static struct use use_by_others(const struct gpu *gpu)
 {
-	if (visibility == UNREAD) {
-		const char *list = getenv("CUDA_VISIBLE_DEVICES");
-		visibility = list ? SET : UNSET;
-		strncpy(visible, list ? list : "", sizeof visible - 1);
-	}
-	return visibility == SET ? visible : NULL;
+	struct use use = ledger_others(&gpu->entry);
+	return (struct use){plus(use.job, gpu->unpublished.job), plus(use.step, gpu->unpublished.step)};
 }
 
-CUresult start_driver(cuInit_fn *real, unsigned flags)
+/* Reads the other processes' slots, and says whether this process may hold so many more bytes. */
+static bool fits(struct gpu *gpu, uint64_t bytes)
 {
-	CUresult result = real(flags);
-	if (result == CUDA_SUCCESS) {
-		lock();
-		visible_devices();
-		unlock();
-	}
-	return result;
+	struct use others = use_by_others(gpu);
+	gpu->ceiling = least(minus(gpu->limits.job, others.job), minus(gpu->limits.step, others.step));
+	return plus(gpu->entry.held, bytes) <= gpu->ceiling;
 }
 
-static bool describe(CUdevice ordinal, struct device *device)
+static bool fits_among_the_living(struct gpu *gpu, uint64_t bytes)
 {
-	CUuuid uuid;
-	size_t memory;
-	/* Only the second revision tells MIG instances apart. */
-	if (DRIVER(cuDeviceGetUuid_v2, &uuid, ordinal) && DRIVER(cuDeviceGetUuid, &uuid, ordinal))
-		return false;
-	if (DRIVER(cuDeviceTotalMem_v2, &memory, ordinal))
-		return false;
-	*device = (struct device){.ordinal = ordinal, .memory = memory};
-	memcpy(device->uuid, uuid.bytes, UUID_SIZE);
-	return true;
-}
-
-COLD static struct gpu *meet(CUdevice ordinal)
-{
-	struct gpu *gpu = &gpus[ordinal];
-	struct device device;
-	if (!describe(ordinal, &device))
-		return NULL;
-	lock();
-	if (!gpu->known) {
-		gpu->device = ordinal;
-		gpu->limits = plan_limits(&plan, &device, visible_devices());
-		gpu->entry = (struct ledger_entry){.gpu = digest(device.uuid, UUID_SIZE), .step = plan.step};
-		gpu->known = true;
-	}
-	unlock();
-	return gpu;
-}
-
-struct gpu *budget_gpu(CUdevice ordinal)
-{
-	if (ordinal < 0 || ordinal >= MAX_GPUS)
-		return NULL;
-	return gpus[ordinal].known ? &gpus[ordinal] : meet(ordinal);
-}
-
-struct gpu *budget_gpu_at(const CUmemLocation *location)
-{
-	if ((int)location->type == LOCALITY_DOMAIN_LOCATION)
-		return budget_gpu(location->id & 0xff);
-	return location->type == CU_MEM_LOCATION_TYPE_DEVICE ? budget_gpu(location->id) : NULL;
-}
-
-static bool fits(const struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
-{
-	struct use use = ledger_use(&gpu->entry);
-	return plus(use.job, bytes) <= plus(gpu->limits.job, tolerance) &&
-	       plus(use.step, bytes) <= plus(gpu->limits.step, tolerance);
-}
-
-static bool fits_among_the_living(struct gpu *gpu, uint64_t bytes, uint64_t tolerance)
-{
-	ledger_check(&gpu->entry);
-	if (fits(gpu, bytes, tolerance))
-		return true;
 	ledger_verify(&gpu->entry);
+	if (fits(gpu, bytes))
+		return true;
 	ledger_reap(&gpu->entry);
-	return fits(gpu, bytes, tolerance);
+	return fits(gpu, bytes);
+}
+
+static uint64_t room(const struct gpu *gpu)
+{
+	return minus(gpu->ceiling, gpu->entry.held);
+}
+
+/* The job nears its budget when it is past half of it, and has used up an eighth of the most room that it had
+ * since the last survey. A loop that frees what it takes therefore causes none, unless it takes that much. */
+static bool survey_due(struct gpu *gpu, uint64_t room_before, uint64_t bytes)
+{
+	uint64_t left = minus(room_before, bytes);
+	gpu->most_room = most(gpu->most_room, room_before);
+	return gpu->card && left < gpu->limits.step / 2 && left < gpu->most_room - gpu->most_room / 8;
+}
+
+/* Publishes the request before it reads the others' slots, so that of two that collide, one sees the other. */
+static bool take(struct gpu *gpu, uint64_t bytes, bool surveyed)
+{
+	struct ledger_entry *entry = &gpu->entry;
+	ledger_publish(entry, entry->held + bytes);
+	if (!fits(gpu, 0) || (!surveyed && survey_due(gpu, room(gpu) + bytes, bytes))) {
+		ledger_publish(entry, entry->held - bytes);
+		return false;
+	}
+	gpu->unconfirmed++;
+	return true;
 }
 
 /* A request is published only if it seems to fit, so that a hopeless one never crowds out another. If it no
  * longer fits then, it has collided with another process's; both step back, for different times. */
-bool budget_charge(struct gpu *gpu, uint64_t bytes)
+COLD bool budget_charge_now(struct gpu *gpu, uint64_t bytes)
 {
-	struct ledger_entry *entry = &gpu->entry;
 	for (int attempt = 1; attempt <= COLLISIONS; attempt++) {
 		lock();
-		bool hopeful = fits_among_the_living(gpu, bytes, 0), granted = false;
-		if (hopeful) {
-			ledger_publish(entry, entry->held + bytes);
-			if (!(granted = fits(gpu, 0, 0)))
-				ledger_publish(entry, entry->held - bytes);
-		}
-		long place = entry->index % 16;
+		bool hopeful = fits_among_the_living(gpu, bytes), granted = hopeful && take(gpu, bytes, true);
+		long place = gpu->entry.index % 16;
 		unlock();
 		if (granted || !hopeful)
 			return granted;
 		nap(place * attempt);
 	}
 	return false;
+}
+
+COLD bool budget_await_guesses(struct gpu *gpu)
+{
+	bool waited = false;
+	for (uint64_t deadline = monotonic_seconds() + LONGEST_GUESS; monotonic_seconds() < deadline; waited = true) {
+		lock();
+		ledger_verify(&gpu->entry);
+		if (waited)
+			ledger_reap(&gpu->entry);
+		bool guessing = ledger_contexts(&gpu->entry).guessing;
+		unlock();
+		if (!guessing)
+			break;
+		nap(2 * NAPS_PER_MILLISECOND);
+	}
+	return waited;
+}
+
+static bool charge_after_survey(struct gpu *gpu, uint64_t bytes)
+{
+	survey(gpu, NULL);
+	bool granted = budget_charge_now(gpu, bytes);
+	lock();
+	gpu->most_room = room(gpu);
+	unlock();
+	return granted;
+}
+
+/* A survey that raced with other processes may count memory twice, so it takes two to refuse. */
+COLD static bool charge_slowly(struct gpu *gpu, uint64_t bytes)
+{
+	lock();
+	bool granted = fits_among_the_living(gpu, bytes) && take(gpu, bytes, false);
+	unlock();
+	if (granted || charge_after_survey(gpu, bytes))
+		return true;
+	budget_await_guesses(gpu);
+	return charge_after_survey(gpu, bytes);
+}
+
+/* The fast path makes no system call, and reads the others' slots once. */
+bool budget_charge(struct gpu *gpu, uint64_t bytes)
+{
+	lock();
+	ledger_check(&gpu->entry);
+	bool granted = bytes <= room(gpu) && take(gpu, bytes, false);
+	unlock();
+	return granted || charge_slowly(gpu, bytes);
+}
+
+void budget_confirm(struct gpu *gpu)
+{
+	gpu->unconfirmed--;
 }
 
 void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)
@@ -165,7 +155,7 @@ void budget_credit(struct gpu *gpu, uint64_t bytes)
 bool budget_exceeded(struct gpu *gpu, uint64_t tolerance)
 {
 	lock();
-	bool exceeded = !fits_among_the_living(gpu, 0, tolerance);
+	bool exceeded = !fits_among_the_living(gpu, 0) && gpu->entry.held > plus(gpu->ceiling, tolerance);
 	unlock();
 	return exceeded;
 }
@@ -175,9 +165,10 @@ static struct use use_by_the_living(struct gpu *gpu)
 	lock();
 	ledger_verify(&gpu->entry);
 	ledger_reap(&gpu->entry);
-	struct use use = ledger_use(&gpu->entry);
+	struct use others = use_by_others(gpu);
+	uint64_t own = gpu->entry.held;
 	unlock();
-	return use;
+	return (struct use){plus(others.job, own), plus(others.step, own)};
 }
 
 uint64_t budget_left(struct gpu *gpu)
@@ -192,11 +183,15 @@ COLD CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what)
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	const struct limits *limits = &gpu->limits;
 	struct use use = use_by_the_living(gpu);
+	lock();
+	uint64_t context = plus(gpu->entry.note.context ?: ledger_contexts(&gpu->entry).smallest ?: limits->context,
+				gpu->excess);
+	unlock();
 	bool by_step = minus(limits->step, use.step) < minus(limits->job, use.job);
 	say("refused %s%s on GPU %d: this %s's budget there is %s (%" PRIu64 " of %" PRIu64 " shards), "
 	    "and its processes hold %s, counting %s for each CUDA context",
-	    size_text(bytes).text, what, gpu->device, by_step ? "step" : "job",
+	    size_text(bytes).text, what, gpu->device.ordinal, by_step ? "step" : "job",
 	    size_text(by_step ? limits->step : limits->job).text, by_step ? limits->share->step : limits->share->job,
-	    limits->share->total, size_text(by_step ? use.step : use.job).text, size_text(limits->context).text);
+	    limits->share->total, size_text(by_step ? use.step : use.job).text, size_text(context).text);
 	return CUDA_ERROR_OUT_OF_MEMORY;
 }

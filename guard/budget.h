@@ -5,29 +5,24 @@
 
 #include <stdbool.h>
 
-#include "cuda_api.h"
-#include "ledger.h"
-#include "plan.h"
-
-struct gpu {
-	_Atomic bool known;
-	CUdevice device;
-	struct limits limits;
-	struct ledger_entry entry;
-};
+#include "gpu.h"
 
 /* With the lock held. */
-bool budget_start(void); /* false: there is no plan to enforce */
 void budget_forget(void);
 void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge); /* past the budget, if need be */
 
-/* Without it. */
-struct gpu *budget_gpu(CUdevice device); /* NULL: the driver knows no such device */
-struct gpu *budget_gpu_at(const CUmemLocation *location); /* also NULL for host memory */
+/* Without it. Call budget_confirm after each charge that succeeds, once the driver has answered. */
 bool budget_charge(struct gpu *gpu, uint64_t bytes);
+bool budget_charge_now(struct gpu *gpu, uint64_t bytes); /* asks no NVML, and waits for no context */
+void budget_confirm(struct gpu *gpu);
 void budget_credit(struct gpu *gpu, uint64_t bytes);
+
+/* What is left by the ledger and the last survey. */
 uint64_t budget_left(struct gpu *gpu);
 bool budget_exceeded(struct gpu *gpu, uint64_t tolerance);
+/* Waits while a context of unknown size is being made, since it may need less than is reserved for it.
+ * Says whether there was one. */
+bool budget_await_guesses(struct gpu *gpu);
 /* Tells the user, the first time, and gives the error to return. */
 CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what);
 

@@ -22,7 +22,7 @@ struct claim {
 bool charge_or_make_room(struct gpu *gpu, uint64_t bytes);
 
 /* False where the budget refuses. */
-bool claim_on(struct claim *claim, struct gpu *gpu, uint64_t bytes, const char *what);
+bool claim_on(struct claim *claim, struct gpu *gpu, uint64_t bytes);
 bool claim_in_context(struct claim *claim, uint64_t bytes);
 CUresult claim_close(const struct claim *claim, CUresult result, enum kind kind, uint64_t key);
 

@@ -38,6 +38,7 @@ __asm__(".pushsection .text\n.balign 16\n.globl dlsym\n.type dlsym, %function\n"
 /* Called by the stub alone. */
 EARLY __attribute__((used)) dlsym_fn *dlsym_route(void *handle, const char *name)
 {
-	bool ours = handle != RTLD_NEXT && name && name[0] == 'c' && name[1] == 'u' && hook_named(name) >= 0;
+	bool nvidias = name && ((name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'v'));
+	bool ours = handle != RTLD_NEXT && nvidias && hook_named(name) >= 0;
 	return ours ? look_up_hooked : next_dlsym();
 }

@@ -1,5 +1,5 @@
-/* Finds the driver that the program has loaded. No lock is held here: the loader has its own, and a
- * driver's constructor may come back through dlsym. */
+/* Finds the libcuda and the NVML that the program has loaded. No lock is held here: the loader has its own, and
+ * a driver's constructor may come back through dlsym. */
 #include "driver.h"
 
 #include <dlfcn.h>
@@ -7,11 +7,25 @@
 #include "symbols.h"
 
 #define SYMBOL(name, suffix, ...) #name #suffix,
-const char *const driver_symbols[FUNCTION_COUNT] = {HOOKS(SYMBOL) QUERIES(SYMBOL)};
+const char *const driver_symbols[FUNCTION_COUNT] = {ALL_HOOKS(SYMBOL) QUERIES(SYMBOL) NVML_QUERIES(SYMBOL)};
 void *_Atomic driver_functions[FUNCTION_COUNT];
 
 static void *_Atomic next_functions[HOOK_COUNT];
-static _Atomic bool bound;
+
+static struct library {
+	const char *soname;
+	_Atomic bool bound;
+} libcuda = {"libcuda.so.1", false}, libnvml = {"libnvidia-ml.so.1", false};
+
+bool is_nvml_function(int function)
+{
+	return driver_symbols[function][0] == 'n';
+}
+
+static struct library *library_of(int function)
+{
+	return is_nvml_function(function) ? &libnvml : &libcuda;
+}
 
 /* A search of ours that failed must not show in the program's next dlerror. */
 static void forget_error(void)
@@ -21,23 +35,29 @@ static void forget_error(void)
 		last_error();
 }
 
-static bool bind(int mode)
+static bool bind(struct library *library, int mode)
 {
-	if (bound)
+	if (library->bound)
 		return true;
 	/* Never closed, so the addresses stay good. */
-	void *library = open_library("libcuda.so.1", mode);
-	for (int i = 0; library && i < FUNCTION_COUNT; i++)
-		driver_functions[i] = next_dlsym()(library, driver_symbols[i]);
+	void *handle = open_library(library->soname, mode);
+	for (int i = 0; handle && i < FUNCTION_COUNT; i++)
+		if (library_of(i) == library)
+			driver_functions[i] = next_dlsym()(handle, driver_symbols[i]);
 	forget_error();
-	if (library)
-		bound = true;
-	return library;
+	if (handle)
+		library->bound = true;
+	return handle;
 }
 
-bool driver_bind(void)
+bool driver_bind(int hook)
 {
-	return bind(RTLD_NOLOAD);
+	return bind(library_of(hook), RTLD_NOLOAD);
+}
+
+bool driver_load_nvml(void)
+{
+	return bind(&libnvml, 0);
 }
 
 void *driver_next(int hook)
@@ -48,7 +68,7 @@ void *driver_next(int hook)
 	next = next_dlsym()(RTLD_NEXT, driver_symbols[hook]);
 	forget_error();
 	/* With nothing next, the export has taken the place of a library's own stub, which would load the driver. */
-	if (bind(next ? RTLD_NOLOAD : 0) && !next)
+	if (bind(library_of(hook), next ? RTLD_NOLOAD : 0) && !next)
 		next = driver_functions[hook];
 	next_functions[hook] = next;
 	return next;

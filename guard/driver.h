@@ -1,4 +1,4 @@
-/* The real driver's functions, and the handlers that stand in front of some of them. */
+/* The real functions of libcuda and NVML, and the handlers that stand in front of some of them. */
 #ifndef GUARD_DRIVER_H
 #define GUARD_DRIVER_H
 
@@ -6,36 +6,45 @@
 
 #include "cuda_api.h"
 #include "functions.h"
+#include "nvml_api.h"
 
 /* `first AND(a, b)` is `first, a, b`, and `first AND()` is `first`. */
 #define AND(...) , ##__VA_ARGS__
 
 #define HOOK_TYPE(name, suffix, version, handler, parameters, arguments) \
-	typedef CUresult name##suffix##_fn parameters;
+	typedef CUresult name##suffix##_fn parameters;                   \
+	CUresult handler(name##suffix##_fn *real AND parameters);
+#define NVML_HOOK_TYPE(name, suffix, version, handler, parameters, arguments) \
+	typedef nvmlReturn_t name##suffix##_fn parameters;                    \
+	nvmlReturn_t handler(name##suffix##_fn *real AND parameters);
 #define QUERY_TYPE(name, suffix, version, parameters) typedef CUresult name##suffix##_fn parameters;
+#define NVML_QUERY_TYPE(name, suffix, version, parameters) typedef nvmlReturn_t name##suffix##_fn parameters;
 HOOKS(HOOK_TYPE)
+NVML_HOOKS(NVML_HOOK_TYPE)
 QUERIES(QUERY_TYPE)
+NVML_QUERIES(NVML_QUERY_TYPE)
 
 #define INDEX(name, suffix, ...) name##suffix##_index,
-enum { HOOKS(INDEX) HOOK_COUNT, LAST_HOOK = HOOK_COUNT - 1, QUERIES(INDEX) FUNCTION_COUNT };
+enum { ALL_HOOKS(INDEX) HOOK_COUNT, LAST_HOOK = HOOK_COUNT - 1, QUERIES(INDEX) NVML_QUERIES(INDEX) FUNCTION_COUNT };
 
 extern const char *const driver_symbols[FUNCTION_COUNT];
 extern void *_Atomic driver_functions[FUNCTION_COUNT];
 
-/* Fills driver_functions if the program has loaded the driver, and says whether it has. */
-bool driver_bind(void);
-/* Where an exported hook passes the call on: another preloaded library, or the driver. */
+bool is_nvml_function(int function);
+/* Fills driver_functions for the hook's library if the program has loaded it, and says whether it has. */
+bool driver_bind(int hook);
+/* The same for NVML, which it loads if need be. */
+bool driver_load_nvml(void);
+/* Where an exported hook passes the call on: another preloaded library, or NVIDIA's. */
 void *driver_next(int hook);
 
-/* Calls the driver itself. An old one lacks some functions. */
-#define DRIVER(symbol, ...)                                                   \
-	({                                                                    \
-		symbol##_fn *function_ = driver_functions[symbol##_index];    \
-		function_ ? function_(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND;    \
+/* These call NVIDIA's library itself. An old one lacks some functions. */
+#define CALL_REAL(symbol, missing, ...)                                    \
+	({                                                                 \
+		symbol##_fn *function_ = driver_functions[symbol##_index]; \
+		function_ ? function_(__VA_ARGS__) : missing;              \
 	})
-
-#define HANDLER(name, suffix, version, handler, parameters, arguments) \
-	CUresult handler(name##suffix##_fn *real AND parameters);
-HOOKS(HANDLER)
+#define DRIVER(symbol, ...) CALL_REAL(symbol, CUDA_ERROR_NOT_FOUND, __VA_ARGS__)
+#define NVML(symbol, ...) CALL_REAL(symbol, NVML_ERROR_FUNCTION_NOT_FOUND, __VA_ARGS__)
 
 #endif

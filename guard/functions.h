@@ -1,4 +1,4 @@
-/* Every driver function that the library replaces or calls.
+/* Every function of libcuda and NVML that the library replaces or calls.
  *
  * The symbol is NAME and SUFFIX joined; cuGetProcAddress knows it as NAME from CUDA VERSION on. */
 #ifndef GUARD_FUNCTIONS_H
@@ -34,6 +34,7 @@
 	X(cuDevicePrimaryCtxReset, , 7000, primary_reset, (CUdevice device), (device))                        \
 	X(cuDevicePrimaryCtxReset, _v2, 11000, primary_reset, (CUdevice device), (device))                    \
                                                                                                               \
+	X(cuDeviceTotalMem, _v2, 3020, total_memory, (size_t *bytes, CUdevice device), (bytes, device))       \
 	X(cuMemGetInfo, _v2, 3020, memory_info, (size_t *available, size_t *total), (available, total))       \
 	X(cuMemAlloc, _v2, 3020, memory_allocate, (CUdeviceptr *address, size_t bytes), (address, bytes))     \
 	X(cuMemAllocManaged, , 6000, memory_allocate_managed,                                                 \
@@ -110,10 +111,27 @@
 	X(cuDeviceGetUuid, , 9020, (CUuuid *, CUdevice))                                                      \
 	X(cuDeviceGetUuid, _v2, 11040, (CUuuid *, CUdevice))                                                  \
 	X(cuDevicePrimaryCtxGetState, , 7000, (CUdevice, unsigned *, int *))                                  \
-	X(cuDeviceTotalMem, _v2, 3020, (size_t *, CUdevice))                                                  \
 	X(cuMemPoolGetAttribute, , 11020, (CUmemoryPool, CUmemPool_attribute, void *))                        \
 	X(cuStreamGetCtx, , 9020, (CUstream, CUcontext *))                                                    \
 	X(cuStreamIsCapturing, , 10000, (CUstream, CUstreamCaptureStatus *))                                  \
 	X(cuThreadExchangeStreamCaptureMode, , 10010, (CUstreamCaptureMode *))
+
+/* NVML has no cuGetProcAddress, so these have no VERSION. The hooks act only under `view`. */
+#define NVML_HOOKS(X)                                                                                         \
+	X(nvmlDeviceGetMemoryInfo, , 0, card_memory, (nvmlDevice_t card, nvmlMemory_t *memory),               \
+	  (card, memory))                                                                                     \
+	X(nvmlDeviceGetMemoryInfo, _v2, 0, card_memory_v2, (nvmlDevice_t card, nvmlMemory_v2_t *memory),      \
+	  (card, memory))
+
+#define NVML_QUERIES(X)                                                                                       \
+	X(nvmlDeviceGetComputeRunningProcesses, _v2, 0, (nvmlDevice_t, unsigned *, nvmlProcessInfo_t *))      \
+	X(nvmlDeviceGetComputeRunningProcesses, _v3, 0, (nvmlDevice_t, unsigned *, nvmlProcessInfo_t *))      \
+	X(nvmlDeviceGetCount, _v2, 0, (unsigned *))                                                           \
+	X(nvmlDeviceGetHandleByUUID, , 0, (const char *, nvmlDevice_t *))                                     \
+	X(nvmlDeviceGetIndex, , 0, (nvmlDevice_t, unsigned *))                                                \
+	X(nvmlDeviceGetUUID, , 0, (nvmlDevice_t, char *, unsigned))                                           \
+	X(nvmlInit, _v2, 0, (void))
+
+#define ALL_HOOKS(X) HOOKS(X) NVML_HOOKS(X)
 
 #endif

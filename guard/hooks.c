@@ -32,6 +32,7 @@ static void start_child(void)
 	contexts_forget();
 	pools_forget();
 	budget_forget();
+	gpus_forget();
 	unlock();
 }
 
@@ -54,7 +55,7 @@ COLD static void decide(void)
 	watch_forks();
 	lock();
 	if (mode == UNDECIDED)
-		mode = budget_start() ? GUARDING : IDLE;
+		mode = gpus_start() ? GUARDING : IDLE;
 	unlock();
 }
 
@@ -67,39 +68,54 @@ static inline bool guarding(void)
 	return mode == GUARDING;
 }
 
-#define ENTRY(entry, symbol, source, handler, parameters, arguments) \
-	static CUresult entry parameters                             \
-	{                                                            \
-		symbol##_fn *real = source;                          \
-		if (!real)                                           \
-			return CUDA_ERROR_NOT_FOUND;                 \
-		if (handling || !guarding())                         \
-			return real arguments;                       \
-		handling = true;                                     \
-		CUresult result = handler(real AND arguments);       \
-		handling = false;                                    \
-		return result;                                       \
+bool viewing(void)
+{
+	return guarding() && plan.view;
+}
+
+/* An API is its result's type, its error for a missing function, and the test of whether its hooks act. */
+#define CUDA_API CUresult, CUDA_ERROR_NOT_FOUND, guarding
+#define NVML_API nvmlReturn_t, NVML_ERROR_FUNCTION_NOT_FOUND, viewing
+
+#define ENTRY(...) ENTRY_OF(__VA_ARGS__)
+#define ENTRY_OF(type, missing, acts, entry, function_type, source, handler, parameters, arguments) \
+	static type entry parameters                                                                \
+	{                                                                                           \
+		function_type *real = source;                                                       \
+		if (!real)                                                                          \
+			return missing;                                                             \
+		if (handling || !acts())                                                            \
+			return real arguments;                                                      \
+		handling = true;                                                                    \
+		type result = handler(real AND arguments);                                          \
+		handling = false;                                                                   \
+		return result;                                                                      \
 	}
 
-#define LOOKED_UP(name, suffix, version, handler, parameters, arguments)                              \
-	ENTRY(name##suffix##_looked_up, name##suffix, driver_functions[name##suffix##_index], handler, \
-	      parameters, arguments)
-#define EXPORTED(name, suffix, version, handler, parameters, arguments)                                     \
-	ENTRY(name##suffix##_exported, name##suffix, driver_next(name##suffix##_index), handler, parameters, \
-	      arguments)                                                                                    \
-	EXPORT extern name##suffix##_fn name##suffix __attribute__((alias(#name #suffix "_exported")));
-HOOKS(LOOKED_UP)
-EXPORTED_HOOKS(EXPORTED)
+#define LOOKED_UP(api, symbol, ...) \
+	ENTRY(api##_API, symbol##_looked_up, symbol##_fn, driver_functions[symbol##_index], __VA_ARGS__)
+#define EXPORTED(api, symbol, ...)                                                                 \
+	ENTRY(api##_API, symbol##_exported, symbol##_fn, driver_next(symbol##_index), __VA_ARGS__) \
+	EXPORT extern symbol##_fn symbol __attribute__((alias(#symbol "_exported")));
+
+#define CUDA_LOOKED_UP(name, suffix, version, ...) LOOKED_UP(CUDA, name##suffix, __VA_ARGS__)
+#define CUDA_EXPORTED(name, suffix, version, ...) EXPORTED(CUDA, name##suffix, __VA_ARGS__)
+#define NVML_LOOKED_UP(name, suffix, version, ...) LOOKED_UP(NVML, name##suffix, __VA_ARGS__)
+#define NVML_EXPORTED(name, suffix, version, ...) EXPORTED(NVML, name##suffix, __VA_ARGS__)
+HOOKS(CUDA_LOOKED_UP)
+EXPORTED_HOOKS(CUDA_EXPORTED)
+NVML_HOOKS(NVML_LOOKED_UP)
+NVML_HOOKS(NVML_EXPORTED)
 
 #define ROW(name, suffix, version, ...) {#name, version, name##suffix##_looked_up},
 static const struct {
 	const char *name;
 	int version;
 	void *looked_up;
-} hooks[HOOK_COUNT] = {HOOKS(ROW)};
+} hooks[HOOK_COUNT] = {ALL_HOOKS(ROW)};
 
-#define ADDRESS(name, suffix, ...) name##suffix##_exported,
-static void *const exported[HOOK_COUNT] = {EXPORTED_HOOKS(ADDRESS)};
+#define ADDRESS(name, suffix, ...) [name##suffix##_index] = name##suffix##_exported,
+static void *const exported[HOOK_COUNT] = {EXPORTED_HOOKS(ADDRESS) NVML_HOOKS(ADDRESS)};
 
 int hook_named(const char *symbol)
 {
@@ -121,13 +137,14 @@ void *look_up_hooked(void *handle, const char *symbol)
 {
 	int hook = hook_named(symbol);
 	/* First, so that dlerror is about the program's own search. */
-	bool loaded = driver_bind();
+	bool loaded = driver_bind(hook);
 	void *found = next_dlsym()(handle, symbol);
 	if (!found)
 		return NULL;
 	if (found == exported[hook] && !(loaded && driver_functions[hook]))
 		return behind_export(symbol);
-	return found == driver_functions[hook] && guarding() ? hooks[hook].looked_up : found;
+	bool replaced = found == driver_functions[hook] && (is_nvml_function(hook) ? viewing() : guarding());
+	return replaced ? hooks[hook].looked_up : found;
 }
 
 /* What the driver answers for the revision that a hook was written for. */

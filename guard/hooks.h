@@ -3,6 +3,8 @@
 
 #include <stdbool.h>
 
+/* Whether there is a plan, and it has `view`. */
+bool viewing(void);
 /* The index of the hook for this symbol, or -1. */
 int hook_named(const char *symbol);
 /* dlsym, for a symbol that has a hook. */

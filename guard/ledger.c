@@ -36,10 +36,18 @@ struct slot {
 	_Atomic uint64_t gpu, step, held;
 };
 
+/* A slot's ledger_note, valid while its turn is the slot's. */
+struct shared_note {
+	_Atomic uint64_t turn;
+	_Atomic uint64_t process, context, guess_until;
+};
+
+/* Release 0.1 maps the first 64 KiB, up to the notes, and shares a job's ledger with this one. */
 struct ledger {
 	_Atomic uint64_t extent; /* no slot from here on was ever taken */
 	uint64_t unused[3];
 	struct slot slots[SLOTS];
+	struct shared_note notes[SLOTS + 1];
 };
 
 static char path[PATH_MAX];
@@ -48,6 +56,21 @@ void ledger_locate(const char *given)
 {
 	if (given && strlen(given) < sizeof path)
 		strcpy(path, given);
+}
+
+const char *ledger_path_end(void)
+{
+	const char *start = path + strlen(path);
+	for (int slashes = 0; start > path && slashes < 4;)
+		slashes += *--start == '/';
+	return start;
+}
+
+uint64_t monotonic_seconds(void)
+{
+	struct timespec now;
+	syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec;
 }
 
 static uint32_t extent(const struct ledger *ledger)
@@ -146,6 +169,7 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 	entry->ledger = ledger;
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
+	ledger_publish_note(entry);
 	return NULL;
 }
 
@@ -213,30 +237,86 @@ void ledger_publish(struct ledger_entry *entry, uint64_t held)
 		atomic_store(&entry->ledger->slots[entry->index].held, held);
 	else if (entry->ledger)
 		atomic_store_explicit(&entry->ledger->slots[entry->index].held, held, memory_order_release);
+	entry->risen += minus(held, entry->held);
 	entry->held = held;
 }
 
-struct use ledger_use(const struct ledger_entry *entry)
+static bool is_peer(const struct ledger_entry *entry, const struct slot *slot)
 {
-	struct use use = {entry->held, entry->held};
+	return slot != &entry->ledger->slots[entry->index] && slot->turn % 2 && slot->gpu == entry->gpu;
+}
+
+struct use ledger_others(const struct ledger_entry *entry)
+{
 	const struct ledger *ledger = entry->ledger;
 	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
-		return use;
+		return (struct use){0};
+	/* Copies, since the compiler would read the entry again after each atomic load. */
+	const uint64_t gpu = entry->gpu, step = entry->step;
 	const struct slot *own = &ledger->slots[entry->index], *end = &ledger->slots[extent(ledger)];
+	uint64_t in_step = 0, elsewhere = 0;
 	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
-		if (slot == own || slot->turn % 2 == 0 || slot->gpu != entry->gpu)
+		if (slot == own || slot->turn % 2 == 0 || slot->gpu != gpu)
 			continue;
-		uint64_t held = slot->held;
-		use.job = plus(use.job, held);
-		if (slot->step == entry->step)
-			use.step = plus(use.step, held);
+		uint64_t held = least(slot->held, UINT64_MAX / SLOTS); /* so that the sums cannot overflow */
+		if (slot->step == step)
+			in_step += held;
+		else
+			elsewhere += held;
 	}
-	return use;
+	return (struct use){in_step + elsewhere, in_step};
+}
+
+void ledger_publish_note(const struct ledger_entry *entry)
+{
+	if (!entry->ledger)
+		return;
+	struct shared_note *note = &entry->ledger->notes[entry->index];
+	note->process = (uint64_t)entry->note.pid_namespace << 32 | entry->note.pid;
+	note->context = entry->note.context;
+	note->guess_until = entry->note.guess_until;
+	note->turn = entry->turn;
+}
+
+static struct ledger_note read_note(const struct ledger *ledger, uint32_t index)
+{
+	const struct shared_note *note = &ledger->notes[index];
+	if (note->turn != ledger->slots[index].turn)
+		return (struct ledger_note){0};
+	/* In the reverse of the writer's order, so that a guess that has ended shows its size. */
+	uint64_t guess_until = note->guess_until, context = note->context, process = note->process;
+	return (struct ledger_note){(uint32_t)process, (uint32_t)(process >> 32), context, guess_until};
+}
+
+bool ledger_next_peer(const struct ledger_entry *entry, struct ledger_peer *peer)
+{
+	for (uint32_t i = peer->next_index; entry->ledger && i < extent(entry->ledger); i++) {
+		const struct slot *slot = &entry->ledger->slots[i];
+		if (is_peer(entry, slot)) {
+			struct ledger_note note = read_note(entry->ledger, i);
+			*peer = (struct ledger_peer){i + 1, slot->step == entry->step, slot->held, note};
+			return true;
+		}
+	}
+	return false;
+}
+
+struct context_sizes ledger_contexts(const struct ledger_entry *entry)
+{
+	struct context_sizes sizes = {0};
+	struct ledger_peer peer = {.note = entry->note};
+	uint64_t now = monotonic_seconds();
+	do {
+		if (peer.note.context)
+			sizes.smallest = least(sizes.smallest ?: UINT64_MAX, peer.note.context);
+		sizes.guessing |= peer.note.guess_until > now && peer.note.guess_until <= now + LONGEST_GUESS + 1;
+	} while (ledger_next_peer(entry, &peer));
+	return sizes;
 }
 
 COLD void ledger_reap(struct ledger_entry *entry)
 {
-	if (!entry->ledger || ledger_use(entry).job == entry->held)
+	if (!entry->ledger || !ledger_others(entry).job)
 		return;
 	struct stat file;
 	int fd = open_file();

@@ -7,7 +7,7 @@
 
 #include "speed.h"
 
-enum { SPINS = 200, NAP_NANOSECONDS = 20000 };
+enum { SPINS = 200, NAP_NANOSECONDS = 1000000 / NAPS_PER_MILLISECOND };
 
 _Atomic bool locked;
 

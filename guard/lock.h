@@ -10,6 +10,7 @@ extern _Atomic bool locked;
 
 void wait_for_lock(void);
 /* Sleeps for so many short moments. */
+enum { NAPS_PER_MILLISECOND = 50 };
 void nap(long count);
 
 static inline bool try_lock(void)

@@ -1,4 +1,4 @@
-/* Plain, managed and pitched memory, every kind of free by address, and what is left. */
+/* Plain, managed and pitched memory, and every kind of free by address. */
 #include "claim.h"
 #include "driver.h"
 #include "pools.h"
@@ -40,10 +40,12 @@ CUresult memory_allocate_pitched(cuMemAllocPitch_v2_fn *real, CUdeviceptr *addre
 	if (bytes > claim.bytes && !charge_or_make_room(claim.gpu, bytes - claim.bytes)) {
 		DRIVER(cuMemFree_v2, *address);
 		*address = 0;
-		budget_credit(claim.gpu, claim.bytes);
+		claim_close(&claim, CUDA_ERROR_OUT_OF_MEMORY, ADDRESSES, 0);
 		return budget_refuse(claim.gpu, bytes, "");
 	}
-	if (bytes < claim.bytes)
+	if (bytes > claim.bytes)
+		budget_confirm(claim.gpu);
+	else
 		budget_credit(claim.gpu, claim.bytes - bytes);
 	claim.bytes = bytes;
 	return claim_close(&claim, result, ADDRESSES, *address);
@@ -67,18 +69,5 @@ CUresult memory_free_async(cuMemFreeAsync_fn *real, CUdeviceptr address, CUstrea
 	CUresult result = real(address, stream);
 	if (result == CUDA_SUCCESS)
 		records_drop(ADDRESSES, address, mark);
-	return result;
-}
-
-/* The total stays true: the frameworks' caps are fractions of it. What is free can be had in one piece. */
-CUresult memory_info(cuMemGetInfo_v2_fn *real, size_t *available, size_t *total)
-{
-	CUresult result = real(available, total);
-	CUcontext context;
-	struct gpu *gpu = result == CUDA_SUCCESS && available ? current_gpu(&context) : NULL;
-	if (gpu) {
-		pools_review();
-		*available = least(*available, budget_left(gpu) / GPU_PAGE * GPU_PAGE);
-	}
 	return result;
 }

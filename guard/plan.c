@@ -8,7 +8,7 @@
 
 #define SPACES " \t\n\v\f\r"
 
-enum { LONGEST_COUNT = 19 };
+enum { LONGEST_COUNT = 19, UUID_DIGITS = 2 * UUID_SIZE };
 
 struct span {
 	const char *start;
@@ -103,12 +103,15 @@ const char *plan_parse(const char *text, struct plan *plan)
 {
 	struct span headroom = {"0", 1};
 	plan->count = 0;
+	plan->view = false;
 	plan->step = digest("", 0);
 	for (struct span key, value; next_word(&text, &key, &value);) {
 		if (is(key, "step")) {
 			plan->step = digest(value.start, value.length);
 		} else if (is(key, "headroom")) {
 			headroom = value;
+		} else if (is(key, "view")) {
+			plan->view = is(value, "1");
 		} else if (is(key, "gpu")) {
 			const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs"
 								    : read_share(value, &plan->shares[plan->count++]);
@@ -121,23 +124,42 @@ const char *plan_parse(const char *text, struct plan *plan)
 	return plan->count ? NULL : "it names no GPU";
 }
 
-/* Whether the name is "GPU-" or "MIG-" and the UUID, which CUDA allows to be cut short. */
-static bool spells(const char *name, const unsigned char uuid[UUID_SIZE])
+/* Reads "GPU-" or "MIG-" and a UUID, which CUDA allows to be cut short. Gives how many digits it has, or 0. */
+static int read_uuid(const char *name, unsigned char digits[UUID_DIGITS])
 {
+	static const char hex[] = "0123456789abcdef0123456789ABCDEF";
 	if (strncmp(name, "GPU-", 4) && strncmp(name, "MIG-", 4))
-		return false;
-	int digits = 0;
+		return 0;
+	int count = 0;
 	for (name += 4; *name; name++) {
-		if (*name == '-')
-			continue;
-		if (digits == 2 * UUID_SIZE)
-			return false;
-		int nibble = (digits % 2 ? uuid[digits / 2] : uuid[digits / 2] >> 4) & 15;
-		if (*name != "0123456789abcdef"[nibble] && *name != "0123456789ABCDEF"[nibble])
-			return false;
-		digits++;
+		const char *digit = strchr(hex, *name);
+		if (digit && count < UUID_DIGITS)
+			digits[count++] = (unsigned char)((digit - hex) % 16);
+		else if (*name != '-')
+			return 0;
 	}
-	return digits > 0;
+	return count;
+}
+
+bool uuid_parse(const char *name, unsigned char uuid[UUID_SIZE])
+{
+	unsigned char digits[UUID_DIGITS];
+	if (read_uuid(name, digits) != UUID_DIGITS)
+		return false;
+	for (int i = 0; i < UUID_SIZE; i++)
+		uuid[i] = (unsigned char)(digits[2 * i] << 4 | digits[2 * i + 1]);
+	return true;
+}
+
+/* Whether the share's uuid, or else its id, is this UUID or its beginning. */
+static bool spells(const struct share *share, const unsigned char uuid[UUID_SIZE])
+{
+	unsigned char digits[UUID_DIGITS];
+	int count = read_uuid(*share->uuid ? share->uuid : share->id, digits);
+	for (int i = 0; i < count; i++)
+		if (digits[i] != ((i % 2 ? uuid[i / 2] : uuid[i / 2] >> 4) & 15))
+			return false;
+	return count > 0;
 }
 
 static struct span entry_at(const char *list, int ordinal)
@@ -169,7 +191,7 @@ static const struct share *match(const struct plan *plan, const struct device *d
 	struct span entry = visible ? entry_at(visible, device->ordinal) : entry_at(number, 0);
 	const struct share *by_uuid = NULL, *by_entry = NULL;
 	for (const struct share *share = plan->shares; share < plan->shares + plan->count; share++) {
-		bool spelt = spells(*share->uuid ? share->uuid : share->id, device->uuid), named = names(entry, share);
+		bool spelt = spells(share, device->uuid), named = names(entry, share);
 		if (spelt && named)
 			return share;
 		if (spelt && !by_uuid)
@@ -178,6 +200,28 @@ static const struct share *match(const struct plan *plan, const struct device *d
 			by_entry = share;
 	}
 	return by_uuid ? by_uuid : by_entry;
+}
+
+/* Without a UUID, a share's id is the card's index: under ConstrainDevices, Slurm and NVML both count only the
+ * step's cards. Where NVML shows as many cards as the plan has, and the ids are others, their order counts. */
+const struct share *plan_share_of_card(const struct plan *plan, const struct device *card, int count)
+{
+	const struct share *by_index = NULL;
+	bool by_order = count == plan->count;
+	for (const struct share *share = plan->shares; share < plan->shares + plan->count; share++) {
+		if (spells(share, card->uuid))
+			return share;
+		uint64_t index;
+		if (!read_count((struct span){share->id, strlen(share->id)}, &index))
+			continue;
+		if (!*share->uuid && !by_index && card->ordinal >= 0 && index == (uint64_t)card->ordinal)
+			by_index = share;
+		by_order &= index >= (uint64_t)count || index == (uint64_t)(share - plan->shares);
+	}
+	if (!by_order || card->ordinal < 0 || card->ordinal >= count)
+		return by_index;
+	const struct share *share = &plan->shares[card->ordinal];
+	return *share->uuid || strchr(share->id, '-') ? NULL : share;
 }
 
 static const struct share *smallest(const struct plan *plan)
@@ -198,14 +242,23 @@ static uint64_t portion(uint64_t memory, uint64_t shards, uint64_t total)
 	return (uint64_t)((unsigned __int128)memory * shards / total);
 }
 
-struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible)
+static struct limits limits_of(const struct plan *plan, const struct share *share, uint64_t memory)
 {
-	const struct share *matched = match(plan, device, visible), *share = matched ? matched : smallest(plan);
-	uint64_t memory = matched && matched->memory ? matched->memory : device->memory;
 	struct limits limits = {.share = share, .job = portion(memory, share->job, share->total)};
 	limits.step = least(portion(memory, share->step, share->total), limits.job);
 	/* A context and a framework at its cap make up a process's part, also once the cap is in whole pages. */
 	uint64_t part = limits.step / share->procs, cap = part - least(plan->headroom, part / 2);
 	limits.context = minus(part, round_up(cap, GPU_PAGE));
 	return limits;
+}
+
+struct limits share_limits(const struct plan *plan, const struct share *share, uint64_t memory)
+{
+	return limits_of(plan, share, share->memory ? share->memory : memory);
+}
+
+struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible)
+{
+	const struct share *share = match(plan, device, visible);
+	return share ? share_limits(plan, share, device->memory) : limits_of(plan, smallest(plan), device->memory);
 }

@@ -1,10 +1,11 @@
 /* SHARDGUARD_PLAN, as shardguard/plan.py writes it, and the budgets that follow. Pure: no effects, no state.
  *
- *     step=0 headroom=536870912 procs=auto gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
+ *     step=0 headroom=536870912 procs=auto view=1 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
  */
 #ifndef GUARD_PLAN_H
 #define GUARD_PLAN_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,11 +21,12 @@ struct share {
 struct plan {
 	uint64_t step; /* a digest of its name */
 	uint64_t headroom;
+	bool view;
 	int count;
 	struct share shares[MAX_GPUS];
 };
 
-/* A device as the driver shows it to this process. */
+/* A device as CUDA shows it to this process, or a card as NVML does. */
 struct device {
 	int ordinal;
 	unsigned char uuid[UUID_SIZE];
@@ -34,13 +36,19 @@ struct device {
 struct limits {
 	const struct share *share;
 	uint64_t job, step; /* budgets */
-	uint64_t context; /* the charge for one */
+	uint64_t context; /* the flat charge for one */
 };
 
 /* NULL, or what is wrong with the text. */
 const char *plan_parse(const char *text, struct plan *plan);
 /* `visible` is CUDA_VISIBLE_DEVICES as the driver read it, or NULL where it was unset. */
 struct limits plan_limits(const struct plan *plan, const struct device *device, const char *visible);
+/* `memory` serves where the share does not know its GPU's. */
+struct limits share_limits(const struct plan *plan, const struct share *share, uint64_t memory);
+/* The share of one of the `count` cards that NVML shows, or NULL. The ordinal is NVML's index, or -1. */
+const struct share *plan_share_of_card(const struct plan *plan, const struct device *card, int count);
+/* From "GPU-8f6e…" or "MIG-8f6e…", whole. */
+bool uuid_parse(const char *name, unsigned char uuid[UUID_SIZE]);
 
 /* A step's number from its name, or from a plan's text. -1 for `batch` and the like. */
 int64_t step_number(const char *name, size_t length);

@@ -72,7 +72,7 @@ static CUresult ask_reserved(const struct pool *pool, cuuint64_t *bytes)
 {
 	if (pool->handle)
 		return DRIVER(cuMemPoolGetAttribute, pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, bytes);
-	return DRIVER(cuDeviceGetGraphMemAttribute, pool->gpu->device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
+	return DRIVER(cuDeviceGetGraphMemAttribute, pool->gpu->device.ordinal, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
 }
 
 /* Called with the lock held, and lets go of it meanwhile. Every change to a pool is followed by a
@@ -158,7 +158,7 @@ CUresult pool_create(cuMemPoolCreate_fn *real, CUmemoryPool *handle, const CUmem
 {
 	CUresult result = real(handle, properties);
 	if (result == CUDA_SUCCESS)
-		pool_enter(*handle, budget_gpu_at(&properties->location));
+		pool_enter(*handle, gpu_at(&properties->location));
 	return result;
 }
 

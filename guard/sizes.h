@@ -27,6 +27,11 @@ static inline uint64_t least(uint64_t a, uint64_t b)
 	return a < b ? a : b;
 }
 
+static inline uint64_t most(uint64_t a, uint64_t b)
+{
+	return a > b ? a : b;
+}
+
 static inline uint64_t round_up(uint64_t bytes, uint64_t step)
 {
 	return plus(bytes, (step - bytes % step) % step);

@@ -28,7 +28,7 @@ static struct gpu *stream_gpu(CUstream stream)
 static bool is_default_pool(CUmemoryPool handle, CUdevice device, bool *exists)
 {
 	CUmemoryPool standard;
-	*exists = budget_gpu(device);
+	*exists = gpu_of(device);
 	return *exists && DRIVER(cuDeviceGetDefaultMemPool, &standard, device) == CUDA_SUCCESS && standard == handle;
 }
 
@@ -36,11 +36,11 @@ static bool is_default_pool(CUmemoryPool handle, CUdevice device, bool *exists)
 static struct gpu *owner_of(CUmemoryPool handle, struct gpu *likely)
 {
 	bool exists = true;
-	if (likely && is_default_pool(handle, likely->device, &exists))
+	if (likely && is_default_pool(handle, likely->device.ordinal, &exists))
 		return likely;
 	for (CUdevice device = 0; exists; device++)
 		if (is_default_pool(handle, device, &exists))
-			return budget_gpu(device);
+			return gpu_of(device);
 	return NULL;
 }
 
@@ -52,7 +52,7 @@ static struct pool *pool_for(CUmemoryPool handle, CUstream stream)
 	struct gpu *gpu = stream_gpu(stream);
 	if (handle)
 		return pool_enter(handle, owner_of(handle, gpu));
-	return gpu && DRIVER(cuDeviceGetMemPool, &handle, gpu->device) == CUDA_SUCCESS ? pool_enter(handle, gpu) : NULL;
+	return gpu && DRIVER(cuDeviceGetMemPool, &handle, gpu->device.ordinal) == CUDA_SUCCESS ? pool_enter(handle, gpu) : NULL;
 }
 
 /* In a capture the memory is only promised: a graph takes it at its launch, and is charged at the next
@@ -132,6 +132,8 @@ static CUresult close_order(const struct order *order, CUresult result, CUdevice
 		return result;
 	struct gpu *gpu = pool->gpu;
 	pool_measure(pool, order->growth);
+	if (order->growth)
+		budget_confirm(gpu);
 	lock();
 	bool surprised = result == CUDA_SUCCESS && pool->reserved > order->foreseen;
 	uint64_t counted_twice = pool->expected; /* other threads' growth, if the measurement has seen it */

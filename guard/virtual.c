@@ -13,7 +13,7 @@ CUresult virtual_create(cuMemCreate_fn *real, CUmemGenericAllocationHandle *hand
 			const CUmemAllocationProp *properties, unsigned long long flags)
 {
 	struct claim claim;
-	if (!claim_on(&claim, properties ? budget_gpu_at(&properties->location) : NULL, bytes, ""))
+	if (!claim_on(&claim, properties ? gpu_at(&properties->location) : NULL, bytes))
 		return CUDA_ERROR_OUT_OF_MEMORY;
 	CUresult result = real(handle, bytes, properties, flags);
 	return claim_close(&claim, result, HANDLES, result ? 0 : *handle);

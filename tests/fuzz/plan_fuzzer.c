@@ -22,6 +22,9 @@ static char *take_text(const uint8_t **data, size_t *size)
 static void read_plan(const char *text, const char *visible)
 {
 	static struct plan plan;
+	unsigned char uuid[UUID_SIZE];
+	assert(!uuid_parse(visible, uuid) || strlen(visible) >= 4 + 2 * UUID_SIZE);
+	assert(plan_step_number(text) >= -1 && plan_step_number(text) <= UINT32_MAX);
 	if (plan_parse(text, &plan))
 		return;
 	assert(plan.count > 0 && plan.count <= MAX_GPUS);
@@ -31,6 +34,8 @@ static void read_plan(const char *text, const char *visible)
 		assert(limits.share >= plan.shares && limits.share < plan.shares + plan.count);
 		assert(limits.step <= limits.job && (limits.job <= device.memory || limits.job <= limits.share->memory));
 		assert(limits.context <= plan.headroom && limits.context <= limits.step / limits.share->procs / 2);
+		const struct share *share = plan_share_of_card(&plan, &device, ordinal + 1);
+		assert(!share || (share >= plan.shares && share < plan.shares + plan.count));
 	}
 }
 
@@ -46,8 +51,9 @@ static void read_ledger(const uint8_t *content, size_t size)
 	assert(entry.ledger);
 	ledger_publish(&entry, 5);
 	ledger_reap(&entry);
-	assert(ledger_use(&entry).job == 5 && ledger_use(&entry).step == 5);
-	munmap(entry.ledger, 1 << 16);
+	assert(entry.held == 5 && ledger_others(&entry).job == 0 && ledger_others(&entry).step == 0);
+	assert(!ledger_contexts(&entry).smallest && !ledger_contexts(&entry).guessing);
+	munmap(entry.ledger, 1 << 17);
 	close(fd);
 	unlink(name);
 }

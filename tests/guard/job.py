@@ -9,8 +9,9 @@ ROOM = 1024 - 128  # the MiB that the `job` fixture leaves to a process that is 
 class Job:
     """`shares` are the plan's GPUs. `driver_env` makes a process find the driver."""
 
-    def __init__(self, folder, toolchain, shares, headroom_mib, driver_env):
+    def __init__(self, folder, toolchain, shares, headroom_mib, driver_env, view=False):
         self.toolchain, self.shares, self.headroom_mib = toolchain, shares, headroom_mib
+        self.view = view
         self.ledger = folder / "job" / "ledger"
         self.ledger.parent.mkdir()
         self.ledger.touch(0o600)
@@ -23,7 +24,7 @@ class Job:
         env = {
             **self._driver_env,
             "LD_PRELOAD": self._library,
-            "SHARDGUARD_PLAN": plan.encode(),
+            "SHARDGUARD_PLAN": plan.encode() + " view=1" * self.view,
             "SHARDGUARD_LEDGER": self.ledger,
             **changes,
         }

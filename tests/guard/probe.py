@@ -1,11 +1,13 @@
 """Drives programs/probe.c: a CUDA process, over any driver, whose every call the test chooses."""
 
 import os
+import re
 import select
 import struct
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from tests.guard.toolchain import FUNCTIONS
 
@@ -140,6 +142,11 @@ class Probe:
     def allocate(self, mib):
         return self.cuMemAlloc_v2(OUT, int(mib * MIB))
 
+    def begin_allocation(self, mib):
+        """On another thread, whose result `end_call` gives."""
+        self.run("give_threads_context", self.address("cuCtxSetCurrent"), self.context)
+        return self.run("begin_call", self.address("cuMemAlloc_v2"), mib * MIB, 0)
+
     def free_mib(self):
         return self.cuMemGetInfo_v2(OUT, OUT)[0] / MIB
 
@@ -175,6 +182,16 @@ class Probe:
         while not condition():
             assert time.monotonic() < deadline, "the process hangs"
             time.sleep(0.001)
+
+    def wait_until_napping(self):
+        """Until it has slept a few times, as the library does when it waits, or has answered."""
+
+        def sleeps():
+            status = Path(f"/proc/{self.process.pid}/status").read_text()
+            return int(re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.M)[1])
+
+        enough = sleeps() + 5
+        self.wait_until(lambda: sleeps() >= enough or select.select([self.process.stdout], [], [], 0)[0])
 
     def wait_until_stopped(self):
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)

@@ -15,6 +15,7 @@ HOOKED = {hook.symbol for hook in HOOKS}
 OF_32_BITS = {
     "cuArray3DCreate",
     "cuArrayCreate",
+    "cuDeviceTotalMem",
     "cuMemAlloc",
     "cuMemAllocPitch",
     "cuMemFree",

@@ -83,10 +83,20 @@ static void become_cat(void)
 }
 
 /* A call on a thread of its own, whose first argument is a place for a result. */
-static word pending[2];
+static word pending[2], thread_context;
+static int (*set_current)(word);
+
+static void give_threads_context(int function(word), word context)
+{
+	set_current = function;
+	thread_context = context;
+}
+
 static void *call_pending(void *address)
 {
 	word out;
+	if (set_current)
+		set_current(thread_context);
 	return (void *)((function *)address)((word)&out, pending[0], pending[1], 0, 0, 0, 0, 0);
 }
 
@@ -159,7 +169,8 @@ static const struct {
 	void *address;
 } functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(copy_error) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
 		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
-		 NAMED(register_at_fork) NAMED(free_at_fork) NAMED(has_struck) NAMED(cycle) NAMED(churn)};
+		 NAMED(register_at_fork) NAMED(free_at_fork) NAMED(has_struck)
+		 NAMED(give_threads_context) NAMED(cycle) NAMED(churn)};
 
 static void tell_address(const char *name)
 {
