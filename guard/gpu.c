@@ -9,14 +9,14 @@
 #include "message.h"
 #include "speed.h"
 
-struct plan plan;
+COLD_DATA struct plan plan;
 
 /* CUDA's devices by ordinal, and then the cards that the process has only asked NVML about. */
 static struct gpu gpus[2 * MAX_GPUS];
 
 /* CUDA_VISIBLE_DEVICES counts as it was when the driver started. */
 static enum { UNREAD, UNSET, SET } visibility;
-static char visible[MAX_GPUS * NAME_SIZE];
+COLD_DATA static char visible[MAX_GPUS * NAME_SIZE];
 
 bool gpus_start(void)
 {

@@ -50,7 +50,7 @@ struct ledger {
 	struct shared_note notes[SLOTS + 1];
 };
 
-static char path[PATH_MAX];
+COLD_DATA static char path[PATH_MAX];
 
 void ledger_locate(const char *given)
 {
@@ -254,17 +254,17 @@ struct use ledger_others(const struct ledger_entry *entry)
 	/* Copies, since the compiler would read the entry again after each atomic load. */
 	const uint64_t gpu = entry->gpu, step = entry->step;
 	const struct slot *own = &ledger->slots[entry->index], *end = &ledger->slots[extent(ledger)];
-	uint64_t in_step = 0, elsewhere = 0;
+	uint64_t in_job = 0, in_step = 0, every_bit = 0;
 	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
-		if (slot == own || slot->turn % 2 == 0 || slot->gpu != gpu)
+		if (__builtin_expect(slot->gpu != gpu || slot->turn % 2 == 0 || slot == own, 0))
 			continue;
-		uint64_t held = least(slot->held, UINT64_MAX / SLOTS); /* so that the sums cannot overflow */
-		if (slot->step == step)
-			in_step += held;
-		else
-			elsewhere += held;
+		uint64_t held = slot->held;
+		every_bit |= held;
+		in_job += held;
+		in_step += slot->step == step ? held : 0;
 	}
-	return (struct use){in_step + elsewhere, in_step};
+	bool may_have_overflowed = every_bit > UINT64_MAX / SLOTS; /* only in a damaged file */
+	return may_have_overflowed ? (struct use){UINT64_MAX, UINT64_MAX} : (struct use){in_job, in_step};
 }
 
 void ledger_publish_note(const struct ledger_entry *entry)

@@ -8,7 +8,7 @@
 
 enum { MAX_POOLS = 4096 };
 
-static struct pool pools[MAX_POOLS];
+COLD_DATA static struct pool pools[MAX_POOLS];
 static _Atomic int pool_extent; /* no pool from here on was ever entered */
 static uint64_t measurements;
 

@@ -1,5 +1,7 @@
-"""What the driver layer adds to a program, beside the bare simulated driver."""
+"""What the driver layer adds to a program, beside the bare simulated driver. A pair is allocate and free."""
 
+import contextlib
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,20 +14,37 @@ from tests.guard.probe import OUT
 from tests.guard.toolchain import NATIVE
 from tests.simgpu import SimulatedGpus
 
-RUNS = 25
+RUNS = 5
 CONTEXT_MS, STARTERS = 100, 32
+PAIR_TARGET_NS = 100
+
+
+def program():
+    return NATIVE.compile("timing", ["timing.c"], "-O2")
 
 
 def timing(env, *arguments):
-    program = NATIVE.compile("timing", ["timing.c"], "-O2")
-    return [float(word) for word in subprocess.check_output([program, *arguments], env=env).split()]
+    return [float(word) for word in subprocess.check_output([program(), *arguments], env=env).split()]
 
 
 def calls(job, live):
-    """The best of each of timing.c's figures: bare, and guarded. The runs alternate."""
-    both = job.env(LD_PRELOAD=None), job.env()
-    runs = [[timing(env, "calls", str(live)) for env in both] for _ in range(RUNS)]
-    return [[min(figures) for figures in zip(*side)] for side in zip(*runs)]
+    """For each of timing.c's measurements, the medians of the bare figure and of what the library adds."""
+    runs = [timing(job.env(), "calls", str(live)) for _ in range(RUNS)]
+    return [
+        (statistics.median(run[i] for run in runs), statistics.median(run[i + 1] - run[i] for run in runs))
+        for i in range(0, len(runs[0]), 2)
+    ]
+
+
+@contextlib.contextmanager
+def siblings(job, count):
+    """Meanwhile so many other processes of the job have a context, and allocate and free."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.ExitStack() as running:
+        for _ in range(count):
+            sibling = running.enter_context(subprocess.Popen([program(), "sibling"], env=job.env(), **pipes))
+            assert sibling.stdout.readline()
+        yield
 
 
 def start_together(job, count):
@@ -45,14 +64,18 @@ def start_together(job, count):
 
 
 def measure(job, report):
-    for live in (1, 10_000):
-        (first, pair, launch), (guarded_first, guarded_pair, guarded_launch) = calls(job, live)
-        report.at_most(
-            f"ns added to {pair:.0f} per allocate and free, {live:,} live", guarded_pair - pair, 80
-        )
-    print(f"{guarded_first - first:8.2f}  ns outside a tight loop, where each call checks the ledger's file")
+    for live, processes in ((1, 1), (10_000, 1), (1, 32)):
+        with siblings(job, processes - 1):
+            cold, ordinary, tight, (launch, added_to_launch) = calls(job, live)
+        print(f"{'':8}  {live:,} live, {processes} in the job:")
+        for rate, (bare, added) in (
+            ("at 400 a second, in bursts of 10", ordinary),
+            ("in a tight loop", tight),
+        ):
+            report.at_most(f"ns added to {bare:.0f} per pair {rate}", added, PAIR_TARGET_NS)
+        print(f"{cold[1]:8.2f}  ns added to {cold[0]:.0f} for the first pair of a burst, with cold caches")
     # It is the same code, so the target only allows for noise.
-    report.at_most(f"ns added to {launch:.1f} per kernel launch", guarded_launch - launch, 0.5)
+    report.at_most(f"ns added to {launch:.1f} per kernel launch", added_to_launch, 0.5)
     variables = [f"{name}={value}" for name, value in job.env(LD_LIBRARY_PATH=None).items()]
     bare, added = timing({}, "spawn", *variables)
     report.at_most(f"ms added to {bare / 1e6:.2f} per process without CUDA", added / 1e6, 0.15)
@@ -65,8 +88,8 @@ def measure(job, report):
 def main():
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
-        gpus = SimulatedGpus(Path(folder, "gpus"))
-        measure(Job(Path(folder), NATIVE, [share()], 16, gpus.env()), report)
+        gpus = SimulatedGpus(Path(folder, "gpus"), context_mib=16)
+        measure(Job(Path(folder), NATIVE, [share()], 16, gpus.env(), view=True), report)
     return report.status
 
 

@@ -1,11 +1,13 @@
-/* For the benchmark. It prints nanoseconds of processor time.
+/* For the benchmark. It prints nanoseconds.
  *
- *     timing calls LIVE          an allocate-and-free pair beside LIVE allocations, early in a second and in
- *                                a tight loop; and a kernel launch
+ *     timing calls LIVE          an allocate-and-free pair beside LIVE allocations: after a sleep, at an ordinary
+ *                                rate, and in a tight loop; and a kernel launch. Each bare, and then guarded
+ *     timing sibling             another process of the job: 20 pairs a second, until its input ends
  *     timing spawn VARIABLE...   the median start of /bin/true, and the median of what these variables add
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <poll.h>
 #include <pthread.h>
 #include <spawn.h>
 #include <stdint.h>
@@ -18,15 +20,21 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCHES = 20, FEW = 20, MANY = 10000, SPAWNS = 1500, BYTES = 4096 };
+enum { BATCHES = 20, MANY = 10000, SPAWNS = 1500, BYTES = 4096 };
+enum { BURST = 10, BURSTS = 41, MICROSECONDS_PER_PAIR = 2500, SIBLING_PAUSE_MILLISECONDS = 50 };
 typedef uint64_t word;
 typedef int function(word, word);
 
-static double now(void)
+static double now(clockid_t clock)
 {
 	struct timespec time;
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+	clock_gettime(clock, &time);
 	return (double)time.tv_sec * 1e9 + (double)time.tv_nsec;
+}
+
+static int compare(const void *a, const void *b)
+{
+	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
 static function *find(const char *name)
@@ -38,35 +46,103 @@ static function *find(const char *name)
 	return found;
 }
 
-#define BEST(count, calls)                                                            \
-	({                                                                            \
-		double best = 1e18;                                                   \
-		for (int batch = 0; batch < BATCHES; batch++) {                       \
-			double start = now();                                         \
-			for (int i = 0; i < count; i++)                               \
-				if (calls)                                            \
-					abort();                                      \
-			double each = (now() - start) / count;                        \
-			best = each < best ? each : best;                             \
-		}                                                                     \
-		best;                                                                 \
-	})
-
-static void time_calls(int live)
+/* The simulated driver's own function. */
+static function *find_bare(const char *symbol)
 {
-	function *allocate = find("cuMemAlloc"), *release = find("cuMemFree"), *launch = find("cuLaunchKernel");
-	word context, address, addresses[live];
+	function *(*ask)(const char *) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "simgpu_export");
+	return ask(symbol);
+}
+
+/* The two take turns in one process, so that other load affects both alike. */
+enum { BARE, GUARDED };
+static struct calls {
+	function *allocate, *release, *launch;
+} sides[2];
+
+static int pair(const struct calls *side)
+{
+	word address;
+	return side->allocate((word)&address, BYTES) || side->release(address, 0);
+}
+
+static int launch(const struct calls *side)
+{
+	return side->launch(0, 0);
+}
+
+static void start_cuda(int live)
+{
+	word context, address;
 	pthread_t thread; /* a real CUDA process has threads, and libc is faster without */
 	pthread_create(&thread, NULL, (void *)pause, NULL);
+	sides[BARE] = (struct calls){find_bare("cuMemAlloc_v2"), find_bare("cuMemFree_v2"), find_bare("cuLaunchKernel")};
+	sides[GUARDED] = (struct calls){find("cuMemAlloc"), find("cuMemFree"), find("cuLaunchKernel")};
 	if (find("cuInit")(0, 0) || find("cuDevicePrimaryCtxRetain")((word)&context, 0) ||
 	    find("cuCtxSetCurrent")(context, 0))
 		abort();
-	double early = BEST(FEW, allocate((word)&address, BYTES) || release(address, 0));
 	for (int i = 0; i < live; i++)
-		if (allocate((word)&addresses[i], BYTES))
+		if (sides[GUARDED].allocate((word)&address, BYTES))
 			abort();
-	double pair = BEST(MANY, allocate((word)&address, BYTES) || release(address, 0));
-	printf("%f %f %f\n", early, pair, BEST(MANY, launch(0, 0)));
+}
+
+static void print_median(double *times, size_t count)
+{
+	qsort(times, count, sizeof *times, compare);
+	printf("%f ", times[count / 2]);
+}
+
+/* 400 pairs a second for each side, in bursts with sleep between. Each is timed alone, with the clock's own
+ * cost. The first of a burst finds the processor's caches cold. */
+static void time_paced(void)
+{
+	static double first[2][BURSTS], later[2][BURSTS * (BURST - 1)];
+	for (int i = 0; i < 2 * BURSTS; i++) {
+		usleep(BURST * MICROSECONDS_PER_PAIR / 2);
+		now(CLOCK_MONOTONIC);
+		for (int j = 0; j < BURST; j++) {
+			double start = now(CLOCK_MONOTONIC);
+			if (pair(&sides[i % 2]))
+				abort();
+			double time = now(CLOCK_MONOTONIC) - start;
+			*(j ? &later[i % 2][i / 2 * (BURST - 1) + j - 1] : &first[i % 2][i / 2]) = time;
+		}
+	}
+	for (int side = BARE; side <= GUARDED; side++)
+		print_median(first[side], BURSTS);
+	for (int side = BARE; side <= GUARDED; side++)
+		print_median(later[side], BURSTS * (BURST - 1));
+}
+
+static void time_tight(int call(const struct calls *))
+{
+	double best[2] = {1e18, 1e18};
+	for (int batch = 0; batch < 2 * BATCHES; batch++) {
+		double start = now(CLOCK_THREAD_CPUTIME_ID);
+		for (int i = 0; i < MANY; i++)
+			if (call(&sides[batch % 2]))
+				abort();
+		double each = (now(CLOCK_THREAD_CPUTIME_ID) - start) / MANY;
+		best[batch % 2] = each < best[batch % 2] ? each : best[batch % 2];
+	}
+	printf("%f %f ", best[BARE], best[GUARDED]);
+}
+
+static void time_calls(int live)
+{
+	start_cuda(live);
+	time_paced();
+	time_tight(pair);
+	time_tight(launch);
+}
+
+static void be_sibling(void)
+{
+	start_cuda(1);
+	puts("started");
+	fflush(stdout);
+	while (!poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, SIBLING_PAUSE_MILLISECONDS))
+		if (pair(&sides[GUARDED]))
+			abort();
 }
 
 static double spawn(char **environment)
@@ -80,11 +156,6 @@ static double spawn(char **environment)
 	return (double)usage.ru_utime.tv_sec * 1e9 + (double)usage.ru_utime.tv_usec * 1e3;
 }
 
-static int compare(const void *a, const void *b)
-{
-	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static void time_spawns(char **variables)
 {
 	static double bare[SPAWNS], added[SPAWNS];
@@ -92,15 +163,16 @@ static void time_spawns(char **variables)
 		bare[i] = spawn((char *[]){NULL});
 		added[i] = spawn(variables) - bare[i];
 	}
-	qsort(bare, SPAWNS, sizeof *bare, compare);
-	qsort(added, SPAWNS, sizeof *added, compare);
-	printf("%f %f\n", bare[SPAWNS / 2], added[SPAWNS / 2]);
+	print_median(bare, SPAWNS);
+	print_median(added, SPAWNS);
 }
 
 int main(int count, char **arguments)
 {
 	if (count == 3 && !strcmp(arguments[1], "calls"))
 		time_calls(atoi(arguments[2]));
+	else if (count == 2 && !strcmp(arguments[1], "sibling"))
+		be_sibling();
 	else
 		time_spawns(arguments + 2);
 }
