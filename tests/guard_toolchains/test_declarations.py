@@ -20,13 +20,13 @@ def run_c(tmp_path, source, *options):
     return subprocess.check_output([tmp_path / "program"], text=True).splitlines()
 
 
-def facts():
-    """An expression for every constant, size and offset in cuda_api.h."""
-    yield from sorted(set(re.findall(r"\b(CU(?:DA)?_\w+)(?= =| \(\()", OWN)))
+def facts(header):
+    """An expression for every constant, size and offset in one of our headers."""
+    yield from sorted(set(re.findall(r"\b((?:CU|CUDA|NVML)_\w+|nvmlMemory_v2)(?= =| \(\()", header)))
     yield from (
-        f"sizeof({name})" for name in re.findall(r"^(?:typedef .*[ *]|} )(\w+);", OWN, re.M) if whole(name)
+        f"sizeof({name})" for name in re.findall(r"^(?:typedef .*[ *]|} )(\w+);", header, re.M) if whole(name)
     )
-    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", OWN, re.S):
+    for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", header, re.S):
         for field in re.findall(r"(\w+)(?:\[\d+\])?;", body):
             yield from (f"offsetof({name}, {field})", f"sizeof((({name} *)0)->{field})")
 
@@ -35,10 +35,14 @@ def whole(name):
     return name not in (*READ_IN_PART, "CUctxCreateParams", "CUexecAffinityParam")
 
 
+def printing(header):
+    lines = "".join(f'printf("%s %lld\\n", "{fact}", (long long)({fact}));\n' for fact in facts(header))
+    return f"#include <stddef.h>\n#include <stdio.h>\nint main(void) {{ {lines} }}"
+
+
 @pytest.mark.parametrize("major", packages.RUNTIMES)
 def test_constants_and_layouts_are_those_of_cuda_h(tmp_path, major):
-    lines = "".join(f'printf("%s %lld\\n", "{fact}", (long long)({fact}));\n' for fact in facts())
-    main = f"#include <stddef.h>\n#include <stdio.h>\nint main(void) {{ {lines} }}"
+    main = printing(OWN)
     ours = run_c(tmp_path, f'#include "cuda_api.h"\n{main}')
     assert ours == run_c(tmp_path, f"#include <cuda.h>\n{main}", f"-I{packages.toolkit(major)}/include")
     assert len(ours) > 100
@@ -56,3 +60,22 @@ def test_each_function_has_nvidias_type_for_its_revision(tmp_path, major):
         source += f'if ({same}) puts("{function.symbol}");\n'
     include = f"-I{packages.toolkit(major)}/include"
     assert run_c(tmp_path, source + "}", include, "-D__CUDA_API_VERSION_INTERNAL") == symbols
+
+
+def test_nvmls_constants_and_layouts_are_those_of_nvml_h(tmp_path):
+    main = printing((GUARD / "nvml_api.h").read_text())
+    ours = run_c(tmp_path, f'#include "nvml_api.h"\n{main}')
+    assert ours == run_c(tmp_path, f'#include "{packages.nvml_headers()}/nvml.h"\n{main}')
+    assert len(ours) > 30
+
+
+def test_each_function_of_nvml_has_nvidias_type(tmp_path):
+    symbols = [
+        "".join(pair) for pair in re.findall(r"X\((nvml\w+), (\w*),", (GUARD / "functions.h").read_text())
+    ]
+    source = f'#define NVML_NO_UNVERSIONED_FUNC_DEFS\n#include "{packages.nvml_headers()}/nvml.h"\n'
+    source += '#define GUARD_NVML_API_H\n#include <stdio.h>\n#include "driver.h"\nint main(void) {\n'
+    for symbol in symbols:
+        source += f'if (__builtin_types_compatible_p(__typeof__({symbol}), {symbol}_fn)) puts("{symbol}");\n'
+    assert run_c(tmp_path, source + "}") == symbols
+    assert len(symbols) == 9
