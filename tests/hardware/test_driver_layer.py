@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,22 +12,45 @@ import pytest
 
 from tests.guard import ways
 from tests.guard.job import Job, share
-from tests.guard.probe import MIB, OUT, ROUTES, DriverError, RefusedError
+from tests.guard.probe import MIB, OUT, ROUTES, SUCCESS, DriverError, RefusedError
 from tests.guard.toolchain import NATIVE, PROGRAMS
 from tests.guard.ways import located, shape
 
 BUDGET, CONTEXT = 4096, 512
 ROOM = BUDGET - CONTEXT
-# What a context, its libraries' code and its threads' stacks may really take, of which 512 MiB is charged.
+# What a context, its libraries' code and its threads' stacks may really take.
 LARGEST_CONTEXT = 1024
+STACK_SIZE = 0  # a CUlimit
+
+
+def real_job(folder, real_gpu, **variables):
+    shares = [share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, BUDGET)]
+    return Job(
+        folder, NATIVE, shares, CONTEXT, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid, **variables}
+    )
 
 
 @pytest.fixture
 def job(tmp_path, real_gpu):
-    shares = [share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, BUDGET)]
-    job = Job(tmp_path, NATIVE, shares, CONTEXT, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid})
+    """It cannot load NVML, so a context costs the flat headroom, and no survey hides a wrong charge."""
+    (tmp_path / "libnvidia-ml.so.1").touch()
+    job = real_job(tmp_path, real_gpu, LD_LIBRARY_PATH=f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}")
     yield job
     job.end()
+
+
+@pytest.fixture
+def exact(tmp_path, real_gpu):
+    """With NVML, as jobs usually are."""
+    job = real_job(tmp_path, real_gpu)
+    yield job
+    job.end()
+
+
+@pytest.fixture
+def viewed(exact):
+    exact.view = True
+    return exact
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +198,72 @@ def test_processes_share_one_budget_and_a_killed_one_leaves_its_part(job, really
     assert third.fill(256) == 1024 + CONTEXT
 
 
+def test_a_context_is_charged_what_nvml_shows(exact, really_held):
+    process = exact.start()
+    print(f"a bare context takes {really_held(process)} MiB")
+    assert process.free_mib() == pytest.approx(BUDGET - really_held(process), abs=2)
+    process.fill(256), process.fill(2)
+    assert BUDGET - 4 <= really_held(process) <= BUDGET
+
+
+def test_what_a_context_takes_later_is_charged_while_its_process_is_idle(exact, really_held):
+    idle, busy = exact.start(), exact.start()
+    before = really_held(idle)
+    idle.cuCtxSetLimit(STACK_SIZE, 2048)  # for every thread that the GPU can hold, and at once
+    assert really_held(idle) > before + 16
+    busy.fill(256), busy.fill(2)
+    assert BUDGET - 4 <= really_held(idle, busy) <= BUDGET
+
+
+def test_racing_contexts_end_within_the_budget_and_no_more_would_fit(exact, really_held):
+    racers = [exact.process() for _ in range(32)]
+    for racer in racers:
+        racer.cuInit(0), racer.address("cuDevicePrimaryCtxRetain")
+    for racer in racers:
+        racer.send(racer.address("cuDevicePrimaryCtxRetain"), OUT, 0)
+    winners = [racer for racer in racers if racer.receive()[0] % 2**32 == SUCCESS]
+    held = really_held(*winners)
+    print(f"{len(winners)} contexts hold {held} MiB")
+    assert held <= BUDGET
+    assert len(winners) == len(racers) or BUDGET - held < held / len(winners) + 16
+
+
+def test_a_context_that_does_not_fit_is_destroyed_and_refused(exact, real_gpu, really_held):
+    context = int(really_held(exact.start(LD_PRELOAD=None)))
+    small = share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, context - 16)
+    process = exact.process(shares=[small])
+    with pytest.raises(RefusedError):
+        process.start()
+    with pytest.raises(KeyError):  # NVML no longer lists it
+        really_held(process)
+
+
+def nvidia_smi(job, real_gpu, *arguments, **settings):
+    command = ["nvidia-smi", "--id", real_gpu.uuid, *arguments]
+    return subprocess.check_output(command, env=job.env(**settings), text=True, timeout=60)
+
+
+@pytest.mark.parametrize("known", ["by UUID", "by index"])
+def test_under_view_cuda_and_nvidia_smi_agree_on_the_budget(viewed, real_gpu, really_held, known):
+    if known == "by index":
+        index = nvidia_smi(viewed, real_gpu, "--query-gpu=index", "--format=csv,noheader").strip()
+        viewed.shares = [share(index, total=4)]
+    process = viewed.start()
+    process.allocate(1024)
+    free, total = (size / MIB for size in process.cuMemGetInfo_v2(OUT, OUT))
+    assert total == process.cuDeviceTotalMem_v2(OUT, 0) / MIB
+    assert total == (BUDGET if known == "by UUID" else pytest.approx(real_gpu.memory_mib / 4, rel=0.05))
+    query = "--query-gpu=memory.total,memory.used,memory.free", "--format=csv,noheader,nounits"
+    shown = [int(mib) for mib in nvidia_smi(viewed, real_gpu, *query).split(",")]
+    assert shown == pytest.approx([total, really_held(process), free], abs=2)
+    assert re.search(rf"/ +{shown[0]}MiB", nvidia_smi(viewed, real_gpu))
+
+
+def test_without_view_nvidia_smi_shows_the_true_card(exact, real_gpu):
+    shown = nvidia_smi(exact, real_gpu, "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    assert int(shown) == real_gpu.memory_mib
+
+
 @contextlib.contextmanager
 def holding(command, env):
     """Gives a program that has filled its budget, and the MiB that it got."""
@@ -203,6 +293,19 @@ def test_programs_on_nvidias_runtime_are_held_and_compute_right(job, really_held
     assert got == {"plain": ROOM, "async": ROOM, "reset": ROOM, "graph": ROOM - 256}
 
 
+def test_under_view_nvidias_runtime_reports_the_budget_as_the_total(viewed, runtime_program):
+    """The two are totalGlobalMem and cudaMemGetInfo's total."""
+    totals = subprocess.check_output([runtime_program, "totals"], env=viewed.env(), text=True)
+    assert totals.split() == [str(BUDGET * MIB)] * 2
+
+
+def test_with_nvml_programs_on_nvidias_runtime_stay_within_the_budget(exact, really_held, runtime_program):
+    for way in ("plain", "async", "reset", "graph"):
+        with holding([runtime_program, way], exact.env()) as (program, got):
+            print(way, got, really_held(program))
+            assert BUDGET - 256 - 32 < really_held(program) <= BUDGET
+
+
 def framework(name, *arguments):
     if not importlib.util.find_spec({"nccl": "torch"}.get(name, name)):
         pytest.skip(f"{name} is not installed for {sys.executable}")
@@ -227,20 +330,23 @@ ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(value.values()),
 )
-def test_a_framework_with_no_cap_of_its_own_is_held_and_computes_right(job, really_held, name, variables):
-    with holding(framework(name), job.env(**variables)) as (program, got):
+@pytest.mark.parametrize("view", [False, True], ids=["true totals", "view"])
+def test_a_framework_with_no_cap_of_its_own_is_held_and_computes_right(
+    exact, really_held, name, variables, view
+):
+    exact.view = view
+    with holding(framework(name), exact.env(**variables)) as (program, got):
         print(f"got {got} MiB, and holds {really_held(program)}")
-        assert ROOM - 1024 <= got <= ROOM
-        assert really_held(program) <= ROOM + LARGEST_CONTEXT
+        assert BUDGET - LARGEST_CONTEXT - 512 <= got <= really_held(program) <= BUDGET
 
 
-def test_without_the_library_nothing_is_held(job):
-    with holding(framework("torch", "5120"), job.env(LD_PRELOAD=None)) as (_, got):
+def test_without_the_library_nothing_is_held(exact):
+    with holding(framework("torch", "5120"), exact.env(LD_PRELOAD=None)) as (_, got):
         assert got == 5120
 
 
-def test_three_frameworks_share_one_budget(job, really_held):
-    env = job.env(**ON_DEMAND)
+def test_three_frameworks_share_one_budget(exact, really_held):
+    env = exact.env(**ON_DEMAND)
     with (
         holding(framework("jax", "256"), env) as (jax, by_jax),
         holding(framework("cupy", "512"), env) as (cupy, by_cupy),
@@ -248,4 +354,5 @@ def test_three_frameworks_share_one_budget(job, really_held):
     ):
         print(f"got {by_jax}, {by_cupy} and {by_torch} MiB, and hold {really_held(jax, cupy, torch)}")
         assert (by_jax, by_cupy) == (256, 512)
-        assert 256 <= by_torch <= BUDGET - 3 * CONTEXT - 768
+        assert by_torch >= 256
+        assert really_held(jax, cupy, torch) <= BUDGET

@@ -1,5 +1,6 @@
 /* A program on NVIDIA's own runtime, for a real GPU. It fills its budget in the way that its argument names,
- * checks a kernel's work in every piece, prints the MiB that it got, and holds them until its input ends. */
+ * checks a kernel's work in every piece, prints the MiB that it got, and holds them until its input ends.
+ * With `totals` it only prints the GPU's size, as the runtime's two calls give it. */
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -74,9 +75,21 @@ static void run_graph()
 	expect_last(result, 7);
 }
 
+static int print_totals()
+{
+	cudaDeviceProp properties;
+	size_t available, total;
+	CHECK(cudaGetDeviceProperties(&properties, 0));
+	CHECK(cudaMemGetInfo(&available, &total));
+	printf("%zu %zu\n", properties.totalGlobalMem, total);
+	return 0;
+}
+
 int main(int, char **arguments)
 {
 	std::string way = arguments[1];
+	if (way == "totals")
+		return print_totals();
 	if (way == "reset") {
 		fill(false);
 		CHECK(cudaDeviceReset());
