@@ -152,12 +152,26 @@ void budget_credit(struct gpu *gpu, uint64_t bytes)
 	unlock();
 }
 
-bool budget_exceeded(struct gpu *gpu, uint64_t tolerance)
+static bool past_ceiling(struct gpu *gpu, uint64_t tolerance)
 {
 	lock();
-	bool exceeded = !fits_among_the_living(gpu, 0) && gpu->entry.held > plus(gpu->ceiling, tolerance);
+	bool past = !fits_among_the_living(gpu, 0) && gpu->entry.held > plus(gpu->ceiling, tolerance);
 	unlock();
-	return exceeded;
+	return past;
+}
+
+bool budget_exceeded(struct gpu *gpu, uint64_t tolerance)
+{
+	if (!past_ceiling(gpu, tolerance))
+		return false;
+	budget_review(gpu);
+	return past_ceiling(gpu, tolerance);
+}
+
+void budget_review(struct gpu *gpu)
+{
+	budget_await_guesses(gpu);
+	survey(gpu, NULL);
 }
 
 static struct use use_by_the_living(struct gpu *gpu)

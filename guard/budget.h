@@ -23,6 +23,8 @@ bool budget_exceeded(struct gpu *gpu, uint64_t tolerance);
 /* Waits while a context of unknown size is being made, since it may need less than is reserved for it.
  * Says whether there was one. */
 bool budget_await_guesses(struct gpu *gpu);
+/* Before a refusal: waits for those, and surveys. */
+void budget_review(struct gpu *gpu);
 /* Tells the user, the first time, and gives the error to return. */
 CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what);
 

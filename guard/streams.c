@@ -68,6 +68,9 @@ static CUresult promise_to_graph(CUmemoryPool handle, uint64_t bytes)
 	lock();
 	uint64_t growth = minus(bytes, graphs->reserved);
 	unlock();
+	if (growth <= budget_left(gpu))
+		return CUDA_SUCCESS;
+	budget_review(gpu);
 	if (growth <= budget_left(gpu) || (pools_trim(gpu) && growth <= budget_left(gpu)))
 		return CUDA_SUCCESS;
 	return budget_refuse(gpu, bytes, " for a graph");

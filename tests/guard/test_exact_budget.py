@@ -205,6 +205,16 @@ def test_code_that_is_unloaded_is_credited_before_a_refusal(exact):
     process.allocate(256)
 
 
+def test_so_it_is_before_an_allocation_in_a_graph_is_refused(exact):
+    idle, process = exact.start(), exact.start()
+    module = load_code(idle)
+    process.free_mib()
+    idle.cuModuleUnload(module)
+    stream = process.cuStreamCreate(OUT, 0)
+    process.cuStreamBeginCapture_v2(stream, 0)
+    process.cuMemAllocAsync(OUT, (BUDGET - 2 * CONTEXT) * MIB, stream)
+
+
 def test_an_allocation_under_way_does_not_hide_loaded_code(exact):
     process = exact.start()
     load_code(process), process.free_mib()
