@@ -63,7 +63,7 @@ static bool take(struct gpu *gpu, uint64_t bytes, bool surveyed)
 		ledger_publish(entry, entry->held - bytes);
 		return false;
 	}
-	gpu->charges++;
+	gpu->unconfirmed++;
 	return true;
 }
 
@@ -134,7 +134,9 @@ bool budget_charge(struct gpu *gpu, uint64_t bytes)
 
 void budget_confirm(struct gpu *gpu)
 {
-	gpu->confirmed++;
+	lock();
+	gpu->unconfirmed--;
+	unlock();
 }
 
 void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)

@@ -1,5 +1,6 @@
 #include "claim.h"
 
+#include "lock.h"
 #include "pools.h"
 
 bool charge_or_make_room(struct gpu *gpu, uint64_t bytes)
@@ -28,10 +29,12 @@ CUresult claim_close(const struct claim *claim, CUresult result, enum kind kind,
 {
 	if (!claim->gpu)
 		return result;
-	budget_confirm(claim->gpu);
+	lock();
+	claim->gpu->unconfirmed--; /* budget_confirm, within the same lock */
 	if (result == CUDA_SUCCESS)
-		records_add(kind, key, claim->gpu, claim->bytes, (uintptr_t)claim->context, NULL);
+		records_add_locked(kind, key, claim->gpu, claim->bytes, (uintptr_t)claim->context, NULL);
 	else
-		budget_credit(claim->gpu, claim->bytes);
+		budget_exchange(claim->gpu, claim->bytes, 0);
+	unlock();
 	return result;
 }

@@ -19,8 +19,7 @@ struct gpu {
 	/* budget.c */
 	uint64_t ceiling; /* what this process may hold, beside what the others held at the last look */
 	uint64_t most_room; /* the most that was left of the budget since the last survey */
-	unsigned charges; /* a count of them */
-	_Atomic unsigned confirmed; /* and of those for which the driver has answered, which needs no lock */
+	unsigned unconfirmed; /* charges for which the driver has not yet answered */
 
 	/* survey.c */
 	nvmlDevice_t card; /* NULL: NVML is not asked */

@@ -246,7 +246,8 @@ static bool is_peer(const struct ledger_entry *entry, const struct slot *slot)
 	return slot != &entry->ledger->slots[entry->index] && slot->turn % 2 && slot->gpu == entry->gpu;
 }
 
-struct use ledger_others(const struct ledger_entry *entry)
+/* Apart from its callers, the loop has the registers to itself. */
+HOT __attribute__((noinline)) struct use ledger_others(const struct ledger_entry *entry)
 {
 	const struct ledger *ledger = entry->ledger;
 	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
@@ -256,12 +257,13 @@ struct use ledger_others(const struct ledger_entry *entry)
 	const struct slot *own = &ledger->slots[entry->index], *end = &ledger->slots[extent(ledger)];
 	uint64_t in_job = 0, in_step = 0, every_bit = 0;
 	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
-		if (__builtin_expect(slot->gpu != gpu || slot->turn % 2 == 0 || slot == own, 0))
+		if (!LIKELY(slot->gpu == gpu) || !LIKELY(slot->turn % 2) || !LIKELY(slot != own))
 			continue;
 		uint64_t held = slot->held;
 		every_bit |= held;
 		in_job += held;
-		in_step += slot->step == step ? held : 0;
+		if (LIKELY(slot->step == step))
+			in_step += held;
 	}
 	bool may_have_overflowed = every_bit > UINT64_MAX / SLOTS; /* only in a damaged file */
 	return may_have_overflowed ? (struct use){UINT64_MAX, UINT64_MAX} : (struct use){in_job, in_step};

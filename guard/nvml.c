@@ -13,8 +13,8 @@ static nvmlDevice_t card_named(const char *prefix, const unsigned char uuid[UUID
 	char name[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
 	int length = snprintf(name, sizeof name, "%s", prefix);
 	for (int i = 0; i < UUID_SIZE; i++) {
-		bool starts_group = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0);
-		length += snprintf(name + length, sizeof name - (size_t)length, starts_group ? "-%02x" : "%02x", uuid[i]);
+		const char *hyphen = i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "";
+		length += snprintf(name + length, sizeof name - (size_t)length, "%s%02x", hyphen, uuid[i]);
 	}
 	nvmlDevice_t card;
 	return NVML(nvmlDeviceGetHandleByUUID, name, &card) == NVML_SUCCESS ? card : NULL;

@@ -72,7 +72,8 @@ static CUresult ask_reserved(const struct pool *pool, cuuint64_t *bytes)
 {
 	if (pool->handle)
 		return DRIVER(cuMemPoolGetAttribute, pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, bytes);
-	return DRIVER(cuDeviceGetGraphMemAttribute, pool->gpu->device.ordinal, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
+	CUdevice device = pool->gpu->device.ordinal;
+	return DRIVER(cuDeviceGetGraphMemAttribute, device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
 }
 
 /* Called with the lock held, and lets go of it meanwhile. Every change to a pool is followed by a

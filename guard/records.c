@@ -83,10 +83,10 @@ COLD static void do_without(struct gpu *gpu, uint64_t bytes, uint64_t owner, rec
 	SAY_ONCE("the driver layer is out of host memory, and some GPU memory goes uncounted");
 }
 
-void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
+void records_add_locked(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner,
+			record_end *ending)
 {
 	struct table *table = &tables[kind];
-	lock();
 	if (table->count < table->capacity / 2 || grow(table)) {
 		uint64_t serial = last_serial + 1;
 		struct record *place = place_for(table, key);
@@ -99,6 +99,12 @@ void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, 
 	} else {
 		do_without(gpu, bytes, owner, ending);
 	}
+}
+
+void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
+{
+	lock();
+	records_add_locked(kind, key, gpu, bytes, owner, ending);
 	unlock();
 }
 

@@ -31,6 +31,8 @@ void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, 
 bool records_drop(enum kind kind, uint64_t key, uint64_t mark);
 
 /* With the lock held. */
+void records_add_locked(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner,
+			record_end *end);
 struct record *records_find(enum kind kind, uint64_t key);
 bool records_drop_locked(enum kind kind, uint64_t key, uint64_t mark);
 /* Ends each record from before the mark that `chosen` picks. */

@@ -4,7 +4,8 @@
 #define GUARD_SPEED_H
 
 #define HOT __attribute__((flatten, hot))
-#define COLD __attribute__((noinline, cold))
+#define COLD __attribute__((noinline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
 /* For large variables that those two never read. */
 #define COLD_DATA __attribute__((section(".bss.cold")))
 

@@ -52,7 +52,7 @@ static struct pool *pool_for(CUmemoryPool handle, CUstream stream)
 	struct gpu *gpu = stream_gpu(stream);
 	if (handle)
 		return pool_enter(handle, owner_of(handle, gpu));
-	return gpu && DRIVER(cuDeviceGetMemPool, &handle, gpu->device.ordinal) == CUDA_SUCCESS ? pool_enter(handle, gpu) : NULL;
+	return gpu && !DRIVER(cuDeviceGetMemPool, &handle, gpu->device.ordinal) ? pool_enter(handle, gpu) : NULL;
 }
 
 /* In a capture the memory is only promised: a graph takes it at its launch, and is charged at the next

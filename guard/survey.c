@@ -17,7 +17,7 @@
 /* The books just before NVML was asked, and its answer. */
 struct reading {
 	uint64_t held, excess, risen, context_events;
-	unsigned unconfirmed; /* charges whose memory the driver may not have taken yet */
+	unsigned unconfirmed;
 	struct process_list list;
 };
 
@@ -31,7 +31,7 @@ static bool read_card(struct gpu *gpu, nvmlDevice_t card, struct reading *readin
 	pools_review(); /* or a graph's memory would be counted twice, as the pool's and as excess */
 	lock();
 	*reading = (struct reading){gpu->entry.held, gpu->excess, gpu->entry.risen, gpu->context_events,
-				    gpu->charges - gpu->confirmed, {0}};
+				    gpu->unconfirmed, {0}};
 	unlock();
 	return process_list_open(&reading->list, card);
 }
