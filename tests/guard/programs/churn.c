@@ -18,9 +18,10 @@ static void *driver;
 #define CALL_WITH_FIVE(name, a, b, c, d, e, ...)                               \
 	({                                                                     \
 		static function *_Atomic found;                                \
-		if (!found)                                                    \
-			found = (function *)dlsym(driver, #name);              \
-		found((word)(a), (word)(b), (word)(c), (word)(d), (word)(e));  \
+		function *known = found;                                       \
+		if (!known)                                                    \
+			found = known = (function *)dlsym(driver, #name);      \
+		known((word)(a), (word)(b), (word)(c), (word)(d), (word)(e));  \
 	})
 
 struct worker {
