@@ -55,10 +55,11 @@ def test_no_launch_waits_for_nvml_and_the_size_comes_when_it_answers(start_clust
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
 
 
-def test_the_keeper_keeps_no_child_once_nvml_has_answered(start_cluster, public_path):
+def test_the_keeper_keeps_no_helper_once_nvml_has_answered(start_cluster, public_path):
     cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
     keeper = cluster.running("agent.main()")[0]
-    wait_for(lambda: cluster.run("ps", "--ppid", str(keeper), "-o", "pid=").stdout == "")
+    children = ("ps", "--ppid", str(keeper), "-o", "comm=")
+    wait_for(lambda: cluster.run(*children).stdout in ("", "shardguard-warm\n"))
 
 
 def test_a_hung_nvml_ends_with_slurmd(start_cluster, public_path):

@@ -1,5 +1,6 @@
 """Whatever happens to the policy, the user gets one line, `on_error` is followed, and the node stays up."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.installation import Installation
+from shardguard.node.launches import PATHS
 from tests.cluster.shorthand import ONE, SHOW, SRUN, caps, ours, said
 from tests.clusters import make_install, wait_for
 
@@ -30,9 +32,16 @@ def replace(path, data):
 
 
 def inject(installed, code):
-    """Makes the policy run `code` where it would load its bindings."""
-    installed.bindings.unlink()
-    (installed.packages / "_shardguard_slurm.py").write_text(code)
+    """Makes the policy run `code` where it would import difflib, which it does for a misspelt setting."""
+    replace(installed.policy, installed.policy.read_bytes().replace(b"difflib", b"planted"))
+    (installed.packages / "planted.py").write_text(code)
+
+
+def configure(cluster, settings, can_be_warm=True):
+    """Sets off what was injected, in the agent's policy process unless the cluster does without."""
+    cluster.configure(f"{settings} misspelt=1")
+    if can_be_warm:
+        cluster.wait_for_agents()
 
 
 FAULTS = {
@@ -55,7 +64,6 @@ FAULTS = {
         ("cannot start the Python interpreter", "ModuleNotFoundError"),
     ),
     "has no policy.so": (lambda at: at.policy.unlink(), "policy.so: cannot open"),
-    "has no cffi": (lambda at: next(at.packages.glob("_cffi_backend*")).unlink(), "_cffi_backend"),
 }
 
 
@@ -64,25 +72,36 @@ FAULTS = {
 def test_a_policy_that(cluster, damaged, fault, on_error):
     damage, message = FAULTS[fault]
     damage(damaged)
-    cluster.configure(f"gpu_memory=16G timeout=2 on_error={on_error}")
     if fault == "has no standard library":  # newer Pythons have all that a launch needs built in
         inject(damaged, "import json")
+    configure(cluster, f"gpu_memory=16G timeout=2 on_error={on_error}", not fault.startswith("has no"))
+    before = cluster.launches()
     result = cluster.run("sh", "-c", f"{SRUN} -n3 --gres=shard:1 {SHOW}")
     [line] = said(result.stderr)
     assert any(part in line for part in ([message] if isinstance(message, str) else message))
     assert said("shardguard: " + cluster.logged()[-1]) == [line]
     assert "Traceback" not in result.stderr
     assert (result.returncode, caps(result.stdout)) == ((0, ["none"] * 3) if on_error == "run" else (1, []))
+    counted = cluster.launches() - before
+    outcome = "uncapped_after_fault" if on_error == "run" else "failed_after_fault"
+    assert {name: counted[name] for name in counted if name not in PATHS} == {outcome: 1}
     wait_for(lambda: not cluster.named("shardguard"))
 
 
 @pytest.mark.parametrize("on_error", ["run", "fail"])
 def test_a_fault_in_a_batch_job_does_not_drain_the_node(cluster, damaged, on_error):
     inject(damaged, "import ctypes; ctypes.string_at(0)")
-    cluster.configure(f"on_error={on_error}")
+    configure(cluster, f"on_error={on_error}")
     output = cluster.sbatch(SHOW, "--gres=shard:1")
     assert len(said(output)) == 1
     assert caps(output) == (["none"] if on_error == "run" else [])
+
+
+def test_a_launch_needs_neither_cffi_nor_the_bindings(cluster, damaged):
+    next(damaged.packages.glob("_cffi_backend*")).unlink()
+    damaged.bindings.unlink()
+    cluster.configure("gpu_memory=16G")
+    assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
 
 
 def test_after_a_fault_the_environment_is_untouched(cluster):
@@ -100,7 +119,7 @@ def test_a_step_without_shards_loses_its_inherited_cap_whatever_the_settings(clu
 
 def test_scancel_ends_a_task_that_waits_for_the_policy(cluster, damaged):
     inject(damaged, HANG)
-    cluster.configure("timeout=3000")
+    configure(cluster, "timeout=3000")
     step = cluster.popen("srun", "--gres=shard:1", "true")
     wait_for(lambda: cluster.named("shardguard-wait"))
     cluster.run("scancel", "--name=true")
@@ -113,7 +132,7 @@ def test_scancel_ends_a_task_that_waits_for_the_policy(cluster, damaged):
 @pytest.mark.parametrize("name", ["HUP", "INT", "QUIT", "TERM"])
 def test_a_signal_that_would_end_the_program_ends_the_waiting_task(cluster, damaged, name):
     inject(damaged, HANG)
-    cluster.configure("timeout=20")
+    configure(cluster, "timeout=20")
     step = cluster.popen("srun", "--gres=shard:1", "echo", "ran")
     wait_for(lambda: cluster.named("shardguard-wait"))
     cluster.run("scancel", f"--signal={name}", "--name=echo")
@@ -123,7 +142,7 @@ def test_a_signal_that_would_end_the_program_ends_the_waiting_task(cluster, dama
 
 def test_the_policy_runs_as_the_jobs_user_who_cannot_read_its_memory(cluster, damaged):
     inject(damaged, HANG)
-    cluster.configure("timeout=3000")
+    configure(cluster, "timeout=3000")
     step = cluster.popen("srun", "--gres=shard:1", "id", "-u")
     wait_for(lambda: cluster.named("shardguard-wait"))
     [policy] = cluster.named("shardguard")
@@ -132,7 +151,10 @@ def test_the_policy_runs_as_the_jobs_user_who_cannot_read_its_memory(cluster, da
         line for line in Path(f"/proc/{policy}/status").read_text().splitlines() if line[:4] == "Uid:"
     )
     assert "Permission denied" in cluster.run("cat", f"/proc/{policy}/environ", env={"LC_ALL": "C"}).stderr
-    os.kill(policy, signal.SIGKILL)
+    while step.poll() is None:  # a task replaces a warm policy that was killed, once
+        for pid in cluster.named("shardguard"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     stdout, stderr = step.communicate(timeout=60)
     assert uids.split()[1:] == [stdout.strip()] * 4
     assert "the policy was killed" in stderr

@@ -119,5 +119,5 @@ def test_a_step_of_64_tasks_makes_one_job_query_on_each_node(start_cluster):
     assert job_queries(cluster) == 0
     result = cluster.run("sh", "-c", f"{SRUN} -N2 -n64 --ntasks-per-node=32 --gres=shard:2 {SHOW}")
     assert caps(result.stdout) == ["0.015625"] * 64
-    assert len(said(result.stderr)) == 2
+    assert len(said(result.stderr)) == 1
     assert job_queries(cluster) == 2
