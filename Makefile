@@ -15,7 +15,7 @@ INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --pac
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
 .PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
-.PHONY: bench soak fuzz clean
+.PHONY: test-embedded bench soak fuzz clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -43,6 +43,11 @@ demo: .venv/ready
 WORKERS ?= 4
 test: .venv/ready
 	$(PYTEST) --numprocesses=$(WORKERS) --dist=loadfile --ignore=tests/monitor/test_prometheus.py
+
+# The cluster tests again, with every step kept from the agent's warm policy.
+EMBEDDED_TESTS ?= tests/cluster --ignore=tests/cluster/test_agent.py
+test-embedded: .venv/ready
+	SHARDGUARD_TEST_EMBEDDED=1 $(PYTEST) --numprocesses=$(WORKERS) --dist=loadfile $(EMBEDDED_TESTS)
 
 lint: .venv/ready
 	$(VENV)/ruff check

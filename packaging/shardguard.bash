@@ -43,7 +43,7 @@ _shardguard() {
 	*)
 		case $COMP_CWORD:${COMP_WORDS[1]} in
 		1:*) words="check explain fit status watch demo sandbox build --version" ;;
-		*:check) words="$cluster --json" ;;
+		*:check) words="$cluster --json --health" ;;
 		*:explain) words="$cluster --json --exports" ;;
 		*:fit) words="$cluster --json --procs" ;;
 		*:status) words="$cluster --json --watch --tolerance" ;;

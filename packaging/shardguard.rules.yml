@@ -32,3 +32,11 @@ groups:
         annotations:
           summary: shardguard watch on {{ $labels.instance }} has stopped polling
           description: Run `systemctl status shardguard-watch` there.
+
+      - alert: ShardLaunchFaults
+        expr: increase(shardguard_launches_total{outcome=~"(uncapped|failed)_after_fault"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Shard steps on {{ $labels.instance }} have the outcome {{ $labels.outcome }}
+          description: slurmd's log has a line with the cause for each. Run `shardguard check` there.

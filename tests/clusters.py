@@ -60,7 +60,14 @@ class TestCluster(Cluster):
     __test__ = False
 
     def __init__(
-        self, installation, settings="", gpus=None, layouts=None, daemon_env=None, embedded=EMBEDDED, **options
+        self,
+        installation,
+        settings="",
+        gpus=None,
+        layouts=None,
+        daemon_env=None,
+        embedded=EMBEDDED,
+        **options,
     ):
         self.embedded = embedded
         self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()
@@ -98,6 +105,30 @@ class TestCluster(Cluster):
 
     def wait_for_agents(self):
         wait_for(lambda: self.embedded or all(map(self.is_warm, self.nodes)))
+
+    def agent(self):
+        """The ids of a lone node's agent, its warm policy and the waiting child, once all are idle."""
+
+        def find():
+            agents, warm_ones = self.running("agent.main()"), self.named("shardguard-warm")
+            if len(agents) == 1 and len(warm_ones) == 2:
+                for parent, child in (warm_ones, warm_ones[::-1]):
+                    if child in self.running(f"PPid:\t{parent}\n", "status"):
+                        return {"agent": agents[0], "warm": parent, "child": child}
+
+        return wait_for(find)
+
+    @contextlib.contextmanager
+    def agent_stopped(self, parts="agent warm child"):
+        pids = [pid for part, pid in self.agent().items() if part in parts.split()]
+        try:
+            for pid in pids:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
     def launches(self, node="n1"):
         """The node's counters, as a Counter: subtracting an earlier one leaves what has happened since."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
-from ..errors import ShardguardError
 from ..node.site import Site
 from . import check_gpus, check_plugin
 from .exits import FOUND, OK
@@ -20,11 +19,7 @@ def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.On
         with findings.about("plugin"):
             check_plugin.installed(site, findings)
         with findings.about("settings"):
-            try:
-                settings = site.settings()
-            except ShardguardError as error:
-                raise ShardguardError(f"{site.line().where}: {error}") from None
-            findings.ok("settings", " ".join(site.line().words) or "the defaults")
+            settings = check_plugin.settings(site, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 

@@ -21,6 +21,7 @@ from ..settings import Settings
 from ..sizes import describe
 from ..slurm import gres, listing
 from ..text import quote
+from . import check_agent
 from .findings import WARNING, Findings
 
 CONTEXT = Settings().headroom  # about what a CUDA context takes
@@ -151,7 +152,8 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
         kept = site.devices(node, settings).inventory() if node else None
         if node:
             _state(site, settings, node, kept, findings)
-        if kept:
+        if node and kept:
+            check_agent.examine(site, settings, node, findings)
             gpus = _on_node(site, settings, kept.devices, findings)
         else:
             found = kinds(site, settings, [listed for listed in nodes if node in (None, listed.name)])

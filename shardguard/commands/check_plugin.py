@@ -11,11 +11,12 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ..errors import SetupError
+from ..errors import SetupError, ShardguardError
 from ..gpus.helper import Helper
 from ..installation import Installation
 from ..installer.toolchain import hidden_from_users
 from ..node.site import Site
+from ..settings import Settings
 from ..slurm import command, library, listing
 from ..slurm.library import REBUILD
 from .findings import Findings
@@ -25,7 +26,7 @@ CONTAINERS = re.compile(
     "pyxis|enroot|singularity|apptainer|shifter|sarus|skybox|podman|charliecloud|container"
 )
 
-# What a launch loads, in an interpreter of the same Python.
+# What the commands need, and the launches of 0.1.0, in an interpreter of the same Python.
 TRY_POLICY = """
 import ctypes, sys
 sys.path.insert(0, sys.argv[1])
@@ -67,13 +68,9 @@ def _stamp(plugin: Path) -> tuple[int, int]:
     return version >> 16, version >> 8 & 0xFF
 
 
-def _release(site: Site, findings: Findings) -> bool:
+def fits_release(site: Site, programs: list[str], findings: Findings) -> bool:
     plugin = site.plugin()
     built = "{}.{:02d}".format(*Helper("the plugin", site.timeout).call(lambda: _stamp(plugin)))
-    # sinfo -V reads slurm.conf first, on some releases.
-    programs = [
-        name for name in ("slurmd", "sinfo") if command.program(name) and (site.conf or name != "sinfo")
-    ]
     releases = {name: listing.release(site.timeout, name) for name in programs}
     for name, release in releases.items():
         if not release.startswith(built + "."):
@@ -122,16 +119,7 @@ def _as_a_user() -> dict[str, Any]:
     return {} if os.geteuid() else {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
-def _interpreter(site: Site, installation: Installation, python: str, findings: Findings) -> None:
-    arguments: list[str | Path] = [
-        python,
-        "-I",
-        "-B",
-        "-c",
-        TRY_POLICY,
-        installation.packages,
-        installation.policy,
-    ]
+def _try_policy(site: Site, python: str, *arguments: str | Path) -> None:
     try:
         result = subprocess.run(
             arguments,
@@ -145,17 +133,40 @@ def _interpreter(site: Site, installation: Installation, python: str, findings: 
     except subprocess.TimeoutExpired:
         raise SetupError(f"{python} did not load the policy within {site.timeout:g} s") from None
     if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2] or f"it ended with {result.returncode}"
+        cause = (result.stdout or result.stderr).strip().rpartition("\n")[
+            2
+        ] or f"it ended with {result.returncode}"
         raise SetupError(f"{python} cannot load the policy: {cause}; {REBUILD}")
-    findings.ok("python", f"users can run {python}, and it loads the policy")
+
+
+def loads(site: Site, installation: Installation, findings: Findings, with_cffi: bool) -> None:
+    built = library.built_for(installation)
+    python = built["python"]
+    with findings.about("python"):
+        _files(site, installation, built, findings)
+        if with_cffi or not installation.warm_policy.exists():
+            _try_policy(site, python, python, "-IBc", TRY_POLICY, installation.packages, installation.policy)
+        if installation.warm_policy.exists():  # it takes an invented step through the compiled policy
+            _try_policy(site, python, installation.warm_policy, installation.library, "--try")
+        findings.ok("python", f"users can run {python}, and it loads the policy")
+
+
+def settings(site: Site, findings: Findings) -> Settings:
+    try:
+        parsed = site.settings()
+    except ShardguardError as error:
+        raise ShardguardError(f"{site.line().where}: {error}") from None
+    findings.ok("settings", " ".join(site.line().words) or "the defaults")
+    return parsed
 
 
 def installed(site: Site, findings: Findings) -> None:
     installation = site.installation()
-    if _release(site, findings) and not site.is_draft:
+    # sinfo -V reads slurm.conf first, on some releases.
+    programs = [
+        name for name in ("slurmd", "sinfo") if command.program(name) and (site.conf or name != "sinfo")
+    ]
+    if fits_release(site, programs, findings) and not site.is_draft:
         with findings.about("plugin"):
             _srun_loads_it(site, findings)
-    built = library.built_for(installation)
-    with findings.about("python"):
-        _files(site, installation, built, findings)
-        _interpreter(site, installation, built["python"], findings)
+    loads(site, installation, findings, with_cffi=True)

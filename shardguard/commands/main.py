@@ -82,7 +82,11 @@ def parser() -> argparse.ArgumentParser:
         description = f"{purpose[0].upper()}{purpose[1:]}."
         return commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
 
-    _reads_cluster(command("check", "test the plugin, its settings and this node's GPUs"))
+    check = command("check", "test the plugin, its settings and this node's GPUs")
+    check.add_argument(
+        "--health", action="store_true", help="test only that an enabled plugin caps; silent if it does"
+    )
+    _reads_cluster(check)
 
     explain = command("explain", "show how a job's cap came about, or why it has none")
     explain.add_argument("job", nargs="?", type=arguments.job, metavar="JOBID", help="default: this job")
@@ -166,7 +170,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
     try:
-        status: int = importlib.import_module(f".{args.command}", __package__).run(args)
+        # The health check has a module of its own, which spares it the imports of the tables and of NVML.
+        module = "check_health" if getattr(args, "health", False) else args.command
+        status: int = importlib.import_module(f".{module}", __package__).run(args)
         sys.stdout.flush()
         return status
     except ShardguardError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..node import launches
 from ..text import SHOWN, plain
 from .poll import SOURCES, Snapshot
 from .usage import total
@@ -29,6 +30,11 @@ GAUGES = {
 COUNTERS = {
     "overruns_total": "How often a job has gone over its budget.",
     "cancelled_jobs_total": "How many jobs were cancelled for that.",
+}
+LAUNCH_COUNTERS = {
+    "launches_total": (("outcome",), launches.OUTCOMES, "Steps with shards that have started on the node."),
+    "launch_paths_total": (("path",), launches.PATHS, "The same, by where their policy process came from."),
+    "launches_without_record_total": ((), (launches.NO_RECORD,), "Those that had no record of their job."),
 }
 
 
@@ -62,7 +68,18 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int) -> list[Metric]:
         add("source_up", source not in snapshot.problems, source)
     add("last_poll_timestamp_seconds", snapshot.time)
     counts = zip(COUNTERS.items(), (overruns, cancelled))
-    return [*gauges.values(), *(CounterMetricFamily(f"shardguard_{n}", help, v) for (n, help), v in counts)]
+    counters = (CounterMetricFamily(f"shardguard_{name}", help, count) for (name, help), count in counts)
+    return [*gauges.values(), *counters, *_launches(snapshot.launches)]
+
+
+def _launches(counts: dict[str, int]) -> list[Metric]:
+    found: list[Metric] = []
+    for name, (label, slots, help) in LAUNCH_COUNTERS.items():
+        family = CounterMetricFamily(f"shardguard_{name}", help, labels=label)
+        for slot in slots if counts else ():
+            family.add_metric([slot] * len(label), counts[slot])
+        found.append(family)
+    return found
 
 
 class Latest(Collector):

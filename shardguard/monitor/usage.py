@@ -94,7 +94,7 @@ def account(
     by_detail: dict[str, allocation.Allocation] = {}  # most jobs hold the same as some other
     for job in jobs.values():
         try:
-            if job.detail not in by_detail:
+            if job.detail not in by_detail or job.resized:
                 by_detail[job.detail] = allocation.of_job(job, devices, settings)
         except ShareError:
             elsewhere[job.id] = UNKNOWN, None

@@ -49,7 +49,7 @@ def test_prometheus_scrapes_an_overrun_and_the_rule_sees_it(cluster, watch, tmp_
 
 
 def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path):
-    assert "SUCCESS: 3 rules found" in promtool("check", "rules", RULES)
+    assert "SUCCESS: 4 rules found" in promtool("check", "rules", RULES)
     series = {
         'shardguard_job_over_budget{instance="a",job_id="1",policy="enforced"}': "1x20",
         'shardguard_job_over_budget{instance="a",job_id="2",policy="opted_out"}': "1x20",
@@ -60,8 +60,13 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path)
         'shardguard_last_poll_timestamp_seconds{instance="dead"}': "0+60x3 stale",
         'shardguard_source_up{instance="a",source="nvml"}': "0x20",
         'shardguard_source_up{instance="a",source="controller"}': "1x20",
+        'shardguard_launches_total{instance="a",outcome="capped"}': "0+5x20",
+        'shardguard_launches_total{instance="a",outcome="uncapped_after_fault"}': "0x17 1x3",
+        'shardguard_launches_total{instance="mended",outcome="uncapped_after_fault"}': "0 3x20",
+        'shardguard_launches_total{instance="rebooted",outcome="failed_after_fault"}': "3x15 0x5",
     }
     firing = [
+        '{alertname="ShardLaunchFaults",instance="a"}',
         '{alertname="ShardJobOverBudget",instance="a",job_id="1"}',
         '{alertname="ShardguardSourceDown",instance="a"}',
         '{alertname="ShardguardWatchStalled",instance="stalled"}',

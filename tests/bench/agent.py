@@ -1,0 +1,129 @@
+"""What the agent costs a node and the controller: python -m tests.bench.agent [STEPS] [IDLE_SECONDS]
+
+One node with simulated GPUs, under the shipped line.
+"""
+
+import os
+import re
+import shutil
+import signal
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from shardguard.sandbox.cluster import public_folder
+from tests.bench._report import Report
+from tests.bench.launch import SHIPPED, launch
+from tests.clusters import TestCluster, install_checkout, wait_for
+from tests.simgpu import SimulatedGpus
+
+ROUNDS = 7
+
+
+def run_steps(cluster, count):
+    """One batch job of that many steps, in turn."""
+    script = f"for n in $(seq {count}); do srun -Q true || break; done; echo ran $n"
+    output = cluster.work / f"steps-{time.monotonic_ns()}"
+    cluster.run("sbatch", "--gres=shard:1", "-o", output, "--wrap", script)
+    wait_for(lambda: time.sleep(1) or (output.exists() and "ran " in output.read_text()), timeout=60 + count)
+    assert f"ran {count}\n" in output.read_text(), output.read_text()
+
+
+def megabytes(pids, field):
+    found = (
+        re.search(rf"^{field}:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M) for pid in pids
+    )
+    return sum(int(match[1]) for match in found) / 1024
+
+
+def cpu_seconds(pids):
+    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+
+
+def at_rest(cluster):
+    wait_for(lambda: not cluster.named("slurmstepd"))
+    cluster.wait_for_agents()
+    time.sleep(0.5)
+    return list(cluster.agent().values())
+
+
+def footprint(cluster):
+    pids = at_rest(cluster)
+    descriptors = sum(min(len(os.listdir(f"/proc/{pid}/fd")) for _ in range(50)) for pid in pids)
+    return pids, megabytes(pids, "Anonymous"), descriptors
+
+
+def idle(cluster, report, seconds):
+    pids = at_rest(cluster)
+    before = cpu_seconds(pids)
+    time.sleep(seconds)
+    report.at_most("% of a core for the idle agent", 100 * (cpu_seconds(pids) - before) / seconds, 0.2)
+    what = f"MB of RSS for it, its warm policy and the waiting child ({megabytes(pids, 'Pss'):.0f} MB of PSS)"
+    report.at_most(what, megabytes(pids, "Rss"), 40)
+
+
+def growth(cluster, report, steps):
+    (pids, memory, descriptors), before = footprint(cluster), cluster.launches()
+    run_steps(cluster, steps)
+    pids_after, memory_after, descriptors_after = footprint(cluster)
+    warm = (cluster.launches() - before)["warm"]
+    report.at_most(
+        f"MB of growth over {steps} steps and their script, {warm} of them warm", memory_after - memory, 0.25
+    )
+    report.at_most("more descriptors", descriptors_after - descriptors, 0)
+    report.at_most("of its two lasting processes were replaced", len({*pids[:2]} - {*pids_after}), 0)
+
+
+def broken(cluster, report):
+    """Against a launch on the sound agent just before. A hung one looks to a step like a stopped one."""
+    plugin = (cluster.installation, SHIPPED)
+    for name, how in (("killed", signal.SIGKILL), ("stopped", signal.SIGSTOP)):
+        added = []
+        for _ in range(ROUNDS):
+            at_rest(cluster)
+            sound = launch(cluster, plugin, ["--gres=shard:1"])
+            agent, *warm = at_rest(cluster)
+            os.kill(agent, signal.SIGSTOP)  # or it might mend the others before the launch
+            for pid in reversed(warm):
+                os.kill(pid, how)
+            before = cluster.launches()
+            added.append(launch(cluster, plugin, ["--gres=shard:1"]) - sound)
+            assert cluster.launches() - before == {"embedded": 1, "capped": 1}
+            os.kill(agent, signal.SIGCONT)
+        report.at_most(f"ms that a {name} agent adds to a launch", 1000 * statistics.median(added), 100)
+
+
+def health(cluster, report):
+    seconds = []
+    for _ in range(ROUNDS):
+        start = time.monotonic()
+        assert cluster.run(cluster.installation.command, "check", "--health", user="root").returncode == 0
+        seconds.append(time.monotonic() - start)
+    report.at_most("s for `check --health`", statistics.median(seconds), 1)
+
+
+def main(steps=5000, idle_seconds=60):
+    report = Report()
+    installation, folder = install_checkout(), public_folder("shardguard-bench-")
+    try:
+        with TestCluster(
+            installation, SHIPPED, SimulatedGpus(folder, [16384] * 2), embedded=False
+        ) as cluster:
+            before = sum(cluster.requests())
+            run_steps(cluster, 100)
+            report.at_most(
+                "requests to the controller for a job of 100 steps", sum(cluster.requests()) - before, 1
+            )
+            idle(cluster, report, idle_seconds)
+            growth(cluster, report, steps)
+            broken(cluster, report)
+            health(cluster, report)
+    finally:
+        shutil.rmtree(installation.prefix)
+        shutil.rmtree(folder)
+    return report.status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
