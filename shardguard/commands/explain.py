@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
-import shlex
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from .. import policy, record
 from ..allocation import HeldGpu
-from ..errors import ShareError
 from ..layers.apply import Audit, audit
-from ..node.slurmd import sees_every_gpu
 from ..plan import Gpu, Plan
-from ..text import plain
-from . import explained_job
+from . import explained_job, exports
 from .exits import FOUND, OK
 from .explained_job import REASONS, ExplainedJob
 from .output import Screen, mib, print_json, table, text
 
-DEVICES = "CUDA_VISIBLE_DEVICES"
 RESTORE = 'the cap is undone for some programs; `eval "$(shardguard explain --exports)"` restores it'
 
 
@@ -130,47 +122,10 @@ def _as_json(explained: ExplainedJob, held: list[Audit] | None) -> dict[str, obj
     }
 
 
-def _exports(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
-    """What gives this shell the job's GPUs and its cap. None unsets a variable."""
-    if not explained.is_here:
-        raise ShareError(f"job {explained.job_id} runs on {explained.node}; ask for --exports there")
-    if explained.reason == "not_enabled" or not explained.held or not explained.held.gpus:
-        raise ShareError(f"job {explained.job_id} has nothing to export: {REASONS[explained.reason]}")
-    gpus, changes = explained.held.gpus, {}
-    # A UUID names the same GPU inside a device cgroup and outside it. An index does not.
-    if all(gpu.uuid for gpu in gpus) or sees_every_gpu():
-        for gpu in gpus:
-            gpu.id = gpu.uuid or str(gpu.index)
-        changes[DEVICES] = ",".join(gpu.id for gpu in gpus)
-    own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
-    outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
-    explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
-    new = outcome.env
-    ours = {
-        *record.written(new),
-        *(name for name in new if name == record.WROTE or name.startswith(record.WAS)),
-    }
-    names = ours | {name for name in {*own, *new} if own.get(name) != new.get(name)}
-    shell_name = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-    return {**changes, **{n: new.get(n) for n in sorted(names - {policy.DECIDED}) if shell_name.fullmatch(n)}}
-
-
-def _print_exports(explained: ExplainedJob, as_json: bool) -> None:
-    changes = _exports(explained, os.environ)
-    if as_json:
-        print_json({"job": explained.job_id, "variables": changes, "notes": explained.notes})
-        return
-    for name, value in changes.items():
-        line = f"unset {name}\n" if value is None else f"export {name}={shlex.quote(value)}\n"
-        sys.stdout.buffer.write(os.fsencode(line))
-    for note in explained.notes:
-        print(f"shardguard: {plain(note)}", file=sys.stderr)
-
-
 def run(args: argparse.Namespace) -> int:
     explained = explained_job.find(args, os.environ)
     if args.exports:
-        _print_exports(explained, args.json)
+        exports.show(explained, args.json)
         return OK
     held = None
     if explained.plan and not explained.reason and explained.is_inside:
