@@ -8,7 +8,7 @@
 
 enum { MAX_POOLS = 4096 };
 
-static struct pool pools[MAX_POOLS];
+COLD_DATA static struct pool pools[MAX_POOLS];
 static _Atomic int pool_extent; /* no pool from here on was ever entered */
 static uint64_t measurements;
 
@@ -72,7 +72,7 @@ static CUresult ask_reserved(const struct pool *pool, cuuint64_t *bytes)
 {
 	if (pool->handle)
 		return DRIVER(cuMemPoolGetAttribute, pool->handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, bytes);
-	return DRIVER(cuDeviceGetGraphMemAttribute, pool->gpu->device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
+	return DRIVER(cuDeviceGetGraphMemAttribute, pool->gpu->device.ordinal, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, bytes);
 }
 
 /* Called with the lock held, and lets go of it meanwhile. Every change to a pool is followed by a
@@ -157,10 +157,8 @@ COLD bool pools_trim(struct gpu *gpu)
 CUresult pool_create(cuMemPoolCreate_fn *real, CUmemoryPool *handle, const CUmemPoolProps *properties)
 {
 	CUresult result = real(handle, properties);
-	if (result == CUDA_SUCCESS) {
-		const CUmemLocation *location = &properties->location;
-		pool_enter(*handle, location->type == CU_MEM_LOCATION_TYPE_DEVICE ? budget_gpu(location->id) : NULL);
-	}
+	if (result == CUDA_SUCCESS)
+		pool_enter(*handle, gpu_at(&properties->location));
 	return result;
 }
 

@@ -134,7 +134,7 @@ def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
 
 def test_64_processes_are_in_the_middle_of_starting_at_once(job):
     """https://github.com/Project-HAMi/HAMi/issues/1662: processes start one after another."""
-    job.headroom_mib = 16
+    job.headroom_mib = 8
     starters = [job.process() for _ in range(job.toolchain.rounds(64))]
     for starter in starters:
         starter.cuInit(0)
@@ -144,7 +144,7 @@ def test_64_processes_are_in_the_middle_of_starting_at_once(job):
     for starter in reversed(starters):
         starter.process.send_signal(signal.SIGCONT)
         assert starter.receive()[0] % 2**32 == SUCCESS
-    assert starters[0].start().free_mib() == 1024 - 16 * len(starters)
+    assert starters[0].start().free_mib() == 1024 - 8 * len(starters)
 
 
 def test_a_thread_that_waits_in_the_driver_holds_no_other_thread_up(job):
@@ -196,6 +196,17 @@ def test_a_child_does_not_keep_its_killed_parents_memory_charged(job):
     parent.kill()
     assert parent.run("getpid") == child
     assert other.fill() == ROOM
+
+
+def test_a_fork_handler_of_the_programs_may_wait_for_a_thread_that_frees(job):
+    if job.toolchain.name == "thread":
+        pytest.skip("ThreadSanitizer holds its own locks while the fork handlers run")
+    process = job.process()
+    process.run("register_at_fork")  # before the library's, so it runs after it
+    process.run("free_at_fork", process.address("cuMemFree_v2"), process.start().allocate(512))
+    assert process.run("fork_and_wait") != process.process.pid
+    assert job.start().free_mib() == ROOM - 128
+    process.run("_exit", 0)
 
 
 def test_workers_forked_before_cuda_starts_each_count_for_themselves(job):
