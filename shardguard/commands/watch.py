@@ -7,12 +7,15 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import prometheus_client
 
 from ..errors import SetupError
 from ..monitor import metrics
+from ..monitor.events import EventCommand
 from ..monitor.overruns import Overruns
 from ..monitor.poll import Poller
 from ..node.site import Site
@@ -24,13 +27,23 @@ POLLS_PER_QUERY = 6  # while the same jobs have processes on the GPUs
 
 
 def log(line: str) -> None:
-    print(f"shardguard: {plain(line)}", file=sys.stderr, flush=True)
+    print(f"shardguard: {plain(line)}\n", end="", file=sys.stderr, flush=True)  # one write: two threads log
 
 
 class Service:
-    def __init__(self, poller: Poller, grace: float | None, textfile: Path | None) -> None:
+    def __init__(
+        self,
+        poller: Poller,
+        grace: float | None,
+        textfile: Path | None,
+        events: EventCommand | None = None,
+        admin_comment: bool = False,
+        hides_names: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._poller = poller
-        self._overruns = Overruns(poller.controller, grace, log)
+        announce = events.send if events else lambda event: None
+        self._overruns = Overruns(poller.controller, grace, log, announce, admin_comment)
+        self._hides_names = hides_names
         self._textfile = textfile
         self._latest = metrics.Latest()
         self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
@@ -57,7 +70,8 @@ class Service:
     def step(self) -> None:
         snapshot = self._poller.poll(ask_controller=self._overruns.any_due(time.monotonic()))
         self._overruns.update(snapshot, time.monotonic())
-        self._latest.families = metrics.families(snapshot, self._overruns.seen, self._overruns.cancelled)
+        counts = self._overruns.seen, self._overruns.cancelled
+        self._latest.families = metrics.families(snapshot, *counts, with_names=not self._hides_names())
         problems = {f"gpu{gpu.name}": gpu.problem for gpu in snapshot.gpus if "nvml" not in snapshot.problems}
         problems.update(snapshot.problems, textfile=self.write_textfile())
         self._log_changes({source: problem for source, problem in problems.items() if problem})
@@ -71,21 +85,7 @@ def _serve(service: Service, host: str, port: int) -> None:
         raise SetupError(f"cannot listen on {host}:{port}: {cause}; choose another with --listen") from None
 
 
-def run(args: argparse.Namespace) -> int:
-    site = Site(args.plugstack, args.timeout)
-    if args.cancel_after and os.geteuid() not in (0, site.daemon_uid):
-        raise SetupError("--cancel-after needs root, to see and cancel every user's jobs")
-    if args.textfile and (args.textfile.is_dir() or not os.access(args.textfile.parent, os.W_OK)):
-        raise SetupError(f"cannot write {args.textfile}; name a file in a folder that exists and is writable")
-    poller = Poller(site, args.node, args.tolerance, keep_jobs=args.interval * POLLS_PER_QUERY)
-    service = Service(poller, args.cancel_after, args.textfile)
-    os.umask(0o022)  # node_exporter runs as another user
-    if args.once:
-        service.step()
-        if not args.textfile:
-            sys.stdout.buffer.write(prometheus_client.generate_latest(service.registry))
-        return FAILED if any(not source.startswith("gpu") for source in service.problems) else OK
-
+def _keep_polling(service: Service, node: str, args: argparse.Namespace) -> NoReturn:
     address = args.listen or (None if args.textfile else LOOPBACK)
     if address:
         _serve(service, *address)
@@ -93,8 +93,35 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(number, lambda *_: sys.exit(OK))
     cancel = f"{args.cancel_after:g}" if args.cancel_after else "never"
     listen = "{}:{}".format(*address) if address else "none"
-    log(f"event=start node={poller.node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
+    log(f"event=start node={node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
     while True:
         due = time.monotonic() + args.interval
         service.step()
         time.sleep(max(due - time.monotonic(), args.interval / 10))
+
+
+def run(args: argparse.Namespace) -> int:
+    site = Site(args.plugstack, args.timeout)
+    if args.cancel_after and os.geteuid() not in (0, site.daemon_uid):
+        raise SetupError("--cancel-after needs root, to see and cancel every user's jobs")
+    if args.admin_comment and not args.cancel_after:
+        raise SetupError("--admin-comment needs --cancel-after, since only a cancellation is written there")
+    if args.textfile and (args.textfile.is_dir() or not os.access(args.textfile.parent, os.W_OK)):
+        raise SetupError(f"cannot write {args.textfile}; name a file in a folder that exists and is writable")
+    poller = Poller(site, args.node, args.tolerance, keep_jobs=args.interval * POLLS_PER_QUERY)
+    events = EventCommand(args.on_event, args.timeout, log) if args.on_event else None
+    hides_names = (lambda: False) if args.publish_names else site.hides_jobs
+    service = Service(poller, args.cancel_after, args.textfile, events, args.admin_comment, hides_names)
+    os.umask(0o022)  # node_exporter runs as another user
+    try:
+        if not args.once:
+            _keep_polling(service, poller.node, args)
+        service.step()
+        if not args.textfile:
+            sys.stdout.buffer.write(prometheus_client.generate_latest(service.registry))
+        if events:
+            events.finish()
+        return FAILED if any(not source.startswith("gpu") for source in service.problems) else OK
+    finally:
+        if events:
+            events.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..slurm.job import Job
 from ..text import SHOWN, plain
 from .poll import SOURCES, Snapshot
 from .usage import total
@@ -32,7 +33,12 @@ COUNTERS = {
 }
 
 
-def families(snapshot: Snapshot, overruns: int, cancelled: int) -> list[Metric]:
+def _whose(job: Job, with_names: bool) -> list[str]:
+    """The labels `user`, `name` and `account`. To Prometheus an empty label is the same as none."""
+    return [plain(text) if with_names else "" for text in (job.user, job.name[:SHOWN], job.account)]
+
+
+def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool = True) -> list[Metric]:
     gauges = {
         name: GaugeMetricFamily(f"shardguard_{name}", help, labels=labels)
         for name, (labels, help) in GAUGES.items()
@@ -52,12 +58,12 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int) -> list[Metric]:
         add("gpu_shards", gpu.shards, gpu.name)
         add("gpu_allocated_shards", sum(use.shards for use in gpu.jobs.values()), gpu.name)
         for id, use in gpu.jobs.items():
-            jobs[id], labels = use.job, (gpu.name, str(id), plain(use.job.user))
+            jobs[id], labels = use.job, (gpu.name, str(id), _whose(use.job, with_names)[0])
             add("job_used_bytes", use.used, *labels)
             add("job_budget_bytes", use.budget, *labels)
             add("job_over_budget", use.over, *labels, use.policy)
     for id, job in jobs.items():
-        add("job_info", 1, str(id), *map(plain, (job.user, job.name[:SHOWN], job.account, job.partition)))
+        add("job_info", 1, str(id), *_whose(job, with_names), plain(job.partition))
     for source in SOURCES:
         add("source_up", source not in snapshot.problems, source)
     add("last_poll_timestamp_seconds", snapshot.time)

@@ -1,56 +1,71 @@
-"""What `watch` does about the jobs that are over their budgets, from poll to poll."""
+"""What `watch` does about the jobs that are over their budgets, from poll to poll.
+
+An overrun is logged for each GPU. A job is warned and cancelled as a whole, and cancelled only if:
+
+1. its use on the node is over its whole budget there (`Use.far_over`), in every poll of the grace period;
+2. that period began with a warning that the controller took, and that named the job's processes;
+3. its record is from this very poll, and shows the same run of the job, not suspended.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import NoAnswer
 from ..node.controller import Controller
-from ..plan import MIB
-from ..text import word
+from .charge import Charge, facts
 from .poll import Snapshot
+from .processes import tell_logins
 from .usage import ENFORCED, GpuUse, Use
 
 TOLD_POLICIES = (ENFORCED, "report_mode")
 TELL_EVERY = 600.0  # seconds; a job that hovers at its budget would otherwise fill its own output
 
 
+class Run(NamedTuple):
+    """A requeued job keeps its id, and starts with a clean slate."""
+
+    job: int
+    restarts: int
+
+
 @dataclass
 class Overrun:
-    since: float | None = None  # the start of the grace period: over and enforced, in every poll since
-    untold: bool = True
+    """One run of a job, for as long as it is over on some GPU."""
+
+    since: float | None = None  # the start of the grace period
+    told: tuple[str, bool] | None = None  # the policy, and whether it was threatened, when it was last told
     cancelled: bool = False
+    failure: str = ""  # the last one, which is not logged again
 
 
-def _mib(size: int | None) -> int:
-    return -(-(size or 0) // MIB)
-
-
-def _facts(gpu: GpuUse, use: Use) -> str:
-    job = use.job
-    return (
-        f"job={job.id} user={word(job.user)} name={word(job.name)} gpu={gpu.name} "
-        f"used={_mib(use.used)}M budget={(use.budget or 0) // MIB}M policy={use.policy}"
-    )
-
-
-def _complaint(node: str, gpu: GpuUse, use: Use) -> str:
-    start = f"job {use.job.id} uses {_mib(use.used)} MiB of GPU {gpu.name} on {word(node)}"
-    if not use.budget:
-        return f"{start}, of which it holds no shard; keep CUDA_VISIBLE_DEVICES as Slurm set it"
-    return f"{start}, over its budget of {use.budget // MIB} MiB ({use.shards} of {gpu.shards} shards)"
+@dataclass
+class Warned:
+    time: float
+    pids: frozenset[int]
 
 
 class Overruns:
-    def __init__(self, controller: Controller, grace: float | None, log: Callable[[str], None]) -> None:
-        """Without a `grace` period, no job is cancelled."""
+    def __init__(
+        self,
+        controller: Controller,
+        grace: float | None,
+        log: Callable[[str], None],
+        announce: Callable[[dict[str, object]], None] = lambda event: None,
+        admin_comment: bool = False,
+    ) -> None:
+        """Without a `grace` period, no job is cancelled. `announce` gets each warning and cancellation."""
         self._controller = controller
         self._grace = grace
         self._log = log
-        self._open: dict[tuple[int, str], Overrun] = {}  # by job and GPU
-        self._told: dict[tuple[int, str, bool], float] = {}  # by job, policy, and whether far over
+        self._announce = announce
+        self._admin_comment = admin_comment
+        self._logged: set[tuple[Run, str]] = set()  # by GPU
+        self._open: dict[Run, Overrun] = {}
+        self._warned: dict[tuple[Run, str, bool], Warned] = {}  # by policy, and whether it was threatened
         self._controller_is_silent = False
         self._controller_has_answered = False  # in this very poll
         self.seen = 0
@@ -68,59 +83,89 @@ class Overruns:
     def update(self, snapshot: Snapshot, now: float) -> None:
         self._controller_is_silent = "controller" in snapshot.problems
         self._controller_has_answered = snapshot.certain
-        self._told = {key: then for key, then in self._told.items() if now - then < TELL_EVERY}
-        uses = {(job, gpu.name): (gpu, use) for gpu in snapshot.gpus for job, use in gpu.jobs.items()}
-        for key in list(self._open):
+        self._warned = {key: then for key, then in self._warned.items() if now - then.time < TELL_EVERY}
+        runs: dict[Run, list[tuple[GpuUse, Use]]] = {}
+        for gpu in snapshot.gpus:
+            for use in gpu.jobs.values():
+                runs.setdefault(Run(use.job.id, use.job.restarts), []).append((gpu, use))
+        self._log_changes({(run, gpu.name): (gpu, use) for run, uses in runs.items() for gpu, use in uses})
+        self._open = {run: self._open.get(run) or Overrun() for run, _ in sorted(self._logged)}
+        for run, overrun in self._open.items():
+            if any(use.over for _, use in runs[run]):
+                self._pursue(run, overrun, Charge(snapshot, runs[run]), snapshot, now)
+            else:  # its use is unknown
+                overrun.since = None
+
+    def _log_changes(self, uses: dict[tuple[Run, str], tuple[GpuUse, Use]]) -> None:
+        for key in sorted(self._logged):
             if key not in uses or uses[key][1].over is False:
-                del self._open[key]
-                self._log(f"event=ended job={key[0]} gpu={key[1]}")
-            elif uses[key][1].over is None:
-                self._open[key].since = None
+                self._logged.remove(key)
+                self._log(f"event=ended job={key[0].job} gpu={key[1]}")
         for key, (gpu, use) in uses.items():
-            if use.over:
-                if key not in self._open:
-                    self._open[key] = Overrun()
-                    self.seen += 1
-                    self._log(f"event=overrun {_facts(gpu, use)}")
-                self._pursue(self._open[key], snapshot, gpu, use, now)
+            if use.over and key not in self._logged:
+                self._logged.add(key)
+                self.seen += 1
+                self._log(f"event=overrun {facts(gpu, use)}")
 
-    def _pursue(self, overrun: Overrun, snapshot: Snapshot, gpu: GpuUse, use: Use, now: float) -> None:
-        if use.policy != ENFORCED or not use.far_over or snapshot.problems.keys() - {"controller"}:
+    def _pursue(self, run: Run, overrun: Overrun, charge: Charge, snapshot: Snapshot, now: float) -> None:
+        use, is_measured = charge.use, not snapshot.problems.keys() - {"controller"}
+        grace = self._grace if use.policy == ENFORCED and use.far_over and is_measured else None
+        if not grace or use.job.suspended:
             overrun.since = None
+        if use.job.suspended:  # it can neither be told nor free its memory, so its warning has lapsed
+            if earlier := self._warned.get((run, use.policy, True)):
+                earlier.pids = frozenset()
+        elif overrun.cancelled or use.policy not in TOLD_POLICIES or self._controller_is_silent:
+            pass
+        elif not grace:
+            if overrun.told not in ((use.policy, False), (use.policy, True)):
+                if (run, use.policy, False) in self._warned or self._warn(run, overrun, charge, None, now):
+                    overrun.told = use.policy, False
         elif overrun.since is None:
-            overrun.since, overrun.untold = now, True
-        if overrun.untold and use.policy in TOLD_POLICIES and not self._controller_is_silent:
-            self._warn(overrun, _complaint(snapshot.node, gpu, use), use, now)
+            if self._threaten(run, overrun, charge, grace, now):
+                overrun.since, overrun.told = now, (use.policy, True)
         elif snapshot.certain and self._is_due(overrun, now):
-            self._cancel(_complaint(snapshot.node, gpu, use), gpu, use)
+            self._cancel(overrun, charge, grace)
 
-    def _warn(self, overrun: Overrun, complaint: str, use: Use, now: float) -> None:
-        news = use.job.id, use.policy, use.far_over
-        if news not in self._told:
-            threat = f"; it will be cancelled if that lasts for {self._grace:g} s" if self._grace else ""
-            outcome = threat if use.far_over else ""
-            outcome = outcome if use.policy == ENFORCED else "; the site does not enforce that yet"
-            self._tell(use.job.id, f"{complaint}{outcome}; `shardguard fit SIZE` tells what to ask for")
-            if self._controller_is_silent:
-                return
-            self._told[news] = now
-        overrun.untold = False
-        if overrun.since is not None:
-            overrun.since = now  # the grace period is the owner's, so it starts with the warning
+    def _threaten(self, run: Run, overrun: Overrun, charge: Charge, grace: float, now: float) -> bool:
+        """Whether the owner now has a warning that names these processes. One a grace period, at most."""
+        earlier = self._warned.get((run, ENFORCED, True))
+        if earlier and charge.pids <= earlier.pids:
+            return True
+        return (not earlier or now - earlier.time >= grace) and self._warn(run, overrun, charge, grace, now)
 
-    def _cancel(self, complaint: str, gpu: GpuUse, use: Use) -> None:
-        job = use.job.id
-        self._tell(job, f"cancelling after {self._grace:g} s: {complaint}")
-        if self._request(job, lambda: self._controller.cancel(job)):
-            self._log(f"event=cancelled {_facts(gpu, use)}")
+    def _warn(self, run: Run, overrun: Overrun, charge: Charge, grace: float | None, now: float) -> bool:
+        outcome = f"; it will be cancelled if that lasts for {grace:g} s" if grace else ""
+        outcome = outcome if charge.use.policy == ENFORCED else "; the site does not enforce that yet"
+        message = charge.message(f"{charge.complaint}{outcome}; `shardguard fit SIZE` tells what to ask for")
+        if not self._tell(overrun, charge, message):
+            return False
+        self._warned[run, charge.use.policy, bool(grace)] = Warned(now, charge.pids)
+        self._announce(charge.event("warning", message, grace))
+        return True
+
+    def _cancel(self, overrun: Overrun, charge: Charge, grace: float) -> None:
+        job, reason = charge.job.id, f"after {grace:g} s: {charge.complaint}"
+        message = charge.message(f"cancelling {reason}")
+        if not self._tell(overrun, charge, message):
+            return  # it has been suspended or requeued just now, which the next poll will see
+        if self._admin_comment:
+            comment = f"shardguard: cancelled {reason}"
+            self._request(overrun, job, lambda: self._controller.set_admin_comment(job, comment))
+        if self._request(overrun, job, lambda: self._controller.cancel(job)):
+            self._log(f"event=cancelled {facts(charge.gpu, charge.use)}")
+            self._announce(charge.event("cancelled", message, grace))
             self.cancelled += 1
-            for (other, _), overrun in self._open.items():
-                overrun.cancelled |= other == job
+            overrun.cancelled = True
 
-    def _tell(self, job: int, message: str) -> None:
-        self._request(job, lambda: self._controller.notify(job, f"shardguard: {message}"))
+    def _tell(self, overrun: Overrun, charge: Charge, message: str) -> bool:
+        job = charge.job
+        is_taken = self._request(overrun, job.id, lambda: self._controller.notify(job.id, message))
+        if is_taken:
+            tell_logins(charge.processes, job.uid, message)
+        return is_taken
 
-    def _request(self, job: int, request: Callable[[], None]) -> bool:
+    def _request(self, overrun: Overrun, job: int, request: Callable[[], None]) -> bool:
         """After one timeout, the poll's other requests wait for the next poll."""
         if self._controller_is_silent:
             return False
@@ -129,6 +174,8 @@ class Overruns:
         except (ShardguardError, OSError) as error:
             # A refusal and a controller that is down look alike, unless it has just answered.
             self._controller_is_silent = isinstance(error, NoAnswer) or not self._controller_has_answered
-            self._log(f"event=failed job={job} error: {error}")
+            if overrun.failure != str(error):
+                self._log(f"event=failed job={job} error: {error}")
+            overrun.failure = str(error)
             return False
         return True

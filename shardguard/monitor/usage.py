@@ -30,9 +30,9 @@ class Use:
     shards: int = 0
     budget: int | None = None  # 0 on a GPU that a shard job does not hold
     used: int | None = 0
-    pids: list[int] = field(default_factory=list)
+    pids: dict[int, int | None] = field(default_factory=dict)  # with what each holds
     over: bool | None = None  # None where the use or the budget is unknown
-    far_over: bool = False  # by more than large contexts explain
+    far_over: bool = False  # whether the job is over its whole budget on the node; see `_judge_on_node`
 
 
 @dataclass
@@ -76,6 +76,18 @@ def _policy(held: allocation.Allocation, settings: Settings, options: Mapping[st
     return reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
 
 
+def _judge_on_node(uses: Sequence[Use], tolerance: int) -> None:
+    """One job's uses count together, since Slurm's index can lead an obedient job to another card.
+
+    An unknown use counts as 0, and an unknown budget as enough.
+    """
+    whole_budget = total([use.budget for use in uses])
+    excused = sum(CONTEXT_EXCESS * min(len(use.pids), MOST_EXCUSED) + tolerance for use in uses if use.pids)
+    far_over = whole_budget is not None and sum(use.used or 0 for use in uses) > whole_budget + excused
+    for use in uses:
+        use.far_over = far_over
+
+
 def account(
     devices: Sequence[Device],
     reading: Reading | None,
@@ -117,15 +129,19 @@ def account(
             if job_id not in use.jobs:
                 use.jobs[job_id] = Use(jobs[job_id], elsewhere[job_id][0], budget=elsewhere[job_id][1])
             own = use.jobs[job_id]
-            own.pids.append(pid)
+            own.pids[pid] = used
             own.used = None if used is None or own.used is None else own.used + used
         use.used = None if processes is None else total(list(processes.values()))
         for own in use.jobs.values():
             own.used = None if processes is None else own.used
             if own.used is not None and own.budget is not None:
-                excused = CONTEXT_EXCESS * min(len(own.pids), MOST_EXCUSED) if own.budget else 0
                 own.over = own.used > own.budget + tolerance
-                own.far_over = own.used > own.budget + tolerance + excused
+    on_node: dict[int, list[Use]] = {}
+    for use, _ in gpus:
+        for own in use.jobs.values():
+            on_node.setdefault(own.job.id, []).append(own)
+    for uses in on_node.values():
+        _judge_on_node(uses, tolerance)
     return [use for use, _ in gpus]
 
 

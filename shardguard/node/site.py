@@ -57,9 +57,19 @@ class Site:
         """As each new step does."""
         self.plugstack = Plugstack(self.plugstack.path, self._files)
 
+    def hides_jobs(self) -> bool:
+        """By slurm.conf as it is now. While that cannot be read, the answer is yes."""
+        try:
+            now = self.conf and conf.SlurmConf(self.conf.path, self._files)
+        except SlurmError:
+            return True
+        return bool(now and (now.hides_jobs or now.flaws))
+
     def line(self) -> Line:
         for line in self.plugstack.ours:
             return line
+        if self.conf and self.conf.flaws and not self.is_draft:  # so its PlugStackConfig may have been missed
+            raise SlurmError(self.conf.flaws[0])
         for ignored in self.plugstack.ignored:
             if ignored.is_ours:
                 raise NotEnabled(

@@ -19,6 +19,7 @@ LARGEST = 64 << 20
 DEEPEST = 16
 INCLUDE = re.compile(r"\s*include\s+(\S+)", re.IGNORECASE)
 PAIR = re.compile(r'(?:^|\s)(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
+BARE_RETURN = re.compile(r"\r[ \t]*(?:\w+\s*=|include\s)", re.IGNORECASE)  # Slurm ends lines only at \n
 
 
 class Files:
@@ -57,12 +58,19 @@ class SlurmConf:
         self.lines: list[str] = []
         self.missing: list[Path] = []  # the included files that do not exist; slurmd refuses to start then
         self._pairs: list[tuple[str, str]] = []
+        self._garbled: list[str] = []
         text = files.read(path)
         if text is None:
             raise SlurmError(f"{path} does not exist; set SLURM_CONF to the cluster's slurm.conf")
         for line in self._expand(text, (path,)):  # one by one, as an include may use the cluster's name
             self.lines.append(line)
             self._pairs += [(key.lower(), quoted or bare) for key, quoted, bare in PAIR.findall(line)]
+        self.flaws = self._flaws()  # why Slurm cannot use it
+
+    def _flaws(self) -> list[str]:
+        missing = [f"{self.path} includes {path}, which does not exist" for path in self.missing]
+        empty = [] if self._pairs else [f"{self.path} has no settings; restore it, or correct SLURM_CONF"]
+        return [*self._garbled, *missing] or empty
 
     def lines_of(self, name: str) -> list[str] | None:
         """The lines of another of Slurm's files, such as gres.conf. None where it does not exist."""
@@ -72,6 +80,10 @@ class SlurmConf:
 
     def _expand(self, text: str, including: tuple[Path, ...]) -> Iterator[str]:
         """Drops comments, joins continued lines, and puts each included file in place of its Include."""
+        if BARE_RETURN.search(text):
+            self._garbled.append(f"{including[-1]} has bare carriage returns; save it with Unix line ends")
+        if text.startswith("\ufeff"):
+            self._garbled.append(f"{including[-1]} starts with a byte order mark; save it without one")
         for line in re.sub(r"\\[ \t\r]*\n", "", re.sub(r"(?<!\\)#.*", "", text)).split("\n"):
             include = INCLUDE.match(line)
             if not include:
@@ -97,6 +109,11 @@ class SlurmConf:
     @property
     def plugstack(self) -> Path:
         return self.path.parent / (self.get("PlugStackConfig") or "plugstack.conf")
+
+    @property
+    def hides_jobs(self) -> bool:
+        """Whether users may see only their own jobs. Like Slurm, this looks for parts of words."""
+        return any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 
     @property
     def daemon_uid(self) -> int:

@@ -7,6 +7,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardguard.sandbox.cluster import free_ports
+from tests.cluster.shorthand import slurm_release
 from tests.clusters import PYTHON, wait_for
 from tests.simgpu.test_cards import HOLDER
 
@@ -17,6 +18,13 @@ _numbers = itertools.count()
 def fetch(port, path):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return direct.open(f"http://127.0.0.1:{port}{path}", timeout=10).read().decode()
+
+
+def as_sites_run_it(**slurm_conf):
+    """A cluster's options for Slurm's rate limit and auth/slurm, where the release has them."""
+    if slurm_release() < (23, 11):
+        return {"slurm_conf": slurm_conf}
+    return {"slurm_conf": {"SlurmctldParameters": "rl_enable", **slurm_conf}, "auth": "slurm"}
 
 
 class Holder:
@@ -55,12 +63,13 @@ def parse_metrics(text):
 
 
 class Watch:
-    def __init__(self, cluster, *arguments):
+    def __init__(self, cluster, *arguments, inside=()):
+        """`inside` is the start of a command line that runs it."""
         (self.port,) = free_ports(1)
         self._log = cluster.work / f"watch-{next(_numbers)}.log"
         command = [cluster.installation.command, "watch", f"--interval={INTERVAL}", f"--listen={self.port}"]
         with self._log.open("w") as log:
-            self.process = cluster.popen(*command, *arguments, user="root", stderr=log)
+            self.process = cluster.popen(*inside, *command, *arguments, user="root", stderr=log)
         self.logged("event=start")
         wait_for(self.metrics)
 

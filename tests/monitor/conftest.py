@@ -9,8 +9,8 @@ def watch():
     """Starts `shardguard watch` as the cluster's admin, until the end of the test."""
     started = []
 
-    def start(on, *arguments):
-        started.append(Watch(on, *arguments))
+    def start(on, *arguments, **options):
+        started.append(Watch(on, *arguments, **options))
         return started[-1]
 
     yield start

@@ -25,7 +25,7 @@ class Requests:
     """Takes the controller's place, to inject its silence."""
 
     def __init__(self):
-        self.made, self.frozen = [], False
+        self.made, self.frozen, self.messages = [], False, []
 
     def _take(self, kind):
         self.made.append(kind)
@@ -34,20 +34,24 @@ class Requests:
 
     def notify(self, job, message):
         self._take("tell")
+        self.messages.append(message)
 
     def cancel(self, job):
         self._take("cancel")
 
 
 def snapshot(poll, detail="shard:1(1/4)", jobs=(7,), text="plain"):
-    """`poll` is: O over, u under, ? unknown use, x opted out, r report mode, c over with no controller."""
+    """`poll` is: O over, u under, ? unknown use, x opted out, r report mode, c over with no controller,
+    s over and suspended, q over after a requeue, p over with another process."""
+    pids = {job + 1000 * (poll == "p"): job for job in jobs}
+    state = {"suspended": poll == "s", "restarts": int(poll == "q")}
     used = {"u": GIB, "?": None}.get(poll, 5 * GIB)
-    reading = Reading([Card("GPU-a", 0, 16 * GIB, False, dict.fromkeys(jobs, used))])
+    reading = Reading([Card("GPU-a", 0, 16 * GIB, False, dict.fromkeys(pids, used))])
     gpus = account(
         [Device(4, text, uuid="GPU-a")],
         reading,
-        {job: Job(job, 1000, text, text, "", text, text, detail) for job in jobs},
-        {job: job for job in jobs},
+        {job: Job(job, 1000, text, text, "", text, text, detail, **state) for job in jobs},
+        pids,
         lambda _: {"batch": "off", "0": "on"} if poll == "x" else {},
         Settings(["mode=report"] * (poll == "r")),
     )
@@ -66,6 +70,13 @@ def snapshot(poll, detail="shard:1(1/4)", jobs=(7,), text="plain"):
         ("OOOcccO", 6),
         ("ccccOOOO", 7),
         ("????????", None),
+        ("ssssssss", None),
+        ("OOsssOOOO", 8),
+        ("OOOsOOOO", 7),
+        ("OOOqqqq", 6),
+        ("OOpp", 3),
+        ("Oupppp", None),
+        ("Ouppppp", 6),
     ],
 )
 def test_a_job_is_cancelled_once_after_an_unbroken_grace_period_from_its_warning(polls, cancelled_at):
@@ -136,3 +147,76 @@ def test_jobs_that_hold_the_same_shards_each_have_their_own_policy():
     jobs = {id: Job(id, id, user, "", "", "gpu", "", "shard:1(1/4)") for id, user in enumerate("aba", 1)}
     (gpu,) = account([Device(4)], None, jobs, {}, lambda _: {}, Settings(["exempt_users=b"]))
     assert [use.policy for use in gpu.jobs.values()] == ["enforced", "exempt_user", "enforced"]
+
+
+@pytest.mark.parametrize(("polls", "warnings"), [("OuOuOuOu", 1), ("OOsO", 2), ("Oq", 2), ("OupuOupu", 2)])
+def test_a_new_grace_period_needs_a_warning_that_named_its_processes(polls, warnings):
+    requests = Requests()
+    overruns = Overruns(requests, GRACE, print)
+    for number, poll in enumerate(polls):
+        overruns.update(snapshot(poll), 10.0 * number)
+    assert requests.made == ["tell"] * warnings
+
+
+def test_a_job_whose_warning_is_refused_is_never_cancelled_and_that_is_logged_once(mocker):
+    requests, lines = Requests(), []
+    mocker.patch.object(requests, "notify", side_effect=SlurmError("Requested operation is disabled"))
+    overruns = Overruns(requests, GRACE, lines.append)
+    for now in range(0, 200, 10):
+        overruns.update(snapshot("O"), now)
+    assert (requests.made, [line.split()[0] for line in lines]) == ([], ["event=overrun", "event=failed"])
+
+
+def test_a_job_is_not_cancelled_by_a_record_that_is_not_fresh():
+    requests, cached = Requests(), snapshot("O")
+    cached.certain = False
+    overruns = Overruns(requests, GRACE, print)
+    for now in (0, 100, 200):
+        overruns.update(cached, now)
+    assert requests.made == ["tell"] and overruns.any_due(200)
+
+
+def on_two_cards(detail, first, second):
+    """Job 7, whose processes hold so many MiB of each card."""
+    cards = [
+        Card(
+            f"GPU-{n}", n, 16 * GIB, False, {100 * n + i + 1: mib and mib << 20 for i, mib in enumerate(held)}
+        )
+        for n, held in enumerate((first, second))
+    ]
+    job = Job(7, 1000, "ada", "", "", "gpu", "train", detail)
+    devices = [Device(4, uuid=card.uuid) for card in cards]
+    job_of = {pid: 7 for card in cards for pid in card.processes}
+    gpus = account(devices, Reading(cards), {7: job}, job_of, lambda _: {}, Settings())
+    return Snapshot("n1", 0, gpus, certain=True)
+
+
+@pytest.mark.parametrize(
+    ("detail", "first", "second", "is_cancelled"),
+    [
+        ("shard:1(1/4,0/4)", [], [1000], False),
+        ("shard:1(1/4,0/4)", [], [4096 + 256], False),
+        ("shard:1(1/4,0/4)", [], [4096 + 258], True),
+        ("shard:1(1/4,0/4)", [3000], [3000], True),
+        ("shard:1(1/4,0/4)", [None], [1000], False),
+        ("shard:2(1/4,1/4)", [7000], [1000], False),
+        ("shard:2(1/4,1/4)", [7000], [3000], True),
+        ("shard:2(1/4,1/8)", [15000], [], False),
+    ],
+)
+def test_a_job_is_cancelled_only_over_its_whole_budget_on_the_node(detail, first, second, is_cancelled):
+    requests = Requests()
+    overruns = Overruns(requests, GRACE, print)
+    for now in (0, 100, 200):
+        overruns.update(on_two_cards(detail, first, second), now)
+    assert requests.made == ["tell", *["tell", "cancel"] * is_cancelled]
+    assert ("will be cancelled" in requests.messages[0]) == is_cancelled
+
+
+def test_a_warning_names_the_largest_processes_and_the_event_all_of_them():
+    requests, events = Requests(), []
+    many = on_two_cards("shard:1(1/4,0/4)", range(1000, 1010), [])
+    Overruns(requests, GRACE, print, events.append).update(many, 0)
+    lines = requests.messages[0].split("\n")
+    assert lines[1].startswith("  process 10 ") and lines[1].endswith("holds 1009 MiB of GPU 0")
+    assert (lines[9:], len(events[0]["processes"])) == (["  and 2 more"], 10)

@@ -1,0 +1,96 @@
+"""`watch --on-event`: the site's command gets each event as JSON, from a thread that no poll waits for."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping
+
+from ..text import quote
+
+MOST_WAITING = 1000
+LAST_WORDS = 4096  # bytes of its output, in which to find the last line
+
+
+class EventCommand:
+    """Runs the command for one event at a time, in their order, and kills it after `timeout` seconds."""
+
+    def __init__(self, command: str, timeout: float, log: Callable[[str], None]) -> None:
+        self._command = command
+        self._timeout = timeout
+        self._log = log
+        self._waiting: queue.Queue[Mapping[str, object]] = queue.Queue(MOST_WAITING)
+        self._running: subprocess.Popen[bytes] | None = None
+        self._starting = threading.Lock()
+        self._is_closed = False
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def send(self, event: Mapping[str, object]) -> None:
+        try:
+            self._waiting.put_nowait(event)
+        except queue.Full:
+            self._fail(event, f"is {MOST_WAITING} events behind, so this one is dropped")
+
+    def finish(self) -> None:
+        """Waits until the command has had every event."""
+        self._waiting.join()
+
+    def close(self) -> None:
+        """Kills the command, and logs the events that it will not get."""
+        with self._starting:
+            self._is_closed = True
+            self._kill()
+        self.finish()
+
+    def _fail(self, event: Mapping[str, object], cause: str) -> None:
+        self._log(f"event=failed job={event['job']} error: the --on-event command {cause}")
+
+    def _kill(self) -> None:
+        """With its children, which are in its process group."""
+        if self._running and self._running.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._running.pid, signal.SIGKILL)
+
+    def _work(self) -> None:
+        while True:
+            event = self._waiting.get()
+            try:
+                if cause := self._run(event):
+                    self._fail(event, cause)
+            except OSError as error:
+                with contextlib.suppress(OSError):  # the log itself may be what has failed
+                    self._fail(event, f"cannot be run: {error.strerror}")
+            finally:
+                self._waiting.task_done()
+
+    def _run(self, event: Mapping[str, object]) -> str:
+        """Gives what went wrong, or "". It uses files, since a pipe could fill or be held open."""
+        with open(os.memfd_create("event"), "w+b") as given, open(os.memfd_create("output"), "w+b") as output:
+            given.write(json.dumps(event).encode() + b"\n")
+            given.seek(0)
+            with self._starting:
+                if self._is_closed:
+                    return "was not run, since the service is stopping"
+                process = self._running = subprocess.Popen(
+                    self._command,
+                    shell=True,
+                    stdin=given,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            try:
+                status = process.wait(self._timeout)
+            except subprocess.TimeoutExpired:
+                self._kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):  # as on a dead file server
+                    process.wait(1)
+                return f"did not end within {self._timeout:g} s, and was killed"
+            start = max(os.fstat(output.fileno()).st_size - LAST_WORDS, 0)
+            last = os.fsdecode(os.pread(output.fileno(), LAST_WORDS, start)).strip().rpartition("\n")[2]
+        return f"ended with {status}" + f": {quote(last)}" * bool(last) if status else ""
