@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from ..errors import ShardguardError
 from ..node.site import Site
-from . import check_gpus, check_plugin
+from . import check_accounts, check_gpus, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
@@ -16,6 +16,11 @@ from .output import Screen, mib, print_json, table, text
 def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.OneShard]:
     with findings.about("plugstack"):
         site = Site(args.plugstack, args.timeout)
+        flaws = site.conf.flaws if site.conf else []
+        for flaw in flaws:
+            findings.fault("slurm.conf", flaw)
+        if flaws and not site.is_draft:
+            return []  # every other test would fail for the same cause
         check_plugin.stack(site, findings)
         with findings.about("plugin"):
             check_plugin.installed(site, findings)
@@ -25,6 +30,7 @@ def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.On
             except ShardguardError as error:
                 raise ShardguardError(f"{site.line().where}: {error}") from None
             findings.ok("settings", " ".join(site.line().words) or "the defaults")
+            check_accounts.examine(site, settings, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 

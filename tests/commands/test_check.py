@@ -171,3 +171,39 @@ def test_a_configless_login_node_gets_plugstack_conf_from_the_controller(start_c
     options = {"inside": inside, "user": "root", "env": {"SLURM_CONF_SERVER": f"127.0.0.1:{port}"}}
     assert "(configless)/plugstack.conf:1 enables" in found(cluster, "ok", **options)
     assert report(cluster, "fit", "10G", **options)["gpus"][0]["shards"] == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        (lambda text: "", "slurm.conf has no settings"),
+        (lambda text: "# to be written\n", "slurm.conf has no settings"),
+        (lambda text: text.replace("\n", "\r"), "slurm.conf has bare carriage returns"),
+        (lambda text: "# ours\r" + text.replace("\n", "\r"), "slurm.conf has bare carriage returns"),
+        (lambda text: "\ufeff" + text, "slurm.conf starts with a byte order mark"),
+        (lambda text: "Include gone.conf\n" + text, "gone.conf, which does not exist"),
+    ],
+)
+def test_a_slurm_conf_that_slurm_cannot_use_is_named_and_plugstack_conf_is_not(
+    cluster, public_path, damage, says
+):
+    (public_path / "slurm.conf").write_bytes(damage((cluster.etc / "slurm.conf").read_text()).encode())
+    env = {"SLURM_CONF": str(public_path / "slurm.conf")}
+    assert cluster.run("timeout", "2", "sinfo", env=env).returncode != 0  # it waits a minute for an include
+    (finding,) = report(cluster, "check", env=env, status=1)["checks"]
+    assert finding["topic"] == "slurm.conf" and says in finding["message"]
+    assert "plugstack" not in shardguard(cluster, "status", "--timeout=2", env=env).stderr
+
+
+def test_windows_line_ends_in_slurm_conf_are_no_fault(cluster, public_path):
+    (public_path / "slurm.conf").write_bytes(
+        (cluster.etc / "slurm.conf").read_bytes().replace(b"\n", b"\r\n")
+    )
+    assert found(cluster, "fault", env={"SLURM_CONF": str(public_path / "slurm.conf")}) == ""
+
+
+def test_exemptions_that_need_accounting_are_a_warning_without_it(cluster):
+    cluster.configure("exempt_accounts=physics exempt_qos=high")
+    assert "without slurmdbd: any user can name any account, and no job has a QOS" in found(
+        cluster, "warning"
+    )
