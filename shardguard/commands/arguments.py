@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,22 @@ class StandIn(NamedTuple):
     type: str
     shards: int
     memory: int  # 0 where it is not given
+
+
+def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
+    """argparse would take the first word after `exec --` for the job's id, so the command is split off."""
+    if not words or words[0] != "exec" or words[1:2] in (["-h"], ["--help"]):
+        return parser.parse_args(words)
+    if "--" not in words[:-1]:
+        parser.error("exec needs a command after --, as in `shardguard exec 123 -- python train.py`")
+    end = words.index("--")
+    return parser.parse_args(words[:end], Namespace(program=list(words[end + 1 :])))
+
+
+def shell_line(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("expected a command")
+    return text
 
 
 def path(text: str) -> Path:

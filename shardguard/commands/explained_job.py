@@ -1,4 +1,4 @@
-"""The job that `explain` is about, and the policy's decision for it."""
+"""The job that `explain`, `exec` or `login` is about, and the policy's decision for it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class ExplainedJob:
     step: str | None = None  # None for the whole job, as seen from outside its steps
     is_inside: bool = False  # whether this command's environment is one that should have the cap
     is_here: bool = False  # whether this machine is the node
+    host_job: int = 0  # the job that this process is in, if any
     job: Job | None = None
     devices: list[Device] = field(default_factory=list)
     held: allocation.Allocation | None = None
@@ -126,39 +127,68 @@ def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] |
     explained.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
     _decide(explained, allocation.of_job(explained.job, explained.devices, explained.settings))
     if explained.plan and options is None:
-        explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node}")
+        when = "while a step runs there" if explained.is_here else ""
+        explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node} {when}".strip())
 
 
-def find(args: argparse.Namespace, env: Mapping[str, str]) -> ExplainedJob:
+def _on_node(site: Site, settings: Settings, job_id: int, node: str) -> ExplainedJob:
+    """With what the node's `state_dir` has of it, where that is on this machine."""
+    inventory = site.devices(node, settings).inventory()
+    explained = ExplainedJob(job_id, node, settings, _files(site), layers=settings.layers)
+    explained.is_here = inventory is not None
+    explained.devices = inventory.devices if inventory else []
+    explained.files.ledger = site.job_folders(node, settings).ledger(job_id)
+    return explained
+
+
+def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = False) -> ExplainedJob:
+    """With `on_this_node`, the job's other nodes are of no interest, which can save a request."""
     site = Site(args.plugstack, args.timeout)
     enabled = bool(site.plugstack.ours)
     settings = site.settings() if enabled else Settings()
-    here = site.find_node(None, settings)
+    here = site.find_node(args.node if on_this_node else None, settings)
     named = env.get("SLURM_JOB_ID", "") if is_count(env.get("SLURM_JOB_ID", "")) else ""
     in_step = bool(named and env.get("SLURMD_NODENAME")) and args.job in (None, named)
     own = _own_job(site, here)
     if in_step and args.node in (None, here) and here:
         job_id, nodes = own or int(named), [here]  # the parts of a heterogeneous step have the leader's id
     else:
-        in_step = False
-        job_id, nodes = listing.locate(site.timeout, args.job or named or str(own or _only_job(site, here)))
+        in_step, wanted = False, args.job or named or str(own or _only_job(site, here))
+        if on_this_node and here and wanted == str(own):
+            job_id, nodes = own, [here]
+        else:
+            job_id, nodes = listing.locate(site.timeout, wanted)
     node = args.node or (here if here in nodes else nodes[0])
     if node not in nodes:
         raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")
 
-    inventory = site.devices(node, settings).inventory()
-    explained = ExplainedJob(job_id, node, settings, _files(site), layers=settings.layers)
-    explained.is_here = node == here or inventory is not None
+    explained = _on_node(site, settings, job_id, node)
+    explained.is_here |= node == here
     explained.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
-    explained.devices = inventory.devices if inventory else []
-    if len(nodes) > 1:
+    explained.host_job = own
+    if len(nodes) > 1 and not on_this_node:
         explained.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
-    records = site.job_folders(node, settings)
-    explained.files.ledger = records.ledger(job_id)
+    options = site.job_folders(node, settings).options(job_id)
     if in_step:
-        _in_step(site, explained, env, records.options(job_id) or {})
+        _in_step(site, explained, env, options or {})
     else:
-        _whole_job(site, explained, records.options(job_id))
+        _whole_job(site, explained, options)
     if not enabled and not (in_step and policy.DECIDED in env) and explained.reason != "no_shards":
         explained.plan, explained.reason = None, "not_enabled"
+    return explained
+
+
+def of_login(args: argparse.Namespace) -> ExplainedJob | None:
+    """The job that Slurm has put this process in, whatever its variables say. None where no cap can apply."""
+    site = Site(args.plugstack, args.timeout)
+    if not site.plugstack.ours:
+        return None
+    settings = site.settings()
+    node = site.node(args.node, settings)
+    job_id = _own_job(site, node)
+    explained = _on_node(site, settings, job_id, node)
+    if not job_id or (explained.is_here and not any(device.shards for device in explained.devices)):
+        return None
+    explained.is_here = explained.is_inside = True
+    _whole_job(site, explained, site.job_folders(node, settings).options(job_id))
     return explained

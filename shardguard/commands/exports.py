@@ -13,7 +13,6 @@ from ..errors import ShareError
 from ..node.slurmd import sees_every_gpu
 from ..text import plain
 from .explained_job import REASONS, ExplainedJob
-from .output import print_json
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
@@ -21,7 +20,9 @@ DEVICES = "CUDA_VISIBLE_DEVICES"
 def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
     """What gives this shell the job's GPUs and its cap. None unsets a variable."""
     if not explained.is_here:
-        raise ShareError(f"job {explained.job_id} runs on {explained.node}; ask for --exports there")
+        raise ShareError(
+            f"job {explained.job_id} runs on {explained.node}; ask for --exports there, or run `exec` there"
+        )
     if explained.reason == "not_enabled" or not explained.held or not explained.held.gpus:
         raise ShareError(f"job {explained.job_id} has nothing to export: {REASONS[explained.reason]}")
     gpus, changes = explained.held.gpus, {}
@@ -43,13 +44,43 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
     return {**changes, **{n: new.get(n) for n in sorted(names - {policy.DECIDED}) if shell_name.fullmatch(n)}}
 
 
-def show(explained: ExplainedJob, as_json: bool) -> None:
-    changes = variables(explained, os.environ)
-    if as_json:
-        print_json({"job": explained.job_id, "variables": changes, "notes": explained.notes})
-        return
+def where_capped(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
+    """Like `variables`, but a job that the plugin leaves alone is no error, and gets none."""
+    if explained.is_here and explained.reason in ("no_shards", "not_enabled"):
+        return {}
+    changes = variables(explained, env)
+    if not explained.reason and "driver" in explained.layers and not explained.files.ledger:
+        explained.notes.append(
+            f"job {explained.job_id} has no shard step on this node, and so no ledger: "
+            "each process is held to the budget alone; `srun --pty bash` counts them together"
+        )
+    return changes
+
+
+def callers_environment() -> dict[str, str]:
+    """As it was given. In the C locale, Python adds LC_CTYPE to its own."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    return {name: value for name, equals, value in reversed(entries) if name and equals}
+
+
+def print_lines(changes: Mapping[str, str | None]) -> None:
     for name, value in changes.items():
         line = f"unset {name}\n" if value is None else f"export {name}={shlex.quote(value)}\n"
         sys.stdout.buffer.write(os.fsencode(line))
+
+
+def print_notes(explained: ExplainedJob) -> None:
     for note in explained.notes:
-        print(f"shardguard: {plain(note)}", file=sys.stderr)
+        print(f"shardguard: {plain(note)}", file=sys.stderr, flush=True)
+
+
+def show(explained: ExplainedJob, as_json: bool) -> None:
+    changes = variables(explained, os.environ)
+    if as_json:
+        from .output import print_json  # it imports rich, which a login should not wait for
+
+        print_json({"job": explained.job_id, "variables": changes, "notes": explained.notes})
+    else:
+        print_lines(changes)
+        print_notes(explained)

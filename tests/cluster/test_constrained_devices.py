@@ -1,48 +1,24 @@
 """With ConstrainDevices, a task sees only its own GPU, and Slurm numbers it 0."""
 
-import os
-import stat
-from pathlib import Path
-
 import pytest
 
 from shardguard.sandbox.config import Layout
+from tests import cgroups
 from tests.cluster.shorthand import SRUN, shares, slurm_release
 from tests.clusters import TestCluster, wait_for
 
-CGROUPS = Path("/sys/fs/cgroup")
-UNUSED_MAJOR = 240
-pytestmark = [
-    pytest.mark.root,
-    pytest.mark.skipif(not (CGROUPS / "devices").is_dir(), reason="the sandbox has cgroups under v1 only"),
-]
+pytestmark = cgroups.MARKS
 
 
 @pytest.fixture(scope="module")
 def cluster(installation):
-    conf = {"TaskPlugin": "task/cgroup", "ProctrackType": "proctrack/cgroup", "PrologFlags": "Contain"}
+    conf = dict(cgroups.SLURM_CONF)
     if slurm_release() >= (23, 11):
         conf["SelectTypeParameters"] = "CR_Core,MULTIPLE_SHARING_GRES_PJ"
     settings, layout = "layers=env,driver on_error=fail", Layout.of([("a100", 2), ("a100", 8)])
     cluster = TestCluster(installation, settings, layouts=[layout], slurm_conf=conf)
-    for minor in range(2):
-        (cluster.folder / f"dev/nvidia{minor}").unlink()
-        os.mknod(cluster.folder / f"dev/nvidia{minor}", stat.S_IFCHR | 0o644, os.makedev(UNUSED_MAJOR, minor))
-    # Slurm gets cgroups of its own to stand for the machine's.
-    own = [CGROUPS / name / cluster.folder.name for name in ("devices", "freezer")]
-    (cluster.folder / "cgroup").mkdir()
-    for folder in own:
-        folder.mkdir()
-        (cluster.folder / "cgroup" / folder.parent.name).symlink_to(folder)
-    lines = f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={cluster.folder}/cgroup\nConstrainDevices=yes\n"
-    (cluster.etc / "cgroup.conf").write_text(lines)
-    try:
-        with cluster:
-            yield cluster
-    finally:
-        for folder in own:
-            for path, _, _ in os.walk(folder, topdown=False):
-                os.rmdir(path)
+    with cgroups.constrained(cluster):
+        yield cluster
 
 
 def tasks(cluster, arguments):

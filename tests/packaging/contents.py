@@ -14,6 +14,7 @@ PUBLIC_FILES = {
     "share/man/man8/spank_shardguard.8",
     "share/shardguard/10-shardguard.conf",
     "share/shardguard/shardguard.rules.yml",
+    "share/shardguard/shardguard-login.sh",
     "share/shardguard/acceptance/checks.py",
     "share/shardguard/acceptance/src/fill.py",
     "share/shardguard/containers/apptainer/bin/singularity",
