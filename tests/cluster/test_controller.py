@@ -4,7 +4,12 @@ import pytest
 
 from shardguard.errors import SlurmError
 from shardguard.node.controller import Controller
-from tests.clusters import wait_for
+from tests.clusters import TWO_A100, wait_for
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(start_module_cluster):
+    return start_module_cluster(layouts=[TWO_A100] * 2)  # Slurm gives each part of a job its own node
 
 
 @pytest.fixture
@@ -18,10 +23,13 @@ def running(cluster, field):
     return {int(line.split()[0]): line.split()[1] for line in lines.splitlines()}
 
 
-@pytest.mark.parametrize("parts", [["--array=0-1"], [":", "--gres=shard:1"]], ids=["array", "heterogeneous"])
-def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, parts):
-    submit = ["sbatch", "--parsable", "--wrap", "sleep 600", "--gres=shard:1", *parts]
-    first = int(cluster.run(*submit).stdout)
+PARTS = {"array": "#SBATCH --array=0-1", "heterogeneous": "#SBATCH hetjob\n#SBATCH --gres=shard:1"}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, kind):
+    (cluster.work / "parts.sh").write_text(f"#!/bin/sh\n#SBATCH --gres=shard:1\n{PARTS[kind]}\nsleep 600\n")
+    first = int(cluster.run("sbatch", "--parsable", "parts.sh").stdout)
     wait_for(lambda: len(running(cluster, "admin_comment")) == 2)
     controller.set_admin_comment(first, "over")
     comments = running(cluster, "admin_comment")
@@ -31,7 +39,7 @@ def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, p
 
 
 def test_a_record_tells_a_suspended_job(cluster, controller):
-    job = cluster.hold("--gres=shard:1")
+    job = cluster.hold("--gres=shard:1", "-wn1")
     assert not controller.job(int(job)).suspended
     cluster.run("scontrol", "suspend", job, user="root")
     assert controller.job(int(job)).suspended
