@@ -29,20 +29,28 @@
 #define F_OFD_SETLK 37
 #endif
 
-enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128, CHECKS_PER_SECOND = 1000 };
+enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
 
 struct slot {
 	_Atomic uint64_t turn; /* odd while it is taken; rises with each change of hands */
 	_Atomic uint64_t gpu, step, held;
 };
 
+/* A slot's ledger_note, valid while its turn is the slot's. */
+struct shared_note {
+	_Atomic uint64_t turn;
+	_Atomic uint64_t process, context, guess_until;
+};
+
+/* Release 0.1 maps the first 64 KiB, up to the notes, and shares a job's ledger with this one. */
 struct ledger {
 	_Atomic uint64_t extent; /* no slot from here on was ever taken */
 	uint64_t unused[3];
 	struct slot slots[SLOTS];
+	struct shared_note notes[SLOTS + 1];
 };
 
-static char path[PATH_MAX];
+COLD_DATA static char path[PATH_MAX];
 
 void ledger_locate(const char *given)
 {
@@ -50,13 +58,28 @@ void ledger_locate(const char *given)
 		strcpy(path, given);
 }
 
+const char *ledger_path_end(void)
+{
+	const char *start = path + strlen(path);
+	for (int slashes = 0; start > path && slashes < 4;)
+		slashes += *--start == '/';
+	return start;
+}
+
+uint64_t monotonic_seconds(void)
+{
+	struct timespec now;
+	syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec;
+}
+
 static uint32_t extent(const struct ledger *ledger)
 {
 	return (uint32_t)least(ledger->extent, SLOTS);
 }
 
-/* Touching a page that the file no longer has is fatal, so the kernel is asked to touch it: a wait of no
- * time at all on a futex there. */
+/* Reading a mapped page past the end of the file raises SIGBUS. FUTEX_WAIT with a zero timeout probes it, and
+ * returns EFAULT instead. */
 static bool backed(const struct ledger *ledger, size_t offset)
 {
 	const char *word = (const char *)ledger + offset;
@@ -81,7 +104,7 @@ static void strike_out_ended(struct ledger *ledger, int fd)
 }
 
 /* The functions that join give NULL, or the reason why they could not. */
-static const char *take_slot(struct seat *seat, struct ledger *ledger, int fd)
+static const char *take_slot(struct ledger_entry *entry, struct ledger *ledger, int fd)
 {
 	strike_out_ended(ledger, fd);
 	for (uint32_t i = 0; i < SLOTS; i++) {
@@ -95,14 +118,14 @@ static const char *take_slot(struct seat *seat, struct ledger *ledger, int fd)
 			continue;
 		}
 		slot->held = 0;
-		slot->gpu = seat->gpu;
-		slot->step = seat->step;
-		slot->turn = seat->turn = (slot->turn | 1) + 2;
+		slot->gpu = entry->gpu;
+		slot->step = entry->step;
+		slot->turn = entry->turn = (slot->turn | 1) + 2;
 		for (uint64_t seen = ledger->extent; seen <= i;)
 			if (atomic_compare_exchange_weak(&ledger->extent, &seen, i + 1))
 				break;
-		slot->held = seat->held;
-		seat->index = i;
+		slot->held = entry->held;
+		entry->index = i;
 		return NULL;
 	}
 	return "it is full";
@@ -123,7 +146,7 @@ static const char *allocate_file(int fd, const struct stat *file)
 	return failed ? strerror(errno) : NULL;
 }
 
-static const char *map_file(struct seat *seat, int fd)
+static const char *map_file(struct ledger_entry *entry, int fd)
 {
 	struct stat file;
 	if (syscall(SYS_fstat, fd, &file) || !S_ISREG(file.st_mode) || file.st_uid != syscall(SYS_geteuid))
@@ -139,13 +162,14 @@ static const char *map_file(struct seat *seat, int fd)
 	for (size_t offset = 0; !fault && offset < sizeof *ledger; offset += SMALLEST_PAGE)
 		if (!backed(ledger, offset))
 			fault = "it is cut short";
-	if (fault || (fault = take_slot(seat, ledger, fd))) {
+	if (fault || (fault = take_slot(entry, ledger, fd))) {
 		munmap(ledger, sizeof *ledger);
 		return fault;
 	}
-	seat->ledger = ledger;
-	seat->device = file.st_dev;
-	seat->inode = file.st_ino;
+	entry->ledger = ledger;
+	entry->device = file.st_dev;
+	entry->inode = file.st_ino;
+	ledger_publish_note(entry);
 	return NULL;
 }
 
@@ -154,13 +178,13 @@ static int open_file(void)
 	return (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
 }
 
-static void join(struct seat *seat)
+static void join(struct ledger_entry *entry)
 {
-	if (seat->ledger)
-		munmap(seat->ledger, sizeof *seat->ledger);
-	seat->ledger = NULL;
+	if (entry->ledger)
+		munmap(entry->ledger, sizeof *entry->ledger);
+	entry->ledger = NULL;
 	int fd = *path ? open_file() : -1;
-	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(seat, fd);
+	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(entry, fd);
 	if (fd >= 0)
 		syscall(SYS_close, fd);
 	if (fault)
@@ -169,77 +193,142 @@ static void join(struct seat *seat)
 			 path, fault);
 }
 
-static bool intact(const struct seat *seat)
+static bool slot_intact(const struct ledger_entry *entry)
 {
-	const struct slot *slot = &seat->ledger->slots[seat->index];
-	return backed(seat->ledger, sizeof *seat->ledger - sizeof(uint32_t)) && seat->index < extent(seat->ledger) &&
-	       slot->turn == seat->turn && slot->gpu == seat->gpu && slot->step == seat->step &&
-	       slot->held == seat->held;
+	const struct slot *slot = &entry->ledger->slots[entry->index];
+	return entry->index < extent(entry->ledger) && slot->turn == entry->turn && slot->gpu == entry->gpu &&
+	       slot->step == entry->step && slot->held == entry->held;
 }
 
-COLD static void mend(struct seat *seat)
+static bool is_mapped_file(const struct ledger_entry *entry, const struct stat *file)
 {
-	if (!seat->ledger || !intact(seat))
-		join(seat);
-	seat->checks_left = seat->ledger ? seat->checks_left - 1 : 0;
+	return file->st_dev == entry->device && file->st_ino == entry->inode;
 }
 
-/* The check costs a system call, which only a tight loop would notice, so such a loop is spared most of them.
- * A process on its own tries again once a second. */
-void ledger_check(struct seat *seat)
+/* As when state_dir was removed, and a later step has made a new ledger. One that is only gone still serves. */
+static bool replaced(const struct ledger_entry *entry)
+{
+	struct stat file;
+	return !syscall(SYS_newfstatat, AT_FDCWD, path, &file, AT_SYMLINK_NOFOLLOW) && !is_mapped_file(entry, &file) &&
+	       file.st_uid == syscall(SYS_geteuid);
+}
+
+COLD void ledger_verify(struct ledger_entry *entry)
 {
 	time_t now = time(NULL);
-	if (now != seat->second) {
-		seat->second = now;
-		seat->checks_left = CHECKS_PER_SECOND;
-	}
-	if (seat->checks_left)
-		mend(seat);
+	bool sound = entry->ledger ? backed(entry->ledger, sizeof *entry->ledger - sizeof(uint32_t)) &&
+					     slot_intact(entry) && !replaced(entry)
+				   : now == entry->second; /* a process on its own tries once a second */
+	entry->second = now;
+	if (!sound)
+		join(entry);
 }
 
-void ledger_publish(struct seat *seat, uint64_t held)
+void ledger_check(struct ledger_entry *entry)
+{
+	if (time(NULL) != entry->second || (entry->ledger && !slot_intact(entry)))
+		ledger_verify(entry);
+}
+
+void ledger_publish(struct ledger_entry *entry, uint64_t held)
 {
 	/* Of two processes that each publish a rise and then read, at least one must see the other's. */
-	if (seat->ledger && held > seat->held)
-		atomic_store(&seat->ledger->slots[seat->index].held, held);
-	else if (seat->ledger)
-		atomic_store_explicit(&seat->ledger->slots[seat->index].held, held, memory_order_release);
-	seat->held = held;
+	if (entry->ledger && held > entry->held)
+		atomic_store(&entry->ledger->slots[entry->index].held, held);
+	else if (entry->ledger)
+		atomic_store_explicit(&entry->ledger->slots[entry->index].held, held, memory_order_release);
+	entry->risen += minus(held, entry->held);
+	entry->held = held;
 }
 
-struct use ledger_use(const struct seat *seat)
+static bool is_peer(const struct ledger_entry *entry, const struct slot *slot)
 {
-	struct use use = {seat->held, seat->held};
-	const struct ledger *ledger = seat->ledger;
+	return slot != &entry->ledger->slots[entry->index] && slot->turn % 2 && slot->gpu == entry->gpu;
+}
+
+struct use ledger_others(const struct ledger_entry *entry)
+{
+	const struct ledger *ledger = entry->ledger;
 	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
-		return use;
-	const struct slot *own = &ledger->slots[seat->index], *end = &ledger->slots[extent(ledger)];
+		return (struct use){0};
+	/* Copies, since the compiler would read the entry again after each atomic load. */
+	const uint64_t gpu = entry->gpu, step = entry->step;
+	const struct slot *own = &ledger->slots[entry->index], *end = &ledger->slots[extent(ledger)];
+	uint64_t in_job = 0, in_step = 0, every_bit = 0;
 	for (const struct slot *slot = ledger->slots; slot < end; slot++) {
-		if (slot == own || slot->turn % 2 == 0 || slot->gpu != seat->gpu)
+		if (__builtin_expect(slot->gpu != gpu || slot->turn % 2 == 0 || slot == own, 0))
 			continue;
 		uint64_t held = slot->held;
-		use.job = plus(use.job, held);
-		if (slot->step == seat->step)
-			use.step = plus(use.step, held);
+		every_bit |= held;
+		in_job += held;
+		in_step += slot->step == step ? held : 0;
 	}
-	return use;
+	bool may_have_overflowed = every_bit > UINT64_MAX / SLOTS; /* only in a damaged file */
+	return may_have_overflowed ? (struct use){UINT64_MAX, UINT64_MAX} : (struct use){in_job, in_step};
 }
 
-COLD void ledger_reap(struct seat *seat)
+void ledger_publish_note(const struct ledger_entry *entry)
 {
-	if (!seat->ledger || ledger_use(seat).job == seat->held)
+	if (!entry->ledger)
+		return;
+	struct shared_note *note = &entry->ledger->notes[entry->index];
+	note->process = (uint64_t)entry->note.pid_namespace << 32 | entry->note.pid;
+	note->context = entry->note.context;
+	note->guess_until = entry->note.guess_until;
+	note->turn = entry->turn;
+}
+
+static struct ledger_note read_note(const struct ledger *ledger, uint32_t index)
+{
+	const struct shared_note *note = &ledger->notes[index];
+	if (note->turn != ledger->slots[index].turn)
+		return (struct ledger_note){0};
+	/* In the reverse of the writer's order, so that a guess that has ended shows its size. */
+	uint64_t guess_until = note->guess_until, context = note->context, process = note->process;
+	return (struct ledger_note){(uint32_t)process, (uint32_t)(process >> 32), context, guess_until};
+}
+
+bool ledger_next_peer(const struct ledger_entry *entry, struct ledger_peer *peer)
+{
+	for (uint32_t i = peer->next_index; entry->ledger && i < extent(entry->ledger); i++) {
+		const struct slot *slot = &entry->ledger->slots[i];
+		if (is_peer(entry, slot)) {
+			struct ledger_note note = read_note(entry->ledger, i);
+			*peer = (struct ledger_peer){i + 1, slot->step == entry->step, slot->held, note};
+			return true;
+		}
+	}
+	return false;
+}
+
+struct context_sizes ledger_contexts(const struct ledger_entry *entry)
+{
+	struct context_sizes sizes = {0};
+	struct ledger_peer peer = {.note = entry->note};
+	uint64_t now = monotonic_seconds();
+	do {
+		if (peer.note.context)
+			sizes.smallest = least(sizes.smallest ?: UINT64_MAX, peer.note.context);
+		sizes.guessing |= peer.note.guess_until > now && peer.note.guess_until <= now + LONGEST_GUESS + 1;
+	} while (ledger_next_peer(entry, &peer));
+	return sizes;
+}
+
+COLD void ledger_reap(struct ledger_entry *entry)
+{
+	if (!entry->ledger || !ledger_others(entry).job)
 		return;
 	struct stat file;
 	int fd = open_file();
 	if (fd < 0 && (errno == EMFILE || errno == ENFILE))
 		return;
-	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && file.st_dev == seat->device &&
-		    file.st_ino == seat->inode && file.st_size >= (off_t)sizeof *seat->ledger;
+	bool same = fd >= 0 && !syscall(SYS_fstat, fd, &file) && is_mapped_file(entry, &file) &&
+		    file.st_size >= (off_t)sizeof *entry->ledger;
 	if (same)
-		strike_out_ended(seat->ledger, fd);
+		strike_out_ended(entry->ledger, fd);
 	if (fd >= 0)
 		syscall(SYS_close, fd);
 	/* Without the file nobody could tell the dead from the living any more. */
 	if (!same)
-		join(seat);
+		join(entry);
 }
