@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from .. import allocation
-from ..plan import Plan
+from .. import advice, allocation
+from ..plan import Gpu
 from ..settings import Settings
 from ..slurm import listing
 from .site import Site
@@ -23,21 +23,16 @@ class Kind:
     nodes: list[str] = field(default_factory=list)
     partitions: set[str] = field(default_factory=set)
 
+    def gpu(self, shards: int, procs: int = 1) -> Gpu:
+        """As a job with so many shards holds it."""
+        return Gpu("", "", self.memory, self.shards, shards, shards, procs)
+
     def cap(self, shards: int, procs: int, settings: Settings) -> int:
         """Of each process. All the shards bring no cap, and the whole memory."""
-        if shards == self.shards:
-            return self.memory // procs
-        return (
-            Plan.of_shards(self.memory, self.shards, shards, settings.headroom, procs).smallest_cap().size
-            or 0
-        )
+        return advice.room(self.gpu(shards, procs), shards, settings.headroom)
 
     def fewest(self, size: int, procs: int, settings: Settings) -> int | None:
-        low, high = 1, self.shards + 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.cap(middle, procs, settings) >= size else (middle + 1, high)
-        return low if low <= self.shards else None
+        return advice.fewest_shards(size, self.gpu(1, procs), settings.headroom)
 
 
 def _request(site: Site, gpu_type: str) -> str:
