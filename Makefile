@@ -15,7 +15,7 @@ INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --pac
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
 .PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
-.PHONY: bench soak fuzz clean
+.PHONY: test-accounting bench soak fuzz clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -72,6 +72,10 @@ RELEASES ?= bookworm trixie sid
 test-matrix: .venv/ready
 	@tools/setup.sh debootstrap
 	$(VENV)/python -m tests.matrix $(RELEASES)
+
+# Slurm records GPU memory from 23.02, so these run in the Debian 13 chroot.
+test-accounting:
+	TESTS="$${TESTS:-tests/accounting}" $(MAKE) test-matrix RELEASES=trixie
 
 # With the Python on PATH, which should have pytest and the frameworks to check.
 test-gpu:

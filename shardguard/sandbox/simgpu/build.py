@@ -51,7 +51,7 @@ def build(folder: Path, cc: Sequence[str] = ("cc",)) -> None:
     table = folder / "entry_points.c"
     table.write_text(_entry_points(folder, objects))
     link(folder, "libcuda.so.1", *objects, table, cc=cc)
-    link(folder, "libnvidia-ml.so.1", "card.o", SOURCES / "nvml.c", cc=cc)
+    link(folder, "libnvidia-ml.so.1", "card.o", *sorted(SOURCES.glob("nvml*.c")), cc=cc)
     for path in (*objects, table):
         path.unlink()
     for program, source in PROGRAMS.items():
