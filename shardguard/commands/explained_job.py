@@ -74,14 +74,19 @@ def _files(site: Site) -> Files:
     return Files(str(installation.packages / "shardguard"), str(installation.guard))
 
 
+def _stored(site: Site, settings: Settings, job_id: int, node: str) -> Job | None:
+    """Root's record. It costs none of the user's requests under Slurm's rate limit, and no wait."""
+    return site.job_folders(node, settings).record_of(Owner(job_id))
+
+
 def _load(site: Site, explained: ExplainedJob) -> None:
     """The job's record and its node's GPUs. A login node may have neither the bindings nor an inventory."""
-    try:
-        explained.job = site.controller(explained.node).job(explained.job_id)
-    except (SetupError, NotEnabled):
-        explained.job = scontrol.job(explained.job_id, explained.node)
-    folders = site.job_folders(explained.node, explained.settings)
-    explained.job.following(folders.record_of(Owner(explained.job_id)))
+    if not explained.job:
+        try:
+            explained.job = site.controller(explained.node).job(explained.job_id)
+        except (SetupError, NotEnabled):
+            explained.job = scontrol.job(explained.job_id, explained.node)
+        explained.job.following(_stored(site, explained.settings, explained.job_id, explained.node))
     if not explained.devices and not all(s.total for s in gres.job_shards(explained.job.detail).values()):
         explained.devices = site.devices(explained.node, explained.settings).find(
             lambda: scontrol.node_gres(explained.node)
@@ -148,7 +153,7 @@ def _on_node(site: Site, settings: Settings, job_id: int, node: str) -> Explaine
 
 
 def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = False) -> ExplainedJob:
-    """With `on_this_node`, the job's other nodes are of no interest, which can save a request."""
+    """With `on_this_node`, the job's other nodes are of no interest, so root's record here will do."""
     site = Site(args.plugstack, args.timeout)
     enabled = bool(site.plugstack.ours)
     settings = site.settings() if enabled else Settings()
@@ -160,8 +165,9 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
         job_id, nodes = own or int(named), [here]  # the parts of a heterogeneous step have the leader's id
     else:
         in_step, wanted = False, args.job or named or str(own or _only_job(site, here))
-        if on_this_node and here and wanted == str(own):
-            job_id, nodes = own, [here]
+        is_plain = on_this_node and is_count(wanted)
+        if here and is_plain and (wanted == str(own) or _stored(site, settings, int(wanted), here)):
+            job_id, nodes = int(wanted), [here]
         else:
             job_id, nodes = listing.locate(site.timeout, wanted)
     node = args.node or (here if here in nodes else nodes[0])
@@ -172,6 +178,7 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
     explained.is_here |= node == here
     explained.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
     explained.host_job = own
+    explained.job = _stored(site, settings, job_id, node) if on_this_node else None
     if len(nodes) > 1 and not on_this_node:
         explained.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")
     options = site.job_folders(node, settings).options(job_id)
@@ -196,5 +203,6 @@ def of_login(args: argparse.Namespace) -> ExplainedJob | None:
     if not job_id or (explained.is_here and not any(device.shards for device in explained.devices)):
         return None
     explained.is_here = explained.is_inside = True
+    explained.job = _stored(site, settings, job_id, node)
     _whole_job(site, explained, site.job_folders(node, settings).options(job_id))
     return explained

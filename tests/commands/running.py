@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from tests.clusters import wait_for
+
 MIB = 1 << 20
 # Markup for rich, quotes for shells and labels, an escape sequence, a line break, and a stray byte.
 HOSTILE = "[red]a\"'`id`$(id)\\ \x1b[2J\nz\udcff"
@@ -20,6 +22,13 @@ def report(cluster, *arguments, status=0, **options):
     result = shardguard(cluster, *arguments, "--json", **options)
     assert result.returncode == status, result.stdout + result.stderr
     return json.loads(result.stdout)
+
+
+def hold(cluster, *arguments, **options):
+    """Like `cluster.hold`, but waits until the batch script runs, and so has its folder on the node."""
+    job = cluster.hold(*arguments, **options)
+    wait_for(lambda: {*cluster.named("sleep")} & {*cluster.running(f"SLURM_JOB_ID={job}\0", "environ")})
+    return job
 
 
 def rows(output):

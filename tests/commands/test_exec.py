@@ -4,14 +4,14 @@ import pytest
 
 from tests.cluster.shorthand import ours
 from tests.clusters import OTHER_USER, PYTHON, parse_env
-from tests.commands.running import HOSTILE, shardguard
+from tests.commands.running import HOSTILE, hold, shardguard
 from tests.simgpu.test_cards import HOLDER, OUT_OF_MEMORY
 
 
 def test_a_command_gets_the_jobs_gpu_layers_and_ledger(cluster, gpus):
     cluster.configure("layers=env,python,driver")
-    cluster.hold("--gres=shard:4")
-    job = cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:4")
+    job = hold(cluster, "--gres=shard:1")
     env = parse_env(shardguard(cluster, "exec", job, "--", "env", "-0").stdout)
     assert (env["CUDA_VISIBLE_DEVICES"], env["SHARDGUARD_LIMIT_MB"]) == (gpus.uuids[1], "3584")
     assert env["SHARDGUARD_LEDGER"] == f"{cluster.state_dir}/n1/jobs/{job}/ledger"
@@ -20,7 +20,7 @@ def test_a_command_gets_the_jobs_gpu_layers_and_ledger(cluster, gpus):
 
 
 def test_the_command_has_its_arguments_signals_and_exit_code_as_in_a_shell(cluster):
-    cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:1")
     script = [
         "sh",
         "-c",
@@ -38,7 +38,7 @@ def test_the_command_has_its_arguments_signals_and_exit_code_as_in_a_shell(clust
 
 
 def test_in_a_job_without_shards_the_command_is_untouched(cluster):
-    job, options = cluster.hold("--gres=gpu:1"), {"env": {"LANG": "C", "LC_ALL": "", "LC_CTYPE": ""}}
+    job, options = hold(cluster, "--gres=gpu:1"), {"env": {"LANG": "C", "LC_ALL": "", "LC_CTYPE": ""}}
     result = shardguard(cluster, "exec", job, "--", "env", "-0", **options)
     assert (parse_env(result.stdout), result.stderr) == (
         parse_env(cluster.run("env", "-0", **options).stdout),
@@ -47,13 +47,13 @@ def test_in_a_job_without_shards_the_command_is_untouched(cluster):
 
 
 def test_a_job_that_opted_out_gives_its_gpu_and_no_cap(cluster, gpus):
-    job = cluster.hold("--gres=shard:1", "--shardguard=off")
+    job = hold(cluster, "--gres=shard:1", "--shardguard=off")
     env = parse_env(shardguard(cluster, "exec", job, "--", "env", "-0").stdout)
     assert (env["CUDA_VISIBLE_DEVICES"], ours(env)) == (gpus.uuids[0], {})
 
 
 def test_inside_one_job_it_says_whose_budget_another_jobs_command_counts_against(cluster):
-    job = cluster.hold("--gres=shard:2")
+    job = hold(cluster, "--gres=shard:2")
     result = shardguard(cluster, "exec", job, "--", "true", inside=["srun", "--gres=shard:1"])
     assert result.returncode == 0 and f"`srun --overlap --jobid={job}` starts one" in result.stderr
 
@@ -76,6 +76,6 @@ def test_without_a_job_or_a_command_nothing_runs(cluster, words, status, says):
 
 @pytest.mark.root
 def test_another_users_job_is_refused(cluster):
-    job = cluster.hold("--gres=shard:1", user=OTHER_USER)
+    job = hold(cluster, "--gres=shard:1", user=OTHER_USER)
     result = shardguard(cluster, "exec", job, "--", "echo", "ran")
     assert (result.returncode, result.stdout, "is not yours" in result.stderr) == (3, "", True)

@@ -7,7 +7,7 @@ from tests.login.sshd import Sshd
 from tests.monitor.actors import as_sites_run_it
 from tests.monitor.conftest import watch  # noqa: F401
 
-SETTINGS = "layers=env,python,driver"
+SETTINGS = "layers=env,python,driver,view"
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,7 @@ class Sshd:
         self.script = cluster.installation.prefix / "share/shardguard/shardguard-login.sh"
         self.zsh = self._find("bin/zsh")
         self._folder = cluster.folder / "sshd"
+        self.bashrc = self._folder / "home/.bashrc"
         (self._port,) = free_ports(1)
         self._env = {"LD_LIBRARY_PATH": ":".join(map(str, self._root.glob("**/lib/*-linux-gnu")))}
 
@@ -57,7 +58,7 @@ class Sshd:
             (folder / name).chmod(0o755)
         (folder / "profile.d/shardguard.sh").symlink_to(self.script)
         # As on EL, where every bash reads /etc/profile.d, also the one that runs scp.
-        (folder / "home/.bashrc").write_text(". /etc/profile.d/shardguard.sh\n")
+        self.bashrc.write_text(". /etc/profile.d/shardguard.sh\n")
         for name in ("host_key", "key"):
             keygen = [self._find("bin/ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
             subprocess.run(keygen, env=self._env, check=True)

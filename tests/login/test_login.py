@@ -10,6 +10,7 @@ import pytest
 from tests import cgroups
 from tests.cluster.shorthand import ours
 from tests.clusters import PYTHON, parse_env, wait_for
+from tests.commands.running import hold
 from tests.simgpu.test_cards import HOLDER, OUT_OF_MEMORY
 
 pytestmark = cgroups.MARKS
@@ -31,7 +32,7 @@ def terminal(sshd, *arguments):
 
 
 def test_a_login_has_its_jobs_gpu_and_shares_its_budget_with_the_jobs_steps(sshd, cluster, gpus):
-    job = cluster.hold("--gres=shard:1")
+    job = hold(cluster, "--gres=shard:1")
     step = ["srun", "--overlap", f"--jobid={job}", "--gres=shard:1", "-u", PYTHON, "-c", HOLDER, "3000"]
     assert sshd.run("ssh", "n1", take(5000)).stdout == f"{OUT_OF_MEMORY}\n"
     assert sshd.run("ssh", "n1", take(2000)).stdout == "0\n"
@@ -41,14 +42,14 @@ def test_a_login_has_its_jobs_gpu_and_shares_its_budget_with_the_jobs_steps(sshd
 
 
 def test_a_person_is_told_the_cap_once(sshd, cluster):
-    cluster.hold("--gres=shard:2")
+    hold(cluster, "--gres=shard:2")
     shown, _ = terminal(sshd).communicate("bash -lic 'echo cap=$SHARDGUARD_LIMIT_MB'; exit\n", timeout=60)
     assert (shown.count("2 of 4 shards"), "cap=7680" in shown) == (1, True), shown
 
 
 @pytest.mark.parametrize("shell", ["dash", "bash", "zsh"])
 def test_each_shell_gets_the_cap_in_silence_and_keeps_its_input_and_its_own_names(sshd, cluster, shell):
-    cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:1")
     show = 'echo "$line $SHARDGUARD_LIMIT_MB $#"; set | grep -c ^_shardguard || :'
     script = f". {sshd.script}; read -r line; {show}"
     program = sshd.zsh if shell == "zsh" else shell
@@ -60,7 +61,7 @@ def test_each_shell_gets_the_cap_in_silence_and_keeps_its_input_and_its_own_name
 
 @pytest.mark.parametrize("protocol", ["-O", "-s"], ids=["scp", "sftp"])
 def test_copying_files_is_undisturbed(sshd, cluster, protocol):
-    cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:1")
     sent, there, back = (cluster.work / f"{name}{protocol}" for name in ("sent", "there", "back"))
     sent.write_bytes(os.urandom(1 << 20))
     results = [sshd.run("scp", protocol, *pair) for pair in ((sent, f"n1:{there}"), (f"n1:{there}", back))]
@@ -70,7 +71,7 @@ def test_copying_files_is_undisturbed(sshd, cluster, protocol):
 @pytest.mark.parametrize("case", ["no job", "no shards", "no plugin"])
 def test_any_other_login_is_untouched_and_hears_nothing(sshd, cluster, case):
     if case != "no job":
-        cluster.hold("--gres=gpu:1" if case == "no shards" else "--gres=shard:1")
+        hold(cluster, "--gres=gpu:1" if case == "no shards" else "--gres=shard:1")
     if case == "no plugin":
         cluster.configure(None)
     env = parse_env(sshd.run("ssh", "n1", "env -0").stdout)
@@ -87,7 +88,7 @@ def test_outside_an_adopted_login_the_script_starts_no_process(sshd, cluster):
 
 
 def test_a_broken_line_or_a_read_only_variable_fails_no_login(sshd, cluster):
-    cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:1")
     script = f"readonly PYTHONPATH=/x; . {sshd.script}; echo alive"
     assert sshd.run("ssh", "n1", f"{bare(cluster)} dash -ec '{script}'").stdout == "alive\n"
     cluster.configure("mode=reprot")
@@ -97,11 +98,13 @@ def test_a_broken_line_or_a_read_only_variable_fails_no_login(sshd, cluster):
     assert "this login has no GPU memory cap: bad setting mode='reprot'" in shown
 
 
-def test_a_frozen_controller_or_a_file_that_hangs_holds_no_login_up(sshd, cluster):
-    cluster.hold("--gres=shard:1")
+def test_a_login_is_capped_without_the_controller_and_is_not_held_up_by_a_file_that_hangs(sshd, cluster):
+    job = hold(cluster, "--gres=shard:1")
     os.kill(cluster.pid("slurmctld"), signal.SIGSTOP)
     try:
-        assert sshd.run("ssh", "n1", "echo alive").stdout == "alive\n"
+        show = "printenv SHARDGUARD_LIMIT_MB"
+        script = f"{show}; {bare(cluster)} {cluster.installation.command} exec {job} -- {show}"
+        assert sshd.run("ssh", "n1", script).stdout == "3584\n" * 2
     finally:
         os.kill(cluster.pid("slurmctld"), signal.SIGCONT)
     os.mkfifo(hanging := cluster.work / "hanging.conf")
@@ -111,15 +114,22 @@ def test_a_frozen_controller_or_a_file_that_hangs_holds_no_login_up(sshd, cluste
     assert (result.stdout, result.stderr) == ("alive\n", "")
 
 
+def test_a_login_to_a_job_that_has_no_step_is_capped_and_told_that_it_has_no_ledger(sshd, cluster):
+    assert cluster.run("salloc", "--no-shell", "--gres=shard:1").returncode == 0
+    wait_for(lambda: cluster.running(".extern]"))
+    shown, _ = terminal(sshd).communicate(f"{take(5000)} </dev/null | sed s/^/got/; exit\n", timeout=60)
+    assert f"got{OUT_OF_MEMORY}" in shown and "each process is held to the budget alone" in shown, shown
+
+
 def test_exec_caps_one_command_of_a_login_without_the_script(sshd, cluster):
-    cluster.hold("--gres=shard:1")
+    hold(cluster, "--gres=shard:1")
     result = sshd.run("ssh", "n1", f"{bare(cluster)} {cluster.installation.command} exec -- {take(5000)}")
     assert result.stdout == f"{OUT_OF_MEMORY}\n"
 
 
 def test_a_login_that_escapes_is_named_in_the_batch_jobs_output_and_on_its_own_terminal(sshd, cluster, watch):
     output = cluster.work / "adopted.out"
-    job = cluster.hold("--gres=shard:1", "-o", output)
+    job = hold(cluster, "--gres=shard:1", "-o", output)
     service = watch(cluster, "--cancel-after=1")
     login = terminal(sshd, f"echo $$; exec {bare(cluster)} {take(5000)}")
     named = f"process {int(login.stdout.readline())} (python3) holds 5000 MiB of GPU 0, in an ssh login"
