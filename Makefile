@@ -68,6 +68,10 @@ $(BUILD)/prometheus/usr/bin/promtool:
 test-prometheus: .venv/ready $(BUILD)/prometheus/usr/bin/promtool
 	PATH='$(BUILD)/prometheus/usr/bin':"$$PATH" $(PYTEST) tests/monitor/test_prometheus.py
 
+.PHONY: test-login
+test-login: .venv/ready
+	$(PYTEST) -rs tests/login
+
 RELEASES ?= bookworm trixie sid
 test-matrix: .venv/ready
 	@tools/setup.sh debootstrap

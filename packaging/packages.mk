@@ -32,7 +32,8 @@ test-acceptance: .venv/ready
 	$(PYTEST) tests/acceptance
 
 test-packages: .venv/ready
-	@tools/setup.sh binutils debootstrap dpkg-dev git mandoc rpm python3-cffi python3-rich python3-prometheus-client
+	@tools/setup.sh binutils debootstrap dpkg-dev git mandoc rpm python3-cffi python3-rich python3-prometheus-client \
+		strace systemd
 	$(PYTEST) -rs tests/packaging
 
 test-compat: .venv/ready

@@ -30,7 +30,7 @@ _shardguard() {
 		mapfile -t COMPREPLY < <(compgen -u -- "$word")
 		return
 		;;
-	--node | --timeout | --procs | --tolerance | --interval | --listen | --cancel-after | --gpu | --nodes)
+	--node | --timeout | --procs | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
 		return
 		;;
 	--packages) words="pip system" ;;
@@ -42,12 +42,14 @@ _shardguard() {
 		;;
 	*)
 		case $COMP_CWORD:${COMP_WORDS[1]} in
-		1:*) words="check explain fit status watch demo sandbox build --version" ;;
+		1:*) words="check explain exec login fit status watch demo sandbox build --version" ;;
 		*:check) words="$cluster --json" ;;
 		*:explain) words="$cluster --json --exports" ;;
+		*:exec | *:login) words=$cluster ;;
 		*:fit) words="$cluster --json --procs" ;;
 		*:status) words="$cluster --json --watch --tolerance" ;;
-		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance" ;;
+		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance
+			--admin-comment --on-event --publish-names" ;;
 		*:demo) words=$builds ;;
 		*:sandbox) words="$builds --settings --gpu --nodes --user --auth --configless" ;;
 		*:build) words="$builds --prefix --destdir" ;;

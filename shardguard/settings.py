@@ -125,7 +125,9 @@ class Settings:
     )
     partitions = _setting("", _names, "Enforce only on these partitions, and only log elsewhere. Empty: all.")
     exempt_users = _setting("", _names, "Users, by name or uid, whose jobs are never capped.")
-    exempt_accounts = _setting("", _names, "Accounts whose jobs are never capped.")
+    exempt_accounts = _setting(
+        "", _names, "Accounts whose jobs are never capped. Name their sub-accounts too."
+    )
     exempt_qos = _setting("", _names, "Jobs with one of these QOS are never capped.")
     allow_off = _setting("yes", _switch, "`no` ignores an opt-out, and says so.")
     headroom = _setting("512M", parse_size, "Kept back from each process for its CUDA context. May be `0`.")

@@ -56,6 +56,20 @@ def _watch(command: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="cancel a job that has stayed over its budget for this long (default: never)",
     )
+    add(
+        "--admin-comment", action="store_true", help="write a cancellation's reason to the job's AdminComment"
+    )
+    add(
+        "--on-event",
+        type=arguments.shell_line,
+        metavar="COMMAND",
+        help="give it each warning and cancellation",
+    )
+    add(
+        "--publish-names",
+        action="store_true",
+        help="name users and jobs in metrics, despite PrivateData=jobs",
+    )
     add("--once", action="store_true", help="poll once, print the metrics or write the textfile, and exit")
 
 
@@ -90,6 +104,13 @@ def parser() -> argparse.ArgumentParser:
         "--exports", action="store_true", help="print shell lines that give an ssh or editor login the cap"
     )
     _reads_cluster(explain)
+
+    execute = command("exec", "run the command after -- with a job's GPUs and cap, outside its steps")
+    execute.usage = "shardguard exec [options] [JOBID] -- COMMAND..."
+    execute.add_argument("job", nargs="?", type=arguments.job, metavar="JOBID", help="default: this job")
+    _reads_cluster(execute, report=False)
+
+    _reads_cluster(command("login", "print shell lines that cap an adopted ssh login"), report=False)
 
     fit = command("fit", "tell how many shards to ask for, for a cap of at least SIZE")
     fit.add_argument("size", type=arguments.positive_size, metavar="SIZE", help="for each process: 10G, 512M")
@@ -161,7 +182,7 @@ def _fail(args: argparse.Namespace, message: str) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
+    args = arguments.parse(parser(), sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
