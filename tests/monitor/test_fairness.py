@@ -130,7 +130,8 @@ def test_a_requeued_job_gets_a_warning_of_its_own(cluster, gpus, watch):
         wait_for(lambda: "it will be cancelled" in output.read_text())
         as_root(cluster, "scontrol", "requeue", job)
     wait_for(lambda: as_root(cluster, "squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
-    as_root(cluster, "scontrol", "update", f"JobId={job}", "StartTime=now")
+    # slurmd refuses a credential from the second in which it revoked the first run's.
+    as_root(cluster, "scontrol", "update", f"JobId={job}", "StartTime=now+2")
     with gpus.pretend(pid := pid_of("run1"), 5000):
         service.logged(f"event=cancelled job={job} ")
     warning = output.read_text().partition("run1")[2].partition("cancelling")[0]
