@@ -56,13 +56,13 @@ def _own_job(site: Site, node: str | None) -> int:
     return owner.job_id if owner else 0
 
 
-def _only_job(site: Site, node: str | None) -> str:
+def _only_job(site: Site, node: str | None, name: str) -> str:
     where = [f"--nodelist={node}"] if node else []
     mine = ("--all", "--noheader", f"--user={os.getuid()}", "--states=running", "--format=%A", *where)
     jobs = command.run(site.timeout, "squeue", *mine).split()
     if len(jobs) != 1:
         have = "several running: " + " ".join(sorted(jobs, key=int)[:10]) if jobs else "none running"
-        raise SlurmError(f"this is no job's shell, and you have {have}; name one: shardguard explain JOBID")
+        raise SlurmError(f"this is no job's shell, and you have {have}; name one: shardguard {name} JOBID")
     return jobs[0]
 
 
@@ -164,7 +164,7 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
     if in_step and args.node in (None, here) and here:
         job_id, nodes = own or int(named), [here]  # the parts of a heterogeneous step have the leader's id
     else:
-        in_step, wanted = False, args.job or named or str(own or _only_job(site, here))
+        in_step, wanted = False, args.job or named or str(own or _only_job(site, here, args.command))
         is_plain = on_this_node and is_count(wanted)
         if here and is_plain and (wanted == str(own) or _stored(site, settings, int(wanted), here)):
             job_id, nodes = int(wanted), [here]
