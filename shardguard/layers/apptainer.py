@@ -31,6 +31,12 @@ def _mount(source: str, destination: str, options: str = ",ro") -> str:
     return f'type=bind,"src={quoted}",dst={destination}{options}'
 
 
+def _aligned(lines: list[str]) -> str:
+    """Apptainer refuses lines that differ in their number of CSV fields, but not a repeated `type=bind`."""
+    commas = ["".join(line.split('"')[::2]).count(",") for line in lines]
+    return "\n".join(line + ",type=bind" * (max(commas) - own) for line, own in zip(lines, commas))
+
+
 def _carried(env: Mapping[str, str]) -> str:
     """What packaging/containers/apptainer/options prints: the step's GPUs and tasks, `--`, and the record."""
     step = [f"{name}={env[name]}" for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GTIDS") if name in env]
@@ -48,7 +54,7 @@ def carry_in(edits: record.Edits, files: Files) -> None:
         state_dir = files.ledger.rsplit("/", 4)[0]  # STATE_DIR/NODE/jobs/ID/ledger
         mounts.append(_mount(state_dir, f"{LIBRARY_INSIDE}/apptainer/state", ""))
     edits.set(CARRIED, _carried(edits.env))
-    edits.set(MOUNTS, "\n".join(filter(None, [(edits.get(MOUNTS) or "").strip("\n"), *mounts])))
+    edits.set(MOUNTS, _aligned([*filter(None, (edits.get(MOUNTS) or "").split("\n")), *mounts]))
 
 
 def what_keeps_it_out(env: Mapping[str, str]) -> str:

@@ -16,13 +16,13 @@ _sg_from_host() {
 }
 
 # Leaves in _sg_inside the path that one of our files on the host has in here. Fails if it has none.
+# It has no loop, since in Apptainer's shell `return` does not leave a `for`.
 _sg_locate() {
 	local node=${1%/jobs/*}
-	for _sg_inside in "$1" "$_sg_mounted/${1##*/lib/shardguard/}" \
-		"$_sg_mounted/apptainer/state/${node##*/}${1#"$node"}"; do
-		! [ -e "$_sg_inside" ] || return 0
-	done
-	return 1
+	_sg_inside=$1
+	[ -e "$_sg_inside" ] || _sg_inside=$_sg_mounted/${1##*/lib/shardguard/}
+	[ -e "$_sg_inside" ] || _sg_inside=$_sg_mounted/apptainer/state/${node##*/}${1#"$node"}
+	[ -e "$_sg_inside" ]
 }
 
 # Makes a variable, and the record of it, name the file by the path that it has in here.
