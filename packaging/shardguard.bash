@@ -49,7 +49,7 @@ _shardguard() {
 		*:status) words="$cluster --json --watch --tolerance" ;;
 		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance" ;;
 		*:demo) words=$builds ;;
-		*:sandbox) words="$builds --settings --gpu --nodes --user --auth --configless" ;;
+		*:sandbox) words="$builds --settings --gpu --simulate --nodes --user --auth --configless" ;;
 		*:build) words="$builds --prefix --destdir" ;;
 		*) return ;;
 		esac

@@ -16,6 +16,7 @@ class Installation:
         self.policy = self.library / "policy.so"
         self.guard = self.library / "libshardguard.so"
         self.loopback = self.library / "sandbox_loopback.so"
+        self.simulator = self.library / "simulator"  # the sandbox's simulated GPU
         self.packages = self.library / "python"
         self.bindings = self.packages / "_shardguard_slurm.abi3.so"
 

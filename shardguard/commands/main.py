@@ -115,7 +115,7 @@ def parser() -> argparse.ArgumentParser:
     _tolerates(watch)
     _reads_cluster(watch, report=False)
 
-    _builds(command("demo", "cap real jobs in a throwaway cluster with stand-in GPUs"))
+    _builds(command("demo", "cap real jobs in a throwaway cluster with a simulated GPU"))
 
     sandbox = command("sandbox", "open a shell in a throwaway cluster with stand-in GPUs")
     add = sandbox.add_argument
@@ -130,6 +130,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="TYPE:SHARDS[:SIZE]",
         help="one GPU of each node; repeat it for more (default: a100:4:16G, twice)",
     )
+    add("--simulate", action="store_true", help="simulate the GPUs' driver, and use the shipped layers")
     add("--nodes", type=arguments.nodes, default=1, metavar="N", help="how many nodes (default: 1)")
     add("--user", metavar="NAME", help="under root, whose shell it is (default: nobody)")
     add("--auth", choices=("munge", "slurm"), default="munge", help="Slurm's AuthType (default: munge)")

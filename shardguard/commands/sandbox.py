@@ -13,7 +13,8 @@ import sys
 from ..errors import SetupError
 from ..sandbox import config, supervisor
 from ..sandbox.cluster import Cluster
-from ..settings import Settings
+from ..sandbox.simulated import SimulatedCluster
+from ..settings import SHIPPED_LAYERS, Settings
 from ..text import quote
 from . import build
 from .arguments import StandIn
@@ -51,6 +52,10 @@ def run(args: argparse.Namespace) -> int:
     if len(gpus) > config.STAND_INS:
         raise SetupError(f"a sandbox's node has at most {config.STAND_INS} GPUs")
     words = _with_sizes(args.settings.split(), gpus)
+    if args.simulate and not all(gpu.memory for gpu in gpus):
+        raise SetupError("a simulated GPU needs its size: --gpu TYPE:SHARDS:SIZE")
+    if args.simulate and not any(word.startswith("layers=") for word in words):
+        words.append(SHIPPED_LAYERS)
     Settings(words)
     if args.user:
         _check_user(args.user)
@@ -59,14 +64,20 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         stack.callback(supervisor.end_descendants, 5)  # such as an srun in the shell's background
         installation = stack.enter_context(build.for_sandbox(args, "cffi, prometheus_client, pynvml, rich"))
+        line, options = " ".join(words), {"auth": args.auth, "configless": args.configless}
         cluster = stack.enter_context(
-            Cluster(installation, " ".join(words), layouts, auth=args.auth, configless=args.configless)
+            SimulatedCluster(installation, line, layouts, [-(-gpu.memory >> 20) for gpu in gpus], **options)
+            if args.simulate
+            else Cluster(installation, line, layouts, **options)
         )
         if not args.program:
+            kind, program = (
+                ("simulated", "take-gpu-memory") if args.simulate else ("stand-ins", "shardguard explain")
+            )
             print(
-                "A throwaway cluster is up, with the partitions gpu and other. Its GPUs are stand-ins.\n"
+                f"A throwaway cluster is up, with the partitions gpu and other. Its GPUs are {kind}.\n"
                 f"The line is in {cluster.etc}/plugstack.conf; the logs are in {cluster.folder}/log.\n"
-                "Try `srun --gres=shard:1 shardguard explain`. `exit` ends the cluster.",
+                f"Try `srun --gres=shard:1 {program}`. `exit` ends the cluster.",
                 file=sys.stderr,
             )
         # Ctrl-C is for the program. It would inherit SIG_IGN, but not a handler.

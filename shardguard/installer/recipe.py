@@ -13,7 +13,7 @@ from pathlib import Path
 from ..errors import SetupError
 from ..installation import Installation
 from ..settings import SHIPPED_LAYERS
-from . import packages, resources, tree
+from . import packages, resources, simulator, tree
 from .toolchain import Python, Slurm, run
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -103,6 +103,7 @@ def _files(options: Options) -> dict[Path, Path]:
     own = _own_package(options, python)
     files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
     files.update(resources.render(own / "sources", at, options.work / "resources"))
+    files.update(simulator.files(at, options.work / "simulator"))
     built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
     built_for.update(
         libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or "")

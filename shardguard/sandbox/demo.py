@@ -2,65 +2,124 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
+import subprocess
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import SetupError
 from ..frameworks import alloc_conf
 from ..frameworks.pytorch import HIDING, VARIABLE
 from ..installation import Installation
+from ..settings import SHIPPED_LAYERS
 from ..text import quote
 from .cluster import Cluster
+from .config import Layout
+from .simulated import SimulatedCluster
 
-SETTINGS = "gpu_memory=16G"
+CARD_MIB = 16384
 UNSET = "(not set)"
 SCRIPT = f'#!/bin/sh\necho "{VARIABLE}=${{{VARIABLE}-{UNSET}}}"\n'
+SIZE = "nvidia-smi --query-gpu=memory.total --format=csv,noheader"
 
 
-class Scene(NamedTuple):
-    caption: str
-    flags: str
-    fraction: str = ""  # of the GPU, for each task; "" for no cap
-    tasks: int = 1
+class Job(NamedTuple):
+    command: str
+    prints: list[str]  # its last lines
+    status: int = 0
 
 
-SCENES = (
-    Scene("One shard of four: a quarter, less 512 MiB for the CUDA context", "--gres=shard:1", "0.21875"),
-    Scene("Two shards: half, less the same", "--gres=shard:2", "0.46875"),
-    Scene("Two tasks divide their three shards", "--gres=shard:3 -n2", "0.34375", tasks=2),
-    Scene("A user can opt out, unless the site sets allow_off=no", "--gres=shard:1 --shardguard=off"),
-    Scene("A job with a whole GPU is untouched", "--gres=gpu:1"),
-    Scene("So is a job without shards", ""),
-)
+def _setting(flags: str, fraction: str = "", tasks: int = 1) -> Job:
+    value = f"{alloc_conf.FRACTION}:{fraction}" if fraction else UNSET
+    return Job(f"srun {flags} ./show-cap", [f"{VARIABLE}={value}"] * tasks)
 
 
-def _play(cluster: Cluster, scene: Scene) -> None:
-    command = ["srun", *scene.flags.split(), "./show-cap"]
-    print(f"\n# {scene.caption}.\n$ {' '.join(command)}", flush=True)
-    result = cluster.run(
-        "env", *(f"-u{name}" for name in (VARIABLE, *HIDING)), command[0], "-Q", *command[1:]
-    )
-    print(result.stderr + result.stdout, end="", flush=True)
-    value = f"{alloc_conf.FRACTION}:{scene.fraction}" if scene.fraction else UNSET
-    if result.returncode or result.stdout != f"{VARIABLE}={value}\n" * scene.tasks:
+# Each job keeps its memory until its scene ends.
+SCENES = {
+    "A job with one shard of four sees a GPU of that size": [
+        Job(f"srun --gres=shard:1 {SIZE}", ["4096 MiB"])
+    ],
+    "Without shardguard, a greedy job takes the whole card, and its neighbour fails": [
+        Job(
+            "srun --gres=shard:1 --shardguard=off take-gpu-memory --hold",
+            ["out of memory after 15872 MiB"],
+            1,
+        ),
+        Job("srun --gres=shard:3 --shardguard=off take-gpu-memory 10000", ["out of memory after 0 MiB"], 1),
+    ],
+    "With it, the greedy job is stopped at its share, and its neighbour finishes": [
+        Job("srun --gres=shard:1 take-gpu-memory --hold", ["out of memory after 3584 MiB"], 1),
+        Job("srun --gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
+    ],
+    "PyTorch's allocator gets that GPU's 4096 MiB, less 512 for the CUDA context": [
+        _setting("--gres=shard:1", "0.875")
+    ],
+    "Two tasks divide their three shards": [_setting("--gres=shard:3 -n2", "0.458333", tasks=2)],
+    "Without the view layer, the same cap is a fraction of the whole card": [
+        _setting("--gres=shard:1 --shardguard=layers=env+python", "0.21875")
+    ],
+    "A job with a whole GPU is untouched, like any job without shards": [_setting("--gres=gpu:1")],
+}
+
+
+def _check(job: Job, status: int, output: str) -> None:
+    if status != job.status or output.splitlines()[-len(job.prints) :] != job.prints:
         raise SetupError(
-            f"the demo failed: that job should have printed {VARIABLE}={value}, "
-            f"but it exited with {result.returncode} and printed {quote(result.stdout)}"
+            f"the demo failed: that job should have printed {job.prints[-1]}, "
+            f"but it exited with {status} and printed {quote(output)}"
         )
 
 
+def _show(output: str) -> None:
+    """Leaves out srun's own line about a task's exit status."""
+    print(
+        "".join(line for line in output.splitlines(True) if not line.startswith("srun: ")), end="", flush=True
+    )
+
+
+@contextlib.contextmanager
+def _running(cluster: Cluster, job: Job) -> Iterator[None]:
+    holds = "--hold" in job.command
+    print(f"$ {job.command}{' &' * holds}", flush=True)
+    command = ["env", *(f"-u{name}" for name in (VARIABLE, *HIDING)), *shlex.split(job.command)]
+    if not holds:
+        result = cluster.run(*command)
+        _show(result.stderr + result.stdout)
+        _check(job, result.returncode, result.stdout)
+        yield
+        return
+    with cluster.popen(*command, stdin=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        assert process.stdout
+        output = ""
+        for line in process.stdout:
+            output += line
+            if line.startswith(("took", "out of memory")):
+                break
+        _show(output)
+        yield
+        process.communicate(timeout=60)
+    _check(job, process.returncode, output)
+
+
 def show(installation: Installation) -> None:
-    with Cluster(installation, SETTINGS) as cluster:
+    layout, settings = Layout.of([("a100", 4)]), f"{SHIPPED_LAYERS} gpu_memory={CARD_MIB}M"
+    with SimulatedCluster(installation, settings, [layout], [CARD_MIB]) as cluster:
         script = cluster.work / "show-cap"
         script.write_text(SCRIPT)
         script.chmod(0o755)
         major, minor = cluster.release
-        print(f"A throwaway Slurm {major}.{minor:02d} cluster is up, on loopback, with the plugin enabled.")
-        print("Its node has two 16 GiB GPUs of 4 shards each. They are stand-ins: no GPU is used.")
-        print(f"The jobs are real, and each prints its {VARIABLE}.")
-        for scene in SCENES:
-            _play(cluster, scene)
+        print(f"A throwaway Slurm {major}.{minor:02d} cluster is up, on loopback, with {SHIPPED_LAYERS}.")
+        print(
+            "Its node has a 16 GiB GPU of 4 shards. The GPU and its driver are simulated; the jobs are real."
+        )
+        for caption, jobs in SCENES.items():
+            print(f"\n# {caption}.")
+            with contextlib.ExitStack() as scene:
+                for job in jobs:
+                    scene.enter_context(_running(cluster, job))
         print("\n# The admin reads this in slurmd's log.")
         for line in cluster.log().splitlines():
-            if "shardguard: " in line:
+            if "shardguard: job=" in line:
                 print(line[line.index("shardguard: ") :])
-    print("\nThe cluster is gone. `shardguard sandbox` opens a shell in another.")
+    print("\nThe cluster is gone. `shardguard sandbox --simulate` opens a shell in another.")

@@ -54,6 +54,7 @@ def test_a_bad_argument_is_named_and_exits_2(capsys, arguments, says):
         ("watch", "does not exist"),
         ("sandbox --settings mod=report", "did you mean mode?"),
         ("sandbox --gpu t4:2:16G --gpu t4:2:8G", "the GPUs of type t4 have two sizes"),
+        ("sandbox --simulate --gpu t4:2", "a simulated GPU needs its size"),
         ("sandbox --user nosuchuser", "there is no user 'nosuchuser'"),
         ("build --prefix /tmp/a:b", "without spaces or punctuation"),
     ],
@@ -88,8 +89,26 @@ def test_the_demo_caps_real_jobs_and_leaves_nothing_behind(installation, public_
     result = run(installation.command, "demo", env={"TMPDIR": str(public_path), "PYTORCH_ALLOC_CONF": "a:b"})
     assert result.returncode == 0, result.stderr
     assert "PYTORCH_ALLOC_CONF=per_process_memory_fraction:0.21875\n" in result.stdout
-    assert "They are stand-ins" in result.stdout and "reason=opted_out" in result.stdout
+    assert "its driver are simulated" in result.stdout and "reason=opted_out" in result.stdout
+    for line in ("4096 MiB", "out of memory after 3584 MiB", "took 10000 MiB"):
+        assert f"\n{line}\n" in result.stdout
     assert not list(public_path.iterdir())
+
+
+def test_a_simulated_sandbox_has_cards_of_the_given_sizes_and_the_shipped_layers(installation):
+    script = "take-gpu-memory 128; srun -Q --gres=shard:2 take-gpu-memory"
+    result = run(installation.command, "sandbox", "--simulate", "--gpu=t4:4:8G", "--", "sh", "-c", script)
+    assert result.stdout.splitlines() == [
+        "Simulated GPU: 8192 MiB",
+        "took 128 MiB",
+        "Simulated GPU: 4096 MiB",
+        "out of memory after 3584 MiB",
+    ]
+
+
+def test_an_installation_has_no_file_that_a_search_for_the_real_driver_would_find(installation):
+    assert any(installation.simulator.iterdir())
+    assert not [*installation.prefix.rglob("libcuda.so*"), *installation.prefix.rglob("nvidia-smi")]
 
 
 def test_the_demo_fails_where_the_plugin_does_not_cap(installation, public_path):

@@ -106,7 +106,7 @@ def test_a_users_own_mounts_stay(site, gpus, env, options):
 
 
 def test_a_container_does_not_hand_our_mounts_on(site, gpus):
-    """Apptainer lists its binds in APPTAINER_BIND, which a job that is submitted from inside would inherit."""
+    """Apptainer lists its binds in APPTAINER_BIND, which a job submitted from inside would inherit."""
     (seen,) = jobs.reports(srun(site, *site.container("bare"), *jobs.report(gpus)))
     assert seen["APPTAINER_BIND"].split(",") == jobs.needed_folders(gpus)
     assert "SHARDGUARD_CARRIED" not in seen
