@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardguard.option import VALID
 from tests.cluster.shorthand import ONE, SHOW, SRUN, TWO, caps, ours, said
 
 OFF, ON = {"SHARDGUARD": "off"}, {"SHARDGUARD": "on"}
@@ -40,25 +41,22 @@ def test_procs_1_gives_every_task_the_whole_share(cluster):
 
 
 @pytest.mark.parametrize("command", [["srun"], ["salloc"], ["sbatch", "--wrap"]])
-@pytest.mark.parametrize("value", ["bogus", "", "OFF", "procs=0", "procs=-1", "procs=2,off", "%n%s"])
+@pytest.mark.parametrize("value", ["bogus", "", "OFF", "procs=0", "procs=-1", "on,off", "%n%s"])
 def test_a_bad_value_stops_the_command_and_lists_the_good_ones(cluster, command, value):
     result = cluster.run(command[0], f"--shardguard={value}", *command[1:], "true")
     assert result.returncode != 0
-    assert "off, on or procs=N" in result.stderr
+    assert "off, on, quiet, procs=N (1 to 65535) or layers=A+B" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["srun", "sbatch", "salloc"])
 def test_the_option_is_in_the_help(cluster, command):
-    assert "--shardguard=off|on|procs=N" in cluster.run(command, "--help").stdout
+    assert "--shardguard=off|on|quiet|procs=N|layers=A+B" in cluster.run(command, "--help").stdout
 
 
 def test_a_bad_twin_gets_a_warning_and_still_a_cap(cluster):
     result = cluster.srun("--gres=shard:1", env={"SHARDGUARD": "no"})
     assert result.env["SHARDGUARD_FRACTION"] == ONE
-    assert (
-        said(result.stderr)[0]
-        == "shardguard: ignoring SHARDGUARD='no': expected off, on or procs=N (1 to 65535)"
-    )
+    assert said(result.stderr)[0] == f"shardguard: ignoring SHARDGUARD='no': expected {VALID}"
 
 
 def test_a_bad_value_that_gets_past_the_client_still_gets_a_cap(cluster):
