@@ -15,7 +15,7 @@ INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --pac
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
 .PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
-.PHONY: test-embedded bench soak fuzz clean
+.PHONY: test-embedded test-accounting bench soak fuzz clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -73,10 +73,18 @@ $(BUILD)/prometheus/usr/bin/promtool:
 test-prometheus: .venv/ready $(BUILD)/prometheus/usr/bin/promtool
 	PATH='$(BUILD)/prometheus/usr/bin':"$$PATH" $(PYTEST) tests/monitor/test_prometheus.py
 
+.PHONY: test-login
+test-login: .venv/ready
+	$(PYTEST) -rs tests/login
+
 RELEASES ?= bookworm trixie sid
 test-matrix: .venv/ready
 	@tools/setup.sh debootstrap
 	$(VENV)/python -m tests.matrix $(RELEASES)
+
+# Slurm records GPU memory from 23.02, so these run in the Debian 13 chroot.
+test-accounting:
+	TESTS="$${TESTS:-tests/accounting}" $(MAKE) test-matrix RELEASES=trixie
 
 # With the Python on PATH, which should have pytest and the frameworks to check.
 test-gpu:

@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict
 
 from ..node.site import Site
-from . import check_gpus, check_plugin
+from . import check_accounts, check_gpus, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
@@ -15,11 +15,17 @@ from .output import Screen, mib, print_json, table, text
 def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.OneShard]:
     with findings.about("plugstack"):
         site = Site(args.plugstack, args.timeout)
+        flaws = site.conf.flaws if site.conf else []
+        for flaw in flaws:
+            findings.fault("slurm.conf", flaw)
+        if flaws and not site.is_draft:
+            return []  # every other test would fail for the same cause
         check_plugin.stack(site, findings)
         with findings.about("plugin"):
             check_plugin.installed(site, findings)
         with findings.about("settings"):
             settings = check_plugin.settings(site, findings)
+            check_accounts.examine(site, settings, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 

@@ -56,6 +56,20 @@ def _watch(command: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="cancel a job that has stayed over its budget for this long (default: never)",
     )
+    add(
+        "--admin-comment", action="store_true", help="write a cancellation's reason to the job's AdminComment"
+    )
+    add(
+        "--on-event",
+        type=arguments.shell_line,
+        metavar="COMMAND",
+        help="give it each warning and cancellation",
+    )
+    add(
+        "--publish-names",
+        action="store_true",
+        help="name users and jobs in metrics, despite PrivateData=jobs",
+    )
     add("--once", action="store_true", help="poll once, print the metrics or write the textfile, and exit")
 
 
@@ -95,6 +109,13 @@ def parser() -> argparse.ArgumentParser:
     )
     _reads_cluster(explain)
 
+    execute = command("exec", "run the command after -- with a job's GPUs and cap, outside its steps")
+    execute.usage = "shardguard exec [options] [JOBID] -- COMMAND..."
+    execute.add_argument("job", nargs="?", type=arguments.job, metavar="JOBID", help="default: this job")
+    _reads_cluster(execute, report=False)
+
+    _reads_cluster(command("login", "print shell lines that cap an adopted ssh login"), report=False)
+
     fit = command("fit", "tell how many shards to ask for, for a cap of at least SIZE")
     fit.add_argument("size", type=arguments.positive_size, metavar="SIZE", help="for each process: 10G, 512M")
     fit.add_argument(
@@ -119,7 +140,7 @@ def parser() -> argparse.ArgumentParser:
     _tolerates(watch)
     _reads_cluster(watch, report=False)
 
-    _builds(command("demo", "cap real jobs in a throwaway cluster with stand-in GPUs"))
+    _builds(command("demo", "cap real jobs in a throwaway cluster with a simulated GPU"))
 
     sandbox = command("sandbox", "open a shell in a throwaway cluster with stand-in GPUs")
     add = sandbox.add_argument
@@ -134,6 +155,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="TYPE:SHARDS[:SIZE]",
         help="one GPU of each node; repeat it for more (default: a100:4:16G, twice)",
     )
+    add("--simulate", action="store_true", help="simulate the GPUs' driver, and use the shipped layers")
     add("--nodes", type=arguments.nodes, default=1, metavar="N", help="how many nodes (default: 1)")
     add("--user", metavar="NAME", help="under root, whose shell it is (default: nobody)")
     add("--auth", choices=("munge", "slurm"), default="munge", help="Slurm's AuthType (default: munge)")
@@ -165,7 +187,7 @@ def _fail(args: argparse.Namespace, message: str) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args(argv)
+    args = arguments.parse(parser(), sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
