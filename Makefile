@@ -15,7 +15,7 @@ INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --pac
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
 .PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
-.PHONY: bench soak fuzz clean
+.PHONY: test-everyday bench soak fuzz clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -54,6 +54,9 @@ lint: .venv/ready
 FRAMEWORKS ?= all
 test-frameworks: .venv/ready
 	SHARDGUARD_TEST_FRAMEWORKS=$(FRAMEWORKS) $(PYTEST) tests/frameworks
+
+test-everyday: .venv/ready
+	$(PYTEST) tests/everyday
 
 test-toolchains: .venv/ready
 	@tools/setup.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools

@@ -77,12 +77,15 @@ class ShardJobIsToldItsCap(ShardTest):
 
     @sanity_function
     def both_have_the_fraction(self):
-        fractions = sn.evaluate(sn.extractall(r"^(0\.\d+)$", self.stdout, 1, float))
+        fractions = sn.evaluate(sn.extractall(r"^(0\.\d+|1)$", self.stdout, 1, float))
         sn.assert_eq(len(fractions), 2, "{0} of {1} steps had a cap; is the plugin enabled?").evaluate()
         site = self.site
         # The headroom comes off only where the plugin knows the GPU's size.
-        expected = site.cap(site.shards) / site.gpu_memory_mib
         share = site.shards / site.shards_per_gpu
+        seen = (
+            share if "view" in site.layers else 1
+        )  # the part of the card that a program takes for all of it
+        expected, share = site.cap(site.shards) / (seen * site.gpu_memory_mib), share / seen
         return sn.all(
             sn.assert_true(
                 abs(fraction / expected - 1) < ROUNDING - 1,
@@ -185,7 +188,9 @@ class RanksDivideTheShare(OneTaskIsCapped):
 
     @run_after("setup")
     def skip_without_process_caps(self):
-        self.skip_if(self.site.layers == "driver", "the driver layer alone does not divide a share")
+        self.skip_if(
+            self.site.layers in ("driver", "driver,view"), "the driver layer alone does not divide a share"
+        )
 
 
 @rfm.simple_test

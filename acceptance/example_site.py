@@ -24,7 +24,7 @@ site_configuration = {
                             # The rest may be left out. These are the defaults.
                             "shards": 1,  # for each capped step; make it 2 GiB or more
                             "headroom_mib": 512,  # this and the next two as in plugstack.conf
-                            "layers": "env,python",
+                            "layers": "env,python,driver,view",
                             "allow_off": True,
                         }
                     },

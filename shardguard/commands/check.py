@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from ..errors import ShardguardError
 from ..node.site import Site
-from . import check_gpus, check_plugin
+from . import check_gpus, check_layers, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
@@ -25,6 +25,7 @@ def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.On
             except ShardguardError as error:
                 raise ShardguardError(f"{site.line().where}: {error}") from None
             findings.ok("settings", " ".join(site.line().words) or "the defaults")
+            check_layers.examine(site, settings, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 

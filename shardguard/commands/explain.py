@@ -36,23 +36,25 @@ def _gpus(explained: ExplainedJob) -> list[tuple[Gpu, HeldGpu | None]]:
     ]
 
 
-def _steps(gpu: Gpu, plan: Plan) -> Iterator[tuple[str, str, str]]:
+def _steps(gpu: Gpu, plan: Plan, workers: int) -> Iterator[tuple[str, str, str]]:
     cap, part = plan.cap(gpu), plan.part(gpu)
     origin = "as --shardguard=procs=N says" if plan.procs_given else "the step's tasks on this GPU"
+    origin += f", with {workers} workers each" * (workers > 1)
     processes = f"{gpu.procs} process{'es' * (gpu.procs > 1)}: {origin}"
     if not gpu.memory:
         yield "memory", "unknown", "the admin can set gpu_memory="
         yield "share", f"{100 * gpu.share:g}%", f"{gpu.step} of {gpu.total} shards"
         yield "cap", cap.percent, f"the share over {processes}"
         return
+    seen = "; programs see a GPU of this size" * plan.view
     yield "memory", mib(gpu.memory), ""
     if gpu.job != gpu.step:
         yield "job's budget", mib(gpu.job_budget), f"{gpu.job} of {gpu.total} shards"
-    yield "share", mib(gpu.step_budget), f"{gpu.step} of {gpu.total} shards"
+    yield "share", mib(gpu.step_budget), f"{gpu.step} of {gpu.total} shards{seen}"
     yield "part", mib(part), f"the share over {processes}"
     halved = " (at most half of the part)" if part - plan.headroom != cap.size else ""
     yield "headroom", mib(part - (cap.size or 0)), f"kept back for the CUDA context{halved}"
-    yield "cap", mib(cap.size), f"for each process; the fraction {cap.text}"
+    yield "cap", mib(cap.size), f"for each process; the fraction {cap.text}{' of that GPU' * plan.view}"
 
 
 def _verdict(explained: ExplainedJob) -> str:
@@ -78,7 +80,8 @@ def _print(explained: ExplainedJob, held: list[Audit] | None) -> None:
         screen.say()
         screen.say(name if explained.plan else f"{name}: {gpu.step} of {gpu.total} shards")
         if explained.plan:
-            screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in _steps(gpu, explained.plan))))
+            steps = _steps(gpu, explained.plan, explained.workers)
+            screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in steps)))
     screen.say()
     screen.say(_verdict(explained))
     if held:
@@ -175,6 +178,10 @@ def run(args: argparse.Namespace) -> int:
     held = None
     if explained.plan and not explained.reason and explained.is_inside:
         held = audit(os.environ, explained.plan, explained.layers, explained.files)
+    for gpu in (
+        explained.plan.gpus if explained.plan else ()
+    ):  # after the audit, which needs the launch's plan
+        gpu.procs *= explained.workers
     undone = any(not one.layers for one in held or ())
     explained.notes += [RESTORE] * undone
     if args.json:

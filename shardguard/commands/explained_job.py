@@ -12,6 +12,7 @@ from .. import allocation, budget, option, plan, policy, ranks
 from ..decided import Decided
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..gpus.device import Device
+from ..hook.caps import workers
 from ..layers.apply import Files
 from ..node.owners import Owners
 from ..node.site import NotEnabled, Site
@@ -38,6 +39,7 @@ class ExplainedJob:
     held: allocation.Allocation | None = None
     flag: str = ""
     plan: plan.Plan | None = None
+    workers: int = 1  # how many of a launcher's workers divide this task's part of a GPU
     reason: str = ""
     layers: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
@@ -118,6 +120,8 @@ def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], option
     with contextlib.suppress(ValueError):
         if own := ranks.own_plan(env):
             explained.plan, explained.step = own, own.step
+    if explained.plan and "python" in explained.layers:
+        explained.workers = workers(explained.plan, env)
 
 
 def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] | None) -> None:

@@ -165,3 +165,19 @@ def test_names_and_the_users_own_values_stay_plain_text(cluster):
     assert f"({HOSTILE_SHOWN})" in shardguard(cluster, "explain", job).stdout
     login = parse_env(after_exports(cluster, job, env={"PYTHONPATH": HOSTILE, "SHARDGUARD_WAS_a;b": "x"}))
     assert login["PYTHONPATH"] == f"{cluster.installation.packages}/shardguard/hook/site:{HOSTILE}"
+
+
+def test_under_view_it_shows_the_smaller_card_and_the_true_one(cluster):
+    cluster.configure("layers=env,python,driver,view")
+    lines = rows(shardguard(cluster, "explain", inside=SHARD).stdout)
+    assert lines[3:5] == ["memory 16384 MiB", "share 4096 MiB 1 of 4 shards; programs see a GPU of this size"]
+    assert "cap 3584 MiB for each process; the fraction 0.875 of that GPU" in lines
+    assert "PyTorch env, python, driver" in lines and "Apptainer containers view" in lines
+
+
+def test_in_a_launchers_worker_it_gives_that_workers_cap(cluster):
+    worker = (*SHARD, "env", "LOCAL_WORLD_SIZE=2", "LOCAL_RANK=1")
+    answer = report(cluster, "explain", inside=worker)
+    assert (answer["cap_bytes"], answer["undone"]) == (1536 * MIB, False)
+    shown = shardguard(cluster, "explain", inside=worker).stdout
+    assert "with 2 workers each" in shown and "The cap is 1536 MiB per process" in shown

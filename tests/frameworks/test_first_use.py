@@ -24,13 +24,13 @@ print(256 * len(kept))
 SCRIPT = """
 import io, torch
 class Taker(torch.nn.Module):
-    def forward(self, device: torch.device):
-        return torch.empty([256 << 20], dtype=torch.uint8, device={device})
+    def forward(self, device: torch.device, size: int):
+        return torch.empty([size], dtype=torch.uint8, device={device})
 file = io.BytesIO()
 torch.jit.save(torch.jit.script(Taker()), file)
 file.seek(0)
 loaded = torch.jit.load(file)
-take = lambda: loaded(torch.device("{argument}"))
+take = lambda: loaded(torch.device("{argument}"), 256 << 20)
 """
 FIRST_USES = {
     "a loaded script that names the GPU": SCRIPT.format(device="torch.device('cuda')", argument="cpu"),

@@ -1,0 +1,85 @@
+"""The part of `check` about the layers: what the line leaves out, and what keeps a layer from holding."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path, PurePath
+
+from ..node.site import Site
+from ..settings import LAYERS, SHIPPED_LAYERS, Settings
+from ..slurm.conf import PAIR, SlurmConf
+from .findings import Findings
+
+WITHOUT = {
+    "driver": "a job's processes can pass its budget together, and replacing PYTHONPATH can free them",
+    "view": "programs that size themselves by the card plan for all of it",
+}
+ENROOT_HOOK = "share/shardguard/containers/enroot/60-shardguard.sh"
+ENROOT_CONFIGURATIONS = ("/etc/enroot", "/usr/local/etc/enroot")
+PRIVATE_DIRS = "/tmp,/dev/shm"  # the default of job_container.conf's Dirs
+
+
+def _missing(settings: Settings, findings: Findings) -> None:
+    """Not a warning: a line without these is the site's choice, and `check` passed it cleanly in 0.1."""
+    effects = [f"without {name}, {effect}" for name, effect in WITHOUT.items() if name not in settings.layers]
+    used = ", ".join(settings.layers)
+    if effects:
+        findings.ok("layers", f"only {used}: {'; '.join(effects)}. The shipped line has {SHIPPED_LAYERS}")
+    else:
+        findings.ok("layers", used if len(settings.layers) == len(LAYERS) else f"only {used}")
+
+
+def _has_enroot_hook(enroot: str | None) -> bool:
+    """enroot runs the executable files that end in .sh."""
+    beside = [str(Path(enroot).resolve().parent.parent / "etc/enroot")] if enroot else []
+    named = os.environ.get("ENROOT_SYSCONF_PATH")
+    folders = [named] if named else [*ENROOT_CONFIGURATIONS, *beside]
+    hooks = (hook for folder in folders for hook in Path(folder).glob("hooks.d/*.sh"))
+    return any(os.access(hook, os.X_OK) and b"SHARDGUARD_WROTE" in hook.read_bytes() for hook in hooks)
+
+
+def _pyxis(site: Site, findings: Findings) -> None:
+    if not any("pyxis" in Path(line.plugin).name.lower() for line in site.plugstack.lines):
+        return
+    enroot = shutil.which("enroot")
+    if _has_enroot_hook(enroot):
+        findings.ok("layers", "enroot has the hook that takes the view layer into pyxis's containers")
+        return
+    danger = "under view, a pyxis container without the enroot hook is all but uncapped"
+    remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
+    if enroot or site.find_node(None, site.settings()):
+        findings.fault("layers", f"{danger}; {remedy}")
+    else:
+        findings.warn("layers", f"{danger}; this machine has no enroot, so run `check` on a GPU node")
+
+
+def _private_dirs(conf: SlurmConf) -> list[str]:
+    """The folders of which each job gets an empty one of its own. Slurm 25.11 renamed the plugin."""
+    if not any("tmpfs" in conf.get(key) for key in ("JobContainerType", "NamespaceType")):
+        return []
+    lines = conf.lines_of("job_container.conf") or []
+    pairs = (pair for line in lines for pair in PAIR.findall(line))
+    given = [quoted or bare for key, quoted, bare in pairs if key.lower() == "dirs"]
+    return [folder for folders in given or [PRIVATE_DIRS] for folder in folders.split(",") if folder]
+
+
+def _ledgers(site: Site, settings: Settings, findings: Findings) -> None:
+    places = {PurePath(settings.state_dir), PurePath(os.path.realpath(settings.state_dir))}
+    for folder in _private_dirs(site.conf) if site.conf else []:
+        if any(place.is_relative_to(folder) for place in places):
+            findings.fault(
+                "layers",
+                f"job_container/tmpfs hides state_dir={settings.state_dir} from jobs, so under the driver "
+                f"layer each process gets the whole budget; move state_dir out of {folder}",
+            )
+            return
+
+
+def examine(site: Site, settings: Settings, findings: Findings) -> None:
+    _missing(settings, findings)
+    with findings.about("layers"):
+        if "driver" in settings.layers:
+            _ledgers(site, settings, findings)
+        if "view" in settings.layers:
+            _pyxis(site, findings)

@@ -1,0 +1,145 @@
+"""The shipped line and a job's own choice of layers, through real srun over the simulated GPU."""
+
+import re
+import subprocess
+
+import pytest
+
+from shardguard.sandbox.config import Layout
+from shardguard.settings import SHIPPED_LAYERS
+from tests.cluster.shorthand import ONE, SRUN, said
+from tests.clusters import CHECKOUT
+from tests.prepared import prepared
+from tests.simgpu import MIB, SimulatedGpus
+
+SHARD = "--gres=shard:1"
+ALL = "env+python+driver+view"
+
+
+@pytest.fixture(scope="module")
+def node(start_module_cluster, public_module_path):
+    return start_module_cluster(gpus=SimulatedGpus(public_module_path / "gpus", [16384], context_mib=700))
+
+
+@pytest.fixture
+def cluster(node):
+    node.configure(SHIPPED_LAYERS)
+    node.gpus.reset_peaks()
+    return node
+
+
+def greedy(cluster, *flags):
+    """The size of the card that a CUDA program sees, and what it gets, in MiB."""
+    run = cluster.run("srun", SHARD, *flags, cluster.gpus.take_gpu_memory, "--block=4")
+    return tuple(map(int, re.findall(r"(\d+) MiB", run.stdout)))
+
+
+def test_a_job_sees_its_budget_as_the_card_and_its_context_counts(cluster):
+    assert greedy(cluster) == (4096, 4096 - 700)
+    assert cluster.gpus.peak() == 4096 * MIB
+
+
+def test_a_fraction_is_of_the_smaller_card_and_the_notice_gives_its_size(cluster):
+    run = cluster.srun(SHARD)
+    assert run.env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.875"
+    assert (run.env["SHARDGUARD_FRACTION"], run.env["SHARDGUARD_LIMIT_MB"]) == ("0.875", "3584")
+    assert "CUDA programs see a 4 GiB GPU" in said(run.stderr)[0]
+
+
+def test_the_library_still_gives_the_share(cluster, installation):
+    show = ["/usr/bin/python3", "-c", "import shardguard; print(shardguard.fraction())"]
+    run = cluster.run("srun", SHARD, *show, env={"PYTHONPATH": str(installation.packages)})
+    assert run.stdout.split() == ["0.25"], run.stderr
+
+
+def test_our_commands_see_the_true_card_from_inside_a_job(cluster):
+    script = f"{cluster.gpus.nvidia_smi} --query-gpu=memory.total --format=csv,noheader; shardguard status"
+    seen, *status = cluster.run("srun", SHARD, "sh", "-c", script).stdout.splitlines()
+    assert seen == "4096 MiB" and "16384 MiB" in " ".join(status)
+
+
+@pytest.mark.parametrize(
+    ("line", "value", "total", "taken", "fraction"),
+    [
+        ("", f"layers={ALL}", 4096, 3396, "0.875"),
+        ("allow_off=no", f"layers={ALL}", 4096, 3396, "0.875"),
+        ("", "layers=driver+env", 16384, 3396, ONE),
+        (SHIPPED_LAYERS, "layers=env+python", 16384, 15684, ONE),
+        (SHIPPED_LAYERS, "layers=env+driver+view,procs=2,quiet", 4096, 3396, "0.375"),
+        (f"{SHIPPED_LAYERS} allow_off=no", "layers=env", 4096, 3396, "0.875"),
+    ],
+)
+def test_a_job_may_add_a_layer_and_drop_one_where_it_may_opt_out(
+    cluster, line, value, total, taken, fraction
+):
+    cluster.configure(line)
+    assert greedy(cluster, f"--shardguard={value}") == (total, taken)
+    assert cluster.srun(SHARD, f"--shardguard={value}").env["SHARDGUARD_FRACTION"] == fraction
+
+
+def test_a_job_is_told_that_it_may_not_drop_a_layer_even_when_quiet(cluster):
+    cluster.configure(f"{SHIPPED_LAYERS} allow_off=no")
+    told = "this site does not let a job drop a layer (allow_off=no)"
+    assert cluster.srun(SHARD, "--shardguard=layers=env").stderr.endswith(f"; {told}\n")
+    assert said(cluster.srun(SHARD, "--shardguard=layers=env,quiet").stderr) == [f"shardguard: {told}"]
+
+
+def test_quiet_drops_the_notice_and_keeps_the_refusal(cluster):
+    (line,) = said(cluster.run("srun", SHARD, "--shardguard=quiet", cluster.gpus.take_gpu_memory).stderr)
+    assert "refused" in line
+
+
+def test_layers_that_a_batch_job_adds_hold_its_steps_to_one_budget(cluster):
+    cluster.configure("")
+    step = f"{SRUN} --overlap {cluster.gpus.take_gpu_memory} --hold 2000"
+    script = f"#SBATCH --shardguard=layers={ALL}\nmkfifo end$$\n"
+    script += f"{step} <end$$ | {{ exec 3>end$$; head -2; {step} </dev/null; }}"
+    output = cluster.sbatch(script, SHARD)
+    assert re.findall("^(took|out of memory)", output, re.M) == ["took", "out of memory"]
+    assert cluster.gpus.peak() <= 4096 * MIB
+
+
+@pytest.mark.parametrize(
+    "value", ["layers=view", "layers=", "layers=env,python", "layers=env+cuda", "quiet,"]
+)
+def test_bad_layers_stop_srun(cluster, value):
+    run = cluster.run("srun", SHARD, f"--shardguard={value}", "true")
+    assert run.returncode and "layers=A+B (of env, python, driver and view, which needs driver)" in run.stderr
+
+
+def test_a_bare_line_says_at_launch_where_only_the_hook_caps_pytorch(cluster):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}
+    assert len(said(cluster.srun(SHARD, env=env).stderr)) == 1
+    cluster.configure("")
+    assert "only the hook on PYTHONPATH caps PyTorch" in said(cluster.srun(SHARD, env=env).stderr)[1]
+
+
+@pytest.mark.parametrize(("line", "fraction"), [("", ONE), (SHIPPED_LAYERS, "0.875")])
+def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, fraction):
+    cluster.configure(line)
+    pages = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
+    (typed,) = re.findall(r"^ +(.*--gpu-memory-utilization \$.*)$", pages, re.M)
+    assert cluster.run("bash", "-c", typed.replace("vllm serve", "echo")).stdout.split()[-1] == fraction
+
+
+def _unpack_mpich(folder):
+    """mpiexec needs no more than hwloc and Slurm's library, which slurmd has brought."""
+    folder.mkdir()
+    subprocess.run("apt-get download -qq mpich && dpkg -x mpich*.deb .", shell=True, cwd=folder, check=True)
+
+
+def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public_path):
+    """mpiexec starts a proxy on each node with srun, and then gives every rank the first node's variables."""
+    mpiexec = prepared("mpich", _unpack_mpich) / "usr/bin/mpiexec.hydra"
+    gpus = SimulatedGpus(public_path / "gpus", [16384], context_mib=700)
+    layouts = [Layout.of([("a100", 8)]), Layout.of([("a100", 2)])]
+    cluster = start_cluster(SHIPPED_LAYERS, gpus=gpus, layouts=layouts)
+    rank = f"{gpus.take_gpu_memory} --block=4 | xargs echo rank $PMI_RANK"
+    script = f"{mpiexec} -launcher slurm -localhost 127.0.0.1 -ppn 1 -n 2 sh -c '{rank}'"
+    env = {"LD_PRELOAD": str(cluster.installation.loopback)}
+    output = cluster.sbatch(script, "-N2", SHARD, env=env)
+    assert sorted(re.findall(r"rank (\d) .*: (\d+) MiB .* (\d+) MiB", output)) == [
+        ("0", "2048", str(2048 - 700)),
+        ("1", "8192", str(8192 - 700)),
+    ], output
+    assert "ledger" not in output
