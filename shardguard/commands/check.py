@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict
 
 from ..node.site import Site
-from . import check_accounts, check_gpus, check_plugin
+from . import check_accounts, check_gpus, check_layers, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
@@ -26,6 +26,7 @@ def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.On
         with findings.about("settings"):
             settings = check_plugin.settings(site, findings)
             check_accounts.examine(site, settings, findings)
+            check_layers.examine(site, settings, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 
