@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posix
+
 from .. import allocation, messages, policy
 from ..errors import ShardguardError, ShareError
 from ..layers.apply import Files
@@ -12,6 +14,8 @@ from ..slurm import gres
 from ..slurm.job import Step
 from . import neighbours
 from .wire import Task
+
+USUAL_VARIABLES = 120  # in a task's environment
 
 
 class Server:
@@ -77,11 +81,19 @@ class Server:
 
 
 def rehearse(library: str) -> None:
-    """Takes an invented step through the policy. The agent does so, as root, before a real one comes."""
-    job = records.decode(records.EXAMPLE)
-    settings = Settings(["layers=" + ",".join(LAYERS), "gpu_memory=16G"])
-    env = {"SLURM_JOB_ID": "7", "SLURM_SHARDS_ON_NODE": "1", "SLURM_STEP_GPUS": "0"}
-    held = allocation.resolve(Step(7, "0", 1), env, job, [], settings)
-    outcome = policy.run(env, held, settings, "", Files(library, library, library))
-    if not outcome.decision.plan:
-        raise ShareError("it gives no cap: " + messages.log_line(held, outcome.decision, settings, ""))
+    """Takes an invented step the whole way that a real one goes. The agent does so, as root, beforehand."""
+    facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
+    words = ["layers=" + ",".join(LAYERS), "gpu_memory=16G", "state_dir=/dev/null"]
+    server = Server(library, [*facts.split(), "record=" + records.EXAMPLE], words)
+    env = ["SLURM_JOB_ID=7", "SLURM_SHARDS_ON_NODE=1", "SLURM_STEP_GPUS=0"]
+    env += [f"VARIABLE_{number}={'x' * number}" for number in range(USUAL_VARIABLES)]
+    request = "\0".join(["0", *env, "\0"]).encode()
+    fd = posix.memfd_create("rehearsal")  # in place of the task's socket: the reply follows the request
+    try:
+        posix.pwrite(fd, request, 0)
+        server.answer(fd)
+        reply = posix.pread(fd, 1 << 16, len(request))
+    finally:
+        posix.close(fd)
+    if b"+SHARDGUARD_PLAN=" not in reply:
+        raise ShareError("it gives no cap: " + reply.decode("utf-8", "replace").replace("\0", " ").strip())

@@ -1,15 +1,18 @@
 """What the plugin adds to `srun true`, under the shipped line: python -m tests.bench.launch [PAIRS]
 
 Each pair is one launch with the plugin and one without, on the same sandbox, in alternating order. Each
-launch is a job of its own, so it includes root's query. The GPUs are simulated.
+launch is a job of its own, so it includes root's query. The GPUs are simulated, and `state_dir` is on a
+tmpfs, as the default one in /run is.
 """
 
+import contextlib
 import os
 import re
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -22,6 +25,17 @@ from tests.simgpu import SimulatedGpus
 
 SHIPPED = f"{SHIPPED_LAYERS} on_error=fail"
 RELEASED = "layers=env,python,driver on_error=fail"  # all that 0.1.0 has
+
+
+@contextlib.contextmanager
+def sandbox(installation, settings, gpus):
+    with tempfile.TemporaryDirectory(prefix="shardguard-state-", dir="/dev/shm") as state_dir:
+        os.chmod(state_dir, 0o755)
+        cluster = TestCluster(installation, settings, gpus, embedded=False)
+        cluster.state_dir = Path(state_dir)
+        cluster.configure(settings)
+        with cluster:
+            yield cluster
 
 
 def launch(cluster, plugin, arguments):
@@ -96,7 +110,7 @@ def against_plain(cluster, report, count, name, gres, most):
 
 
 def with_agent(installation, gpus, report, count):
-    with TestCluster(installation, SHIPPED, gpus, embedded=False) as cluster:
+    with sandbox(installation, SHIPPED, gpus) as cluster:
         print(f"Slurm {cluster.release[0]}.{cluster.release[1]:02d}, {os.cpu_count()} cores, {count} pairs")
         against_plain(cluster, report, count, "a shard step", "shard:1", 1.15)
         started = cluster.launches()
@@ -110,7 +124,7 @@ def with_agent(installation, gpus, report, count):
 
 def without_agent(installation, old, gpus, report, count):
     """slurmd has started with 0.1.0, so there is an inventory and no agent, as after an upgrade."""
-    with TestCluster(old, RELEASED, gpus) as cluster:
+    with sandbox(old, RELEASED, gpus) as cluster:
         cluster.installation = installation
         against_plain(cluster, report, count, "a shard step without the agent", "shard:1", 1.44)
         timings = pairs(cluster, count, "--gres=shard:1", base=(old, RELEASED))
