@@ -25,10 +25,18 @@
 #define TAIL "\nend\n"
 #define LONGEST_NAME 1024
 
-/* Reads a whole record of this job into the shared page. */
+/* Root works on this copy alone, since processes of the job's user can write to the shared page. */
+static char record[LONGEST_RECORD + 1];
+
+static void share_record(const struct step *step)
+{
+	strcpy(step->shared->record, record);
+	__atomic_store_n(&step->shared->has_record, 1, __ATOMIC_RELEASE);
+}
+
+/* Whether the file is a whole record of this job. */
 static bool read_record(const struct step *step, int folder, const char *name, uint32_t *restarts)
 {
-	char *record = step->shared->record;
 	int fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	ssize_t length = fd < 0 ? 0 : read(fd, record, LONGEST_RECORD);
 	uint32_t id, uid;
@@ -64,37 +72,37 @@ static bool is_left_over(const struct step *step, spank_t spank)
 	       renameat(state->recent_fd, state->name, state->dir_fd, RECORD_FILE) == 0;
 }
 
-static void put_text(FILE *record, const char *key, const char *text, size_t longest)
+static void put_text(FILE *out, const char *key, const char *text, size_t longest)
 {
-	fprintf(record, "%s=", key);
+	fprintf(out, "%s=", key);
 	for (size_t i = 0; text && text[i] && i < longest; i++)
-		fprintf(record, text[i] == '%' || text[i] == '\n' ? "%%%02X" : "%c", text[i]);
-	fputc('\n', record);
+		fprintf(out, text[i] == '%' || text[i] == '\n' ? "%%%02X" : "%c", text[i]);
+	fputc('\n', out);
 }
 
-static bool describe(char *text, const job_info_t *job, uint32_t position)
+static bool describe(const job_info_t *job, uint32_t position)
 {
-	FILE *record = fmemopen(text, LONGEST_RECORD, "w");
+	FILE *out = fmemopen(record, LONGEST_RECORD, "w");
 	const char *detail = position < job->gres_detail_cnt ? job->gres_detail_str[position] : NULL;
 	const struct passwd *user = getpwuid(job->user_id);
 	bool is_uniform = detail != NULL;
 
-	if (!record)
+	if (!out)
 		return false;
 	for (uint32_t i = 0; is_uniform && i < job->gres_detail_cnt; i++)
 		is_uniform = job->gres_detail_str[i] && strcmp(job->gres_detail_str[i], detail) == 0;
-	fprintf(record, HEAD "sluid=%llu\nresized=%d\nuniform=%d\n", id_of(job), job->user_id, job->restart_cnt,
+	fprintf(out, HEAD "sluid=%llu\nresized=%d\nuniform=%d\n", id_of(job), job->user_id, job->restart_cnt,
 		(unsigned long long)sluid_of(job), was_resized(job), is_uniform);
-	put_text(record, "user", user ? user->pw_name : NULL, LONGEST_NAME);
-	put_text(record, "account", job->account, LONGEST_NAME);
-	put_text(record, "qos", job->qos, LONGEST_NAME);
-	put_text(record, "partition", job->partition, LONGEST_NAME);
-	put_text(record, "name", job->name, LONGEST_NAME);
-	put_text(record, "detail", detail, LONGEST_RECORD);
-	fputs("end\n", record);
+	put_text(out, "user", user ? user->pw_name : NULL, LONGEST_NAME);
+	put_text(out, "account", job->account, LONGEST_NAME);
+	put_text(out, "qos", job->qos, LONGEST_NAME);
+	put_text(out, "partition", job->partition, LONGEST_NAME);
+	put_text(out, "name", job->name, LONGEST_NAME);
+	put_text(out, "detail", detail, LONGEST_RECORD);
+	fputs("end\n", out);
 
-	bool fits = fflush(record) == 0 && ftell(record) < LONGEST_RECORD - 1;
-	return fclose(record) == 0 && fits;
+	bool fits = fflush(out) == 0 && ftell(out) < LONGEST_RECORD - 1;
+	return fclose(out) == 0 && fits;
 }
 
 static bool ask(const struct step *step)
@@ -107,7 +115,7 @@ static bool ask(const struct step *step)
 	for (const job_info_t *job = answer->job_array; job < answer->job_array + answer->record_count; job++) {
 		int position = id_of(job) == step->job_id ? node_position(job, step->node) : -1;
 		if (position >= 0)
-			return describe(step->shared->record, job, position);
+			return describe(job, position);
 	}
 	return false;
 }
@@ -134,7 +142,7 @@ static void admit_readers(int fd, uid_t uid)
 		fsetxattr(fd, "system.posix_acl_access", &acl, sizeof acl, 0);
 }
 
-static void store(const struct step *step, const char *record)
+static void store(const struct step *step)
 {
 	int folder = step->state.dir_fd;
 	int fd = openat(folder, "record.new", O_CREAT | O_TRUNC | O_WRONLY | O_NOFOLLOW | O_CLOEXEC, 0600);
@@ -162,9 +170,9 @@ static _Noreturn void run_query(const struct step *step, int step_end)
 	if (!is_stored(step)) {
 		if (!ask(step))
 			_exit(1);
-		store(step, step->shared->record);
+		store(step);
 	}
-	__atomic_store_n(&step->shared->has_record, 1, __ATOMIC_RELEASE);
+	share_record(step);
 	shutdown(step_end, SHUT_WR); /* exiting would tell the policy too, but later */
 	_exit(0);
 }
@@ -177,7 +185,7 @@ int query_start(const struct step *step, spank_t spank)
 	if (strcmp(step->name, "batch") == 0) {
 		unlinkat(step->state.dir_fd, RECORD_FILE, 0);
 	} else if (is_stored(step) || is_left_over(step, spank)) {
-		step->shared->has_record = 1;
+		share_record(step);
 		return -1;
 	}
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)

@@ -129,12 +129,15 @@ static bool has_ended(int error)
 	return error == EPIPE || error == ECONNRESET || error == ECONNREFUSED || error == ENOTCONN;
 }
 
-/* The agent's child can be killed with slurmd's cgroup, which a step outlives. The task then embeds its own. */
+/*
+ * The agent's child can be killed with slurmd's cgroup, which a step outlives. It can also crash where a new
+ * process would not, once a library that it has mapped is replaced over NFS. The task then embeds its own.
+ */
 static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t spank)
 {
 	if (ask(exchange, step, spank))
 		return true;
-	if (!step->is_warm || !has_ended(errno) || step->shared->last_words[0])
+	if (!step->is_warm || !has_ended(errno))
 		return false;
 	close_fd(&exchange->fd);
 	step->launch.tasks = 1;

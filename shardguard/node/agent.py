@@ -17,7 +17,7 @@ from ..errors import SetupError, ShardguardError
 from ..installation import Installation
 from ..slurm.library import built_for
 from . import warm
-from .keeper import Keeper
+from .keeper import Backoff, Keeper
 from .site import Site
 from .slurmd import Slurmd
 
@@ -36,6 +36,7 @@ class Agent:
         self._slurmd = slurmd
         self._life = life
         self._identity = self._tried = warm.identity(own)
+        self._retry = Backoff()  # of an installation that did not load, perhaps as it was half copied
         self._keeper = Keeper(state_dir, slurmd, self._say)
         self._warm = warm.WarmPolicy(own)
         self._site: Site | None = None
@@ -72,9 +73,13 @@ class Agent:
         """Replaces this program by that of a new installation, once that one has been seen to load."""
         new = self._installed()
         identity = warm.identity(new)
-        if identity in ("", self._identity, self._tried):
+        if identity in ("", self._identity):
             return
-        self._tried = identity
+        if identity != self._tried:
+            self._tried = identity
+            self._retry.now()
+        if not self._retry.take():
+            return
         self._beat(LONG_PATIENCE)
         try:
             python = built_for(new)["python"]
@@ -84,6 +89,7 @@ class Agent:
                 raise SetupError(trial.stderr.strip().rpartition("\n")[2])
         except (ShardguardError, OSError, subprocess.TimeoutExpired) as error:
             self._say(f"cannot move to {new.prefix}", error)
+            self._retry.later()
             return
         self.stop()
         os.dup2(self._life, 0)

@@ -89,7 +89,8 @@ def test_it_comes_back_after_its_state_dir_is_removed(cluster):
     warm_step(cluster)
 
 
-def test_a_step_whose_warm_policy_is_killed_embeds_its_own(start_cluster):
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGKILL, marks=slow), signal.SIGBUS])
+def test_a_step_whose_warm_policy_is_killed_or_crashes_embeds_its_own(start_cluster, how):
     """systemd can kill all of slurmd's cgroup. The frozen controller keeps the policy waiting until then."""
     cluster = start_cluster("gpu_memory=16G timeout=60 on_error=fail", embedded=False)
     controller = cluster.pid("slurmctld")
@@ -100,7 +101,7 @@ def test_a_step_whose_warm_policy_is_killed_embeds_its_own(start_cluster):
         wait_for(lambda: cluster.named("shardguard-wait"))
         was_warm.append(cluster.launches()["warm"])
         for pid in cluster.running("warm-policy") * was_warm[-1]:
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, how)
         os.kill(controller, signal.SIGCONT)
 
     was_warm = []
@@ -143,16 +144,19 @@ def test_it_follows_a_new_prefix_and_an_upgrade_in_place_and_serves_neither_with
     assert "opt OUT" in notice(cluster)
 
 
-def test_it_does_not_move_to_an_installation_that_cannot_run_it(cluster, installation, public_path):
+def test_it_moves_to_an_installation_only_once_that_can_run_it(cluster, installation, public_path):
     copy, before = copy_in_use(cluster, public_path), cluster.agent()["agent"]
     tried = public_path / "tried"
-    replace(copy.packages / "shardguard/node/agent.py", f"open('{tried}', 'w'); raise KeyError".encode())
+    program = "shardguard/node/agent.py"
+    replace(copy.packages / program, f"open('{tried}', 'w'); raise KeyError".encode())
     cluster.configure(SETTINGS)
     wait_for(tried.exists)
     assert step(cluster)[1] == "embedded"
     (cluster.state_dir / "n1/inventory").unlink()
     wait_for(cluster.devices)
     assert cluster.running(str(installation.packages)) == [before]
+    replace(copy.packages / program, (installation.packages / program).read_bytes())
+    assert str(copy.prefix) in warm_step(cluster)["PYTHONPATH"]
 
 
 @pytest.mark.root
@@ -167,7 +171,9 @@ def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_open
 
     def trace_a_step():
         cluster.wait_for_agents()
-        command = ["strace", "-f", "-s99999", "-o", log, "-p", str(cluster.agent()["child"])]
+        child = cluster.agent()["child"]
+        wait_for(lambda: child in cluster.running("State:\tS", "status"))  # it has rehearsed
+        command = ["strace", "-f", "-s99999", "-o", log, "-p", str(child)]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
             strace.stderr.readline()  # "attached"
             _, path = step(cluster, user=None, env={"MARK": "of-the-job"})
