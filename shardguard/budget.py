@@ -37,7 +37,7 @@ class Decision:
         return Decided.of(self.plan, self.reason, settings.layers, self.off_ignored)
 
 
-def _exemption(job: Job, settings: Settings) -> str:
+def exemption(job: Job, settings: Settings) -> str:
     if job.user in settings.exempt_users or str(job.uid) in settings.exempt_users:
         return "exempt_user"
     # Slurm keeps these two in lower case, however they were typed.
@@ -56,8 +56,8 @@ def _reason(allocation: Allocation, settings: Settings, request: Request) -> str
         return "slurm_enforces"
     if allocation.whole:
         return "whole_gpu"
-    if job and (exemption := _exemption(job, settings)):
-        return exemption
+    if job and (exempt := exemption(job, settings)):
+        return exempt
     if request.off and settings.allow_off:
         return "opted_out"
     if job and settings.partitions and job.partition not in settings.partitions:

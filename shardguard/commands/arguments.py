@@ -47,18 +47,18 @@ def positive_size(text: str) -> int:
     return size(text)
 
 
-def _count(text: str, least: int, most: int, what: str = "a whole number") -> int:
+def count(text: str, least: int, most: int, what: str = "a whole number") -> int:
     if not is_count(text) or not least <= int(text) <= most:
         raise ArgumentTypeError(f"expected {what} from {least} to {most}, not {quote(text)}")
     return int(text)
 
 
 def procs(text: str) -> int:
-    return _count(text, 1, MOST_PROCS)
+    return count(text, 1, MOST_PROCS)
 
 
 def nodes(text: str) -> int:
-    return _count(text, 1, MOST_NODES)
+    return count(text, 1, MOST_NODES)
 
 
 def job(text: str) -> str:
@@ -71,7 +71,7 @@ def job(text: str) -> str:
 def address(text: str) -> tuple[str, int]:
     """'9874', '0.0.0.0:9874' or '[::1]:9874'. Without a host it is loopback."""
     host, _, port = text.rpartition(":")
-    return host.strip("[]") or "127.0.0.1", _count(port, 1, 65535, "a port")
+    return host.strip("[]") or "127.0.0.1", count(port, 1, 65535, "a port")
 
 
 def gpu(text: str) -> StandIn:
@@ -80,4 +80,4 @@ def gpu(text: str) -> StandIn:
     if not found:
         raise ArgumentTypeError(f"expected TYPE:SHARDS[:SIZE], such as a100:8:80G, not {quote(text)}")
     memory = 0 if found[3] is None else positive_size(found[3])
-    return StandIn(found[1].lower(), _count(found[2], 0, 1 << 20, "a shard count"), memory)
+    return StandIn(found[1].lower(), count(found[2], 0, 1 << 20, "a shard count"), memory)

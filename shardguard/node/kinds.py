@@ -22,6 +22,7 @@ class Kind:
     request: str  # "shard:a100", or "shard" where Slurm takes no type
     nodes: list[str] = field(default_factory=list)
     partitions: set[str] = field(default_factory=set)
+    supposed: bool = False  # it has no shards, and `shards` is how many it might be given
 
     def gpu(self, shards: int, procs: int = 1) -> Gpu:
         """As a job with so many shards holds it."""

@@ -10,7 +10,7 @@ from ..errors import SlurmError
 from ..text import quote
 
 # A user's defaults for these commands would hide rows or change their form.
-DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_")
+DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SACCT_")
 
 
 def program(name: str) -> str | None:
@@ -20,8 +20,11 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
 
 
+def environment() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
+
+
 def run(timeout: float, name: str, *arguments: str) -> str:
-    env = {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
     try:
         result = subprocess.run(
             [program(name) or name, *arguments],
@@ -29,7 +32,7 @@ def run(timeout: float, name: str, *arguments: str) -> str:
             capture_output=True,
             errors="surrogateescape",
             timeout=timeout,
-            env=env,
+            env=environment(),
         )
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{name} did not answer within {timeout:g} s; try `scontrol ping`") from None

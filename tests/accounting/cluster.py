@@ -7,6 +7,7 @@ from shardguard.sandbox.cluster import free_ports
 from shardguard.sandbox.config import Layout
 from tests.accounting import programs
 from tests.clusters import TestCluster, wait_for
+from tests.monitor.actors import Watch
 from tests.simgpu import SimulatedGpus
 
 # Each node's GPUs: the type, the shards and the MiB.
@@ -110,6 +111,14 @@ class AccountingCluster(TestCluster):
     def sacctmgr(self, *arguments):
         result = self.run("sacctmgr", "--immediate", *arguments, user="root")
         assert result.returncode == 0, result.stdout + result.stderr
+
+    def watch(self, node):
+        """Starts `shardguard watch` for a node, on that node's simulated GPUs."""
+        self._gpu_env = self.machines[node].env()
+        try:
+            return Watch(self, f"--node={node}")
+        finally:
+            self._gpu_env = {}
 
     def submit(self, script, *arguments, **options):
         """Gives the id of a batch job, without waiting for it."""

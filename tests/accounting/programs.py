@@ -46,8 +46,12 @@ def _unpack(folder):
         package.unlink()
 
 
+def are_for_this_system():
+    return 'VERSION_ID="13"' in Path("/etc/os-release").read_text()
+
+
 def usr():
     """The folder that has their bin, sbin and lib."""
-    if 'VERSION_ID="13"' not in Path("/etc/os-release").read_text():
+    if not are_for_this_system():
         raise RuntimeError("these tests need Debian 13's Slurm 24.11; run `make test-accounting`")
     return prepared("accounting-1", _unpack) / "usr"

@@ -1,0 +1,204 @@
+"""Jobs and their steps from `sacct`, one job at a time.
+
+With `|` for the delimiter, and the TRES that do not matter left out:
+
+    6+0|6|ada|1000|physics|normal|gpu|COMPLETED|1798566048|1798566052|4|1||n1|gres/shard=2|||train|
+    6+0.0|6.0|||physics|||COMPLETED|1798566048|1798566052|4|1|2|n1|gres/shard=2|gres/gpumem=7|gres/gpumem=9|sh|
+
+sacct escapes nothing, and a job's name may hold any character. So the real delimiter is random, and fields
+are counted instead of lines.
+"""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import os
+import re
+import secrets
+import select
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import SlurmError
+from ..sizes import is_count
+from ..text import SHOWN, quote
+from . import command
+
+FIELDS = (
+    *("JobID", "JobIDRaw", "User", "UID", "Account", "QOS", "Partition", "State", "Start", "End"),
+    *(
+        "ElapsedRaw",
+        "NNodes",
+        "NTasks",
+        "NodeList",
+        "AllocTRES",
+        "TRESUsageInMax",
+        "TRESUsageInTot",
+        "JobName",
+    ),
+)
+VARIABLES = {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
+LONGEST_FIELD = 1 << 20  # characters
+MOST_STEPS = 200_000  # of one job; Slurm's default MaxStepCount is 40,000
+LATEST = 1 << 36  # seconds; a later time is no time
+LARGEST = 1 << 50  # bytes; NVML's "not available" arrives as a number near 2**64
+RAW_ID = re.compile(r"([0-9]{1,10})(?:\.(.{1,80}))?")
+HELD = re.compile(r"(?:^|,)gres/(gpu|shard)(?::([^=,]{1,80}))?=([0-9]{1,9})(?=,|$)")
+GPU_MEMORY = re.compile(r"(?:^|,)gres/gpumem=([0-9]{1,20})(?=,|$)")
+
+
+class Held(NamedTuple):
+    """Over all of the job's or the step's nodes."""
+
+    shards: int
+    gpus: int
+    type: str  # "" unless AccountingStorageTRES names the type, and there is only one
+
+
+class Step(NamedTuple):
+    name: str
+    state: str
+    start: int
+    end: int  # 0 while it runs
+    node_list: str
+    node_count: int
+    tasks: int
+    shards: int
+    # Slurm samples each task's GPU memory, over all of the node's GPUs. None where it has no sample.
+    largest: int | None  # of the tasks' peaks
+    total: int | None  # of the tasks' peaks
+
+
+class Record(NamedTuple):
+    """One run of a job. A requeued job has several."""
+
+    id: str  # "123", "123_4" or "123+1"
+    number: int
+    user: str
+    uid: int
+    account: str
+    qos: str
+    partition: str
+    name: str
+    state: str
+    start: int  # 0 if it has not started
+    end: int  # 0 if it has not ended
+    seconds: int
+    node_list: str
+    node_count: int
+    held: Held
+    steps: list[Step]  # of a job with GPUs or shards, and at most MOST_STEPS + 1
+
+
+def _count(text: str) -> int:
+    """sacct has words, such as 'Unknown' and 'None', for what it lacks."""
+    return int(text) if is_count(text) and int(text) < LATEST else 0
+
+
+@functools.lru_cache(maxsize=64)
+def _held(tres: str) -> Held:
+    """'cpu=1,gres/shard:a100=3,gres/shard=3' is 3 shards of an a100."""
+    entries = HELD.findall(tres)
+
+    def total(name: str) -> int:
+        counts = [(gpu_type, int(count)) for kind, gpu_type, count in entries if kind == name]
+        return max(dict(counts).get("", 0), sum(count for gpu_type, count in counts if gpu_type))
+
+    types = {gpu_type for _, gpu_type, _ in entries if gpu_type}
+    return Held(total("shard"), total("gpu"), types.pop() if len(types) == 1 else "")
+
+
+def _gpu_memory(tres: str) -> int | None:
+    found = GPU_MEMORY.search(tres)
+    return int(found[1]) if found and int(found[1]) < LARGEST else None
+
+
+def _rows(chunks: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    fields, width = [""], len(FIELDS)
+    for chunk in chunks:
+        fields += (fields.pop() + chunk).split(delimiter)
+        if max(map(len, fields)) > LONGEST_FIELD:
+            raise SlurmError(f"sacct printed a field of more than {LONGEST_FIELD} characters")
+        whole = (len(fields) - 1) // width * width
+        for first in range(0, whole, width):
+            yield fields[first : first + width]
+        del fields[:whole]
+    if len(fields) > 1 or fields[0].strip():
+        raise SlurmError(f"sacct's output ends inside a record, at {quote(fields[0].strip())}")
+
+
+def parse(chunks: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """sacct prints each job's steps straight after the job."""
+    job = None
+    for row in _rows(chunks, delimiter):
+        id, raw, user, uid, account, qos, partition, state, start, end = row[:10]
+        seconds, nodes, tasks, node_list, tres, largest, total, name = row[10:]
+        found = RAW_ID.fullmatch(raw)
+        if not found:
+            raise SlurmError(f"cannot read the job id {quote(raw)} in sacct's output")
+        number, state = int(found[1]), state.partition(" ")[0][:SHOWN]  # "CANCELLED by 1000"
+        if not found[2]:
+            if job:
+                yield job
+            names = (account[:SHOWN], qos[:SHOWN], partition[:SHOWN], name[:SHOWN], state)
+            times = (_count(start), _count(end), _count(seconds))
+            place = (node_list, max(_count(nodes), 1), _held(tres))
+            job = Record(id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), *names, *times, *place, [])
+        elif job and job.number == number and any(job.held[:2]) and len(job.steps) <= MOST_STEPS:
+            counts = (max(_count(nodes), 1), max(_count(tasks), 1), _held(tres).shards)
+            memory = (_gpu_memory(largest), _gpu_memory(total))
+            job.steps.append(Step(found[2], state, _count(start), _count(end), node_list, *counts, *memory))
+    if job:
+        yield job
+
+
+def _output(timeout: float, arguments: list[str]) -> Iterator[str]:
+    """`timeout` is the longest that sacct may be silent."""
+    env = {**command.environment(), **VARIABLES}
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    with tempfile.TemporaryFile() as errors:
+        try:
+            program = [command.program("sacct") or "sacct", *arguments]
+            sacct = subprocess.Popen(
+                program, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, env=env
+            )
+        except OSError as error:
+            raise SlurmError(f"cannot run sacct: {error.strerror}; put Slurm's commands on PATH") from None
+        with sacct:
+            assert sacct.stdout
+            try:
+                while select.select([sacct.stdout], [], [], timeout)[0]:
+                    if not (data := os.read(sacct.stdout.fileno(), 1 << 16)):
+                        break
+                    yield decoder.decode(data)
+                else:
+                    raise subprocess.TimeoutExpired(program, timeout)
+                status = sacct.wait(timeout)
+            except subprocess.TimeoutExpired:
+                raise SlurmError(f"sacct did not answer within {timeout:g} s; raise --timeout") from None
+            finally:
+                sacct.kill()
+        errors.seek(0)
+        said = errors.read(1 << 16).decode(errors="replace").strip().split("\n")
+    if status:
+        raise SlurmError(f"sacct failed: {quote(said[-1].rpartition('error: ')[2])}")
+
+
+def arguments(delimiter: str) -> list[str]:
+    form = [
+        "--noheader",
+        "--parsable",
+        "--noconvert",
+        f"--delimiter={delimiter}",
+        f"--format={','.join(FIELDS)}",
+    ]
+    return ["--allusers", "--duplicates", "--local", *form]
+
+
+def records(timeout: float, *selection: str) -> Iterator[Record]:
+    """Those that Slurm shows to this user. Times in `selection` are in UTC."""
+    delimiter = f"|{secrets.token_hex(4)}|"
+    return parse(_output(timeout, [*arguments(delimiter), *selection]), delimiter)

@@ -1,0 +1,143 @@
+"""Many runs, summed as they arrive. Its memory grows with the groups, not with the jobs. Pure."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .. import advice
+from .accounting import AUTODETECT, DAY
+from .run import Run
+
+LISTED = 10  # jobs under each question
+BINS = 10  # of a histogram, from 0 to 100%; one more holds what is above
+MOST_PERIODS = 60
+
+
+class Question(NamedTuple):
+    key: str
+    title: str
+    among: str  # the jobs that it is about
+    found: str  # what is counted
+    hours: str  # what the GPU-hours are
+
+
+BREAKS = Question("over_budget", "Whom would enforcement break?", "shard jobs", "over budget", "at risk")
+SPARES = Question(
+    "spare_shards", "Who asks for more shards than they use?", "shard jobs", "with shards to spare", "to free"
+)
+FITS = Question(
+    "fit_shards", "Which whole-GPU jobs would have fitted shards?", "whole-GPU jobs", "would fit", "to free"
+)
+QUESTIONS = (BREAKS, SPARES, FITS)
+
+
+@dataclass
+class Tally:
+    """The jobs that answer one question."""
+
+    among: int = 0
+    jobs: int = 0
+    gpu_hours: float = 0
+    heap: list[tuple[float, int, Run]] = field(default_factory=list)
+
+    def add(self, run: Run, hours: float, keep: int) -> None:
+        self.jobs += 1
+        self.gpu_hours += hours
+        heapq.heappush(self.heap, (hours, -self.jobs, run))
+        if len(self.heap) > keep:
+            heapq.heappop(self.heap)
+
+    @property
+    def largest(self) -> list[Run]:
+        """By GPU-hours."""
+        return [run for *_, run in sorted(self.heap, reverse=True)]
+
+
+@dataclass
+class Group:
+    name: str
+    keep: int = 1
+    jobs: int = 0
+    unread: int = 0
+    gpu_hours: float = 0
+    tallies: dict[Question, Tally] = field(default_factory=lambda: {one: Tally() for one in QUESTIONS})
+
+    def add(self, run: Run) -> None:
+        self.jobs += 1
+        self.unread += not run.reading
+        self.gpu_hours += run.gpu_hours
+        for question in (BREAKS, SPARES) if run.shards else (FITS,):
+            self.tallies[question].among += 1
+        if run.verdict == advice.OVER and not run.exempt:
+            self.tallies[BREAKS].add(run, run.gpu_hours, self.keep)
+        elif run.verdict == advice.SPARE:
+            self.tallies[SPARES if run.shards else FITS].add(run, run.spare_gpu_hours, self.keep)
+
+
+class Report:
+    def __init__(self, by: str, start: int, end: int) -> None:
+        """`by` is the field of a job that names its group."""
+        self.by, self.start, self.end = by, start, end
+        self.total = Group("", keep=LISTED)
+        self.groups: dict[str, Group] = {}
+        self.doubts: Counter[str] = Counter()
+        self.exempt = 0  # jobs over their budget
+        self.greedy = 0  # the other jobs over their budget that may have sized themselves
+        self.supposed_shards = 0  # for each GPU that has none
+        # Peaks as a part of the budget, for shard jobs and for whole-GPU jobs.
+        self.shard_peaks, self.gpu_peaks = [0] * (BINS + 1), [0] * (BINS + 1)
+        # GPU-hours, by when the job ended: those that it held, and those that it could have spared.
+        self.period = DAY * -(-(end - start) // (DAY * MOST_PERIODS)) if end - start > 2 * DAY else 3600
+        count = -(-(end - start) // self.period)
+        self.held, self.spare = [0.0] * count, [0.0] * count
+
+    def add(self, run: Run) -> None:
+        run.job.steps.clear()  # some runs are kept
+        name = getattr(run.job, self.by)
+        if name not in self.groups:
+            self.groups[name] = Group(name)
+        self.groups[name].add(run)
+        self.total.add(run)
+        if run.doubt:
+            self.doubts[run.doubt] += 1
+        self.exempt += run.exempt
+        self.greedy += run.verdict == advice.OVER and run.doubt == "fills" and not run.exempt
+        if run.kind and run.kind.supposed:
+            self.supposed_shards = run.kind.shards
+        if run.peak and (budget := run.budget):
+            peaks = self.shard_peaks if run.shards else self.gpu_peaks
+            peaks[min((run.peak * BINS - 1) // budget, BINS)] += 1
+        when = min(max(run.job.end - self.start - 1, 0) // self.period, len(self.held) - 1)
+        self.held[when] += run.gpu_hours
+        self.spare[when] += run.spare_gpu_hours
+
+    def ranked(self, question: Question) -> list[Group]:
+        """The groups that have an answer, by its GPU-hours."""
+        groups = [group for group in self.groups.values() if group.tallies[question].jobs]
+        return sorted(groups, key=lambda group: (-group.tallies[question].gpu_hours, group.name))
+
+    def notes(self, source: str) -> list[str]:
+        total, unsized = self.total, self.doubts["unknown_gpu"]
+        notes = [f"Jobs with no reading: {total.unread:,} of {total.jobs:,}."]
+        if total.jobs and total.unread == total.jobs and source == "sacct":
+            notes.append(f"Slurm reads GPU memory only with {AUTODETECT}, and not on MIG.")
+        if unsized:
+            notes.append(
+                f"Jobs on a GPU of unknown size: {unsized:,}. `shardguard setup` finds gpu_memory=. "
+                "Where a node's GPUs differ, AccountingStorageTRES must name their types."
+            )
+        if others := sum(self.doubts.values()) - total.unread - unsized:
+            notes.append(f"Other jobs that get no advice: {others:,}; `shardguard usage JOBID` says why.")
+        if self.greedy:
+            notes.append(
+                f"Jobs over budget that took most of what they saw: {self.greedy:,}. "
+                "JAX, TensorFlow and vLLM do that by default, and may just take less under a cap."
+            )
+        if self.exempt:
+            notes.append(f"Jobs over budget that the site exempts, and that are left out: {self.exempt:,}.")
+        if self.supposed_shards:
+            notes.append(f"GPUs without shards are judged as if each had {self.supposed_shards} (--shards).")
+        return [*notes, f"Advice adds {advice.MARGIN_PERCENT}% to the peak. It is about memory, not compute."]
