@@ -11,16 +11,17 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import ShardguardError
-from . import arguments
+from . import arguments, usage_arguments
 from .exits import FAILED, INTERRUPTED
 
 VERSION = "0.1.0"
 
 
-def _reads_cluster(command: argparse.ArgumentParser, report: bool = True) -> None:
+def _reads_cluster(command: argparse.ArgumentParser, report: bool = True, node: bool = True) -> None:
     add = command.add_argument
     add("--plugstack", type=arguments.path, metavar="FILE", help="read this instead of the cluster's own")
-    add("--node", metavar="NAME", help="this node's name in Slurm, where it cannot be found")
+    if node:
+        add("--node", metavar="NAME", help="this node's name in Slurm, where it cannot be found")
     add(
         "--timeout",
         type=arguments.seconds,
@@ -82,6 +83,11 @@ def parser() -> argparse.ArgumentParser:
         description = f"{purpose[0].upper()}{purpose[1:]}."
         return commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
 
+    setup = command("setup", "look at the cluster, and print the plugstack line for it")
+    setup.add_argument("--write", action="store_true", help="put the line in plugstack.conf")
+    setup.add_argument("--no-jobs", action="store_true", help="run no job to find a GPU's size")
+    _reads_cluster(setup, node=False)
+
     _reads_cluster(command("check", "test the plugin, its settings and this node's GPUs"))
 
     explain = command("explain", "show how a job's cap came about, or why it has none")
@@ -109,6 +115,8 @@ def parser() -> argparse.ArgumentParser:
     )
     _tolerates(status)
     _reads_cluster(status)
+
+    usage_arguments.add_to(command("usage", "tell what ended jobs used of their GPUs, and what would do"))
 
     watch = command("watch", "publish metrics and report overruns, as a service")
     _watch(watch)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import SetupError, ShareError
 from ..node.site import Site
-from ..settings import LAYERS, Settings
+from ..settings import SHIPPED_LAYERS, Settings
 from ..slurm import conf
 from ..slurm.plugstack import LONGEST_LINE
 from ..usage import accounting
@@ -63,7 +63,7 @@ def _line(site: Site, sizes: dict[str, int]) -> str:
     words = dict(
         word.strip().partition("=")[::2] for word in (present.words if present else ()) if word.strip()
     )
-    words.setdefault("layers", ",".join(LAYERS))
+    words.setdefault("layers", SHIPPED_LAYERS.partition("=")[2])
     given = Settings([f"gpu_memory={words.get('gpu_memory', '')}"]).gpu_memory
     entries = [f"{name}:{mib}M".lstrip(":") for name, mib in sizes.items() if not given.get(name)]
     if memory := ",".join(filter(None, (words.get("gpu_memory"), *entries))):

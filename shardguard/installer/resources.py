@@ -13,6 +13,7 @@ from . import tree
 FILES = {
     "lib/systemd/system/shardguard-watch.service": "packaging/shardguard-watch.service",
     "share/shardguard/shardguard.rules.yml": "packaging/shardguard.rules.yml",
+    "share/shardguard/shardguard.dashboard.json": "packaging/shardguard.dashboard.json",
     "share/man/man1/shardguard.1": "packaging/man/shardguard.1",
     "share/man/man8/spank_shardguard.8": "packaging/man/spank_shardguard.8",
     "share/bash-completion/completions/shardguard": "packaging/shardguard.bash",

@@ -74,7 +74,7 @@ def _plot(
     scale, width = (floor - TOP) / (ticks * tick), (WIDTH - LEFT - 8) / len(columns)
     parts = []
     for value in (n * tick for n in range(ticks + 1)):
-        y, label = floor - value * scale, f"{value / 1000:g}k" if tick >= 1000 else f"{value:g}"
+        y, label = floor - value * scale, f"{value / 1000:g}k" if tick >= 1000 and value else f"{value:g}"
         parts.append(f'<line x1="{LEFT}" x2="{WIDTH}" y1="{y:.1f}" y2="{y:.1f}"/>')
         parts.append(f'<text x="{LEFT - 6}" y="{y + 5:.1f}" text-anchor="end">{label}</text>')
     for n, column in enumerate(columns):

@@ -4,22 +4,27 @@ Each target may refuse its input in the way that it documents, and in no other. 
 """
 
 import contextlib
+import io
 import sys
 
 import atheris
 
 with atheris.instrument_imports(include=["shardguard"]):
     from shardguard import allocation, option, policy
+    from shardguard.commands.setup_sizes import parse_probe
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
     from shardguard.gpus.device import Device
     from shardguard.node import gres_report, inventory, slurmd
     from shardguard.plan import Plan
     from shardguard.settings import Settings
-    from shardguard.slurm import gres, scontrol
+    from shardguard.slurm import gres, sacct, scontrol
     from shardguard.slurm.job import Step
+    from shardguard.usage import page, prometheus, rows
+    from shardguard.usage.report import Report
     from tests.fuzz import seeds
     from tests.unit.helpers import decide, job
+    from tests.unit.test_usage import run_of
 
 
 def settings(text):
@@ -67,6 +72,25 @@ def step_variables(text):
         for name in ("0", "batch"):
             for gpu in allocation.resolve(Step(7, name, 3), env, record, devices, Settings()).gpus:
                 assert Plan.decode("gpu=" + gpu.encode()).gpus[0].encode() == gpu.encode()
+
+
+def accounting(text):
+    """From sacct's fields to the page and the CSV, and the other answers that `usage` and `setup` read."""
+    report = Report("user", 10**9, 10**9 + 86400)
+    with contextlib.suppress(SlurmError):
+        for record in sacct.parse([text], "|"):
+            if record.held.shards or record.held.gpus:
+                run = run_of(record)
+                assert bool(run.would_do) != bool(run.doubt)
+                assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
+                report.add(run)
+                rows.write_csv(io.StringIO(), rows.RUN_KEYS, [rows.of_run(run)])
+    if report.total.jobs:
+        assert b"<script" not in page.render(report, report.notes("sacct")).encode()
+    with contextlib.suppress(prometheus.PrometheusError):
+        prometheus.parse(text.encode("utf-8", "surrogateescape"))
+    with contextlib.suppress(SlurmError):
+        assert parse_probe(text) > 0
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from tests import cases
 from tests.cache import cache_dir
 from tests.unit.test_inventory import AUTODETECTED, STORED
+from tests.unit.test_usage import REAL, TWO_NODES, line, step
 
 VARIABLES = (
     *(
@@ -40,6 +41,14 @@ SEEDS = {
     ],
     "stored": [STORED.decode(), "step=0 headroom=512 procs=auto gpu=0,GPU-8f,17179869184,4,2,1,1"],
     "environment": [case["value"] + REST for case in cases.load("alloc_conf")["cases"]],
+    "accounting": [
+        REAL,
+        (line(**TWO_NODES, JobName="<script>") + step(2000) + step(900, **TWO_NODES, NTasks=4)).replace(
+            "\0", "|"
+        ),
+        '{"status": "success", "data": {"result": [{"metric": {"gpu": "0"}, "value": [1, "1"]}]}}',
+        "gpu=1\n0, GPU-a, 40960, 620\n1, GPU-b, 16384, 400\n",
+    ],
     "step_variables": ["5\x000,2\x000,2\x002\x000,1\0gres/shard:per_task:2", "1\x002\0\x001\0GPU-8f\0"],
 }
 

@@ -13,6 +13,7 @@ PUBLIC_FILES = {
     "share/man/man1/shardguard.1",
     "share/man/man8/spank_shardguard.8",
     "share/shardguard/10-shardguard.conf",
+    "share/shardguard/shardguard.dashboard.json",
     "share/shardguard/shardguard.rules.yml",
     "share/shardguard/acceptance/checks.py",
     "share/shardguard/acceptance/src/fill.py",

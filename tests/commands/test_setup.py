@@ -1,0 +1,108 @@
+"""`shardguard setup` on a cluster that has no plugin yet, and `usage` on one that has no accounting."""
+
+import shutil
+
+import pytest
+
+from shardguard.commands.setup_sizes import parse_probe
+from shardguard.errors import SlurmError
+from shardguard.sandbox.cluster import public_folder
+from shardguard.sandbox.config import Layout
+from tests.commands.running import MIB, report, rows, shardguard
+from tests.simgpu import SimulatedGpus
+
+LAYERS = "layers=env,python,driver,view"
+
+
+@pytest.fixture(scope="module")
+def shared(start_module_cluster):
+    """Each node's simulated card 0 has 40,000 MiB for CUDA, and its card 1 has 15,000."""
+    folder = public_folder("shardguard-gpus-")
+    gpus = SimulatedGpus(folder, [40000, 15000], reserved_mib=500)
+    yield start_module_cluster(plugin=False, gpus=gpus, layouts=[Layout.of([("a100", 8), ("t4", 0)])] * 2)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def bare(shared):
+    shared.configure(None)
+    return shared
+
+
+def with_smi(cluster):
+    return {"PATH": f"{cluster.gpus.folder}:{cluster.environment()['PATH']}"}
+
+
+def test_it_announces_a_job_for_each_type_and_prints_a_line_that_lets_fit_answer(bare):
+    result = shardguard(bare, "setup", env={**with_smi(bare), "SLURM_JOB_ID": "99"})
+    line = f"optional {bare.installation.plugin} {LAYERS} gpu_memory=a100:40000M,t4:15000M"
+    assert result.returncode == 0 and line in rows(result.stdout), result.stdout
+    assert [said.split()[9] for said in result.stderr.splitlines()] == [
+        "--gres=shard:a100:1",
+        "--gres=gpu:t4:1",
+    ]
+    assert (bare.etc / "plugstack.conf").read_text() == "\n"
+    (bare.work / "draft.conf").write_text(line)
+    (answer,) = report(bare, "fit", "6G", "--plugstack", bare.work / "draft.conf")["gpus"]
+    assert (answer["gres"], answer["memory_bytes"]) == ("--gres=shard:a100:2", 40000 * MIB)
+
+
+def test_with_no_jobs_or_no_nvidia_smi_it_says_which_sizes_it_lacks(bare):
+    result = shardguard(bare, "setup", "--no-jobs", env=with_smi(bare))
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "The size of the type t4 is unknown" in result.stdout and "gpu_memory=a100" not in result.stdout
+    failing = bare.work / "failing"
+    failing.mkdir()
+    (failing / "nvidia-smi").symlink_to("/bin/false")
+    result = shardguard(bare, "setup", env={"PATH": f"{failing}:{bare.environment()['PATH']}"})
+    assert result.returncode == 1 and "a100 n1,n2 ? srun failed" in " ".join(rows(result.stdout))
+
+
+@pytest.mark.root
+def test_write_keeps_the_other_lines_and_the_present_words_and_jobs_are_then_capped(bare):
+    path, plugin = bare.etc / "plugstack.conf", bare.installation.plugin
+    path.write_text(f"# ours\nrequired {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G # why\n# end\n")
+    assert "cannot write" in report(bare, "setup", "--write", "--no-jobs", status=3)["error"]
+    line = f"required {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G,a100:40000M {LAYERS}"
+    for _ in range(2):
+        assert report(bare, "setup", "--write", user="root", env=with_smi(bare))["written"] == str(path)
+        assert path.read_text() == f"# ours\n{line} # why\n# end\n"
+    assert bare.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == str(5000 - 512)
+
+
+def test_a_new_line_goes_before_a_container_plugin(bare):
+    draft = bare.work / "new.conf"
+    draft.write_text("required spank_pyxis.so\n")
+    line = report(bare, "setup", "--write", "--no-jobs", "--plugstack", draft, user="root", status=1)["line"]
+    assert draft.read_text() == f"{line}\nrequired spank_pyxis.so\n"
+
+
+def test_a_type_whose_cards_differ_in_size_is_left_out(start_cluster, public_path):
+    """gpu_memory= overrules the nodes, so one size would give the larger cards' jobs too little."""
+    gpus = SimulatedGpus(public_path, [40000, 80000])
+    answer = report(start_cluster(gpus=gpus), "setup", status=1)
+    assert "gpu_memory" not in answer["line"] and "a100 differ in size" in answer["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("output", "mib"),
+    [
+        ("gpu=0\n0, GPU-a, 40960, 620\n", 40340),
+        ("gpu=3\n0, GPU-a, 40960, [N/A]\n", 40960),
+        ("gpu=GPU-b\nField is not valid\n0, GPU-a, 40960\n1, GPU-b, 16384\n", 16384),
+        ("gpu=\n0, GPU-a, 40960\n1, GPU-b, 16384\n", None),
+        ("gpu=0\n0, GPU-a, [N/A], [N/A]\n", None),
+    ],
+)
+def test_the_size_is_that_of_the_jobs_card_less_what_the_driver_reserves(output, mib):
+    if mib:
+        assert parse_probe(output) == mib
+    else:
+        with pytest.raises(SlurmError):
+            parse_probe(output)
+
+
+def test_usage_names_the_settings_to_turn_on(bare):
+    error = report(bare, "usage", status=3)["error"]
+    needs = ("accounting_storage/slurmdbd", "gres/gpu,gres/shard", "JobAcctGatherType", "AutoDetect=nvml")
+    assert all(need in error for need in (*needs, "--prometheus URL"))

@@ -1,0 +1,170 @@
+"""From sacct's text to a report, for the jobs and the input that a real cluster is slow to give."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardguard.commands.main import parser
+from shardguard.errors import SlurmError
+from shardguard.node.kinds import Kind
+from shardguard.settings import Settings
+from shardguard.slurm import sacct
+from shardguard.usage import page, prometheus, rows, steps
+from shardguard.usage.accounting import gpus_per_node
+from shardguard.usage.report import Report
+from shardguard.usage.run import judged
+
+MIB = 1 << 20
+A100 = Kind("a100", 8, 40960 * MIB, "shard:a100")
+# As Slurm 24.11.5 printed them.
+REAL = (
+    "6+0|6|nobody|65534|physics|normal|gpu|COMPLETED|1798566048|1798566052|4|1||n1|"
+    "billing=1,cpu=1,gres/shard=2,node=1|||wrap|\n"
+    "6+0.0|6.0|||physics|||COMPLETED|1798566048|1798566052|4|1|1|n1|cpu=1,gres/shard=2,node=1|"
+    "cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|sh|\n"
+)
+
+
+def line(**fields):
+    given = {
+        "JobID": "7",
+        "JobIDRaw": "7",
+        "State": "COMPLETED",
+        "Start": 1000,
+        "End": 2000,
+        "NodeList": "n1",
+    }
+    given.update(fields)
+    return "".join(f"{given.get(name, '')}\0" for name in sacct.FIELDS) + "\n"
+
+
+def step(mib, total=None, **fields):
+    usage = {"TRESUsageInMax": mib, "TRESUsageInTot": total or mib} if mib else {}
+    return line(JobIDRaw="7.0", **{key: f"gres/gpumem={size * MIB}" for key, size in usage.items()}, **fields)
+
+
+def run_of(job):
+    gpus = gpus_per_node(job, A100.shards)
+    return judged(job, A100, steps.reading(job, gpus, 30), gpus, Settings())
+
+
+TWO_NODES = {"NNodes": 2, "NodeList": "n[1-2]", "AllocTRES": "gres/shard=8"}
+
+
+@pytest.mark.parametrize(
+    ("job", "its_steps", "peak", "verdict", "advice"),
+    [
+        ({}, [step(2000, End=1500), step(3000, Start=1500)], 3000, "spare", 1),
+        ({}, [step(2000, End=1501), step(3000, Start=1500)], 5000, "spare", 2),
+        (TWO_NODES, [step(2000), step(3000, NodeList="n2")], 3000, "spare", 1),
+        (
+            TWO_NODES,
+            [step(2000), step(3000, NodeList="n2"), step(900, **TWO_NODES, NTasks=2)],
+            3900,
+            "spare",
+            2,
+        ),
+        # Two tasks on each node would fit 2 shards, but three may have been on one.
+        (TWO_NODES, [step(3000, 12000, **TWO_NODES, NTasks=4)], 6000, "spare", 3),
+        (TWO_NODES, [step(2000, 32000, **TWO_NODES, NTasks=16)], 16000, "close", "fills"),
+        (TWO_NODES, [step(1300, 20800, **TWO_NODES, NTasks=16)], 10400, "fits", "uneven_tasks"),
+        ({}, [step(1000, AllocTRES="gres/shard=1")], 1000, "fits", "step_shards"),
+        ({}, [step(6000, AllocTRES="gres/shard=1")], 6000, "over", "step_shards"),
+        ({}, [step(1000, End=1060)], 1000, "fits", "few_samples"),
+        ({}, [step(1000, End=1500), step(None, Start=1500)], 1000, "fits", "partly_read"),
+        ({}, [step(1000), step(None, End=1001)], 1000, "spare", 1),
+        ({}, [step(1000), step(None, End=1001, State="FAILED")], 1000, "fits", "ended_early"),
+        ({"State": "CANCELLED by 1000"}, [step(1000, State="CANCELLED")], 1000, "spare", 1),
+        ({"State": "RUNNING", "End": "Unknown"}, [step(1000)], 1000, "fits", "running"),
+        ({"AllocTRES": "gres/shard=16"}, [step(1000)], 500, "fits", "several_gpus"),
+        ({"AllocTRES": "gres/shard:a100=4,gres/shard=4"}, [step(1000)], 1000, "spare", 1),
+        ({}, [step((1 << 44) - 1)], None, "unknown", "no_reading"),
+    ],
+)
+def test_steps_give_the_fullest_gpus_peak_and_advice_only_where_it_is_safe(
+    job, its_steps, peak, verdict, advice
+):
+    (record,) = sacct.parse([line(**{"AllocTRES": "gres/shard=4", **job}), *its_steps], "\0")
+    run = run_of(record)
+    assert (run.peak and run.peak // MIB, run.verdict, run.would_do or run.doubt) == (peak, verdict, advice)
+
+
+@given(st.text(max_size=80), st.integers(1, 40))
+def test_any_name_survives_wherever_the_output_is_cut(name, size):
+    text = REAL.replace("|", "|0123abcd|").replace("wrap", name) * 2
+    jobs = list(sacct.parse((text[n : n + size] for n in range(0, len(text), size)), "|0123abcd|"))
+    assert [(job.id, job.name, job.steps[0].largest) for job in jobs] == [("6+0", name, 700 * MIB)] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (REAL[:-30], "ends inside a record"),
+        (REAL.replace("|6|", "|six|"), "cannot read the job id 'six'"),
+        ("x" * (sacct.LONGEST_FIELD + 1), "a field of more than"),
+    ],
+    ids=["cut", "id", "long"],
+)
+def test_damaged_output_is_an_error(text, cause):
+    with pytest.raises(SlurmError, match=cause):
+        list(sacct.parse([text], "|"))
+
+
+def test_a_sacct_that_hangs_is_ended(tmp_path, monkeypatch):
+    (tmp_path / "sacct").write_text("#!/bin/sh\nexec /bin/sleep 600\n")
+    (tmp_path / "sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SlurmError, match=r"did not answer within 0\.1 s"):
+        list(sacct.records(0.1))
+
+
+def test_a_job_with_too_many_steps_has_no_reading(monkeypatch):
+    for module in (sacct, steps):
+        monkeypatch.setattr(module, "MOST_STEPS", 3)
+    (job,) = sacct.parse([line(AllocTRES="gres/shard=4"), *[step(1000)] * 9], "\0")
+    assert (len(job.steps), run_of(job).doubt) == (4, "no_reading")
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\t=1", "\r=1", 'a";=1', "a\n=1"])
+def test_no_cell_of_the_csv_starts_a_formula(name):
+    file = io.StringIO()
+    rows.write_csv(file, ["name", "count"], [{"name": name, "count": 1}])
+    ((cell, count),) = list(csv.reader(io.StringIO(file.getvalue())))[1:]
+    assert cell.lstrip()[0] not in "=+-@" and cell.endswith(name[-1]) and cell.isprintable() and count == "1"
+
+
+@pytest.mark.parametrize("days", [0.001, 1, 30, 3660])
+def test_an_empty_report_has_a_page(days):
+    assert page.render(Report("user", 10**9, 10**9 + int(days * 86400)), []).count("<svg") == 3
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"<html>Sign in", "not Prometheus's: '<html>Sign in'"),
+        (b"[" * 100000, "not Prometheus's"),
+        (b'{"status": "success", "data": {"result": [1]}}', "not Prometheus's"),
+        (b'{"status": "error", "error": "too many samples"}', "refused a query: 'too many samples'"),
+    ],
+    ids=["page", "deep", "shape", "refusal"],
+)
+def test_a_bad_answer_names_its_cause(body, cause):
+    with pytest.raises(prometheus.PrometheusError, match=cause):
+        prometheus.parse(body)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--since=30", "--since=0d", "--since=2026-02-30", "--since=2999-01-01", "--since=99999d"),
+        *("--prometheus=file:///x", "--prometheus=localhost:9090", "--prometheus=http://a:b@localhost"),
+        *("--prometheus=http://localhost:x", "--prometheus=http://localhost/?x", "--shards=1"),
+    ],
+)
+def test_a_bad_argument_says_what_was_expected(flag, capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args(["usage", flag])
+    assert f"argument {flag.partition('=')[0]}: expected" in capsys.readouterr().err
