@@ -21,6 +21,7 @@ from ..settings import Settings
 from ..sizes import describe
 from ..slurm import gres, listing
 from ..text import quote
+from . import check_order
 from .findings import WARNING, Findings
 
 CONTEXT = Settings().headroom  # about what a CUDA context takes
@@ -93,6 +94,9 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):
             reading = CardReader(site.timeout).read()
+    if reading and site.conf:
+        with findings.about("gpus", WARNING):
+            check_order.examine(site.conf, devices, reading, findings)
     found = []
     for index, device in enumerate(devices):
         if not device.shards:
@@ -144,7 +148,7 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
             if given and given not in [listed.name for listed in nodes]:
                 raise ShardguardError(f"Slurm has no node {quote(given)} in a partition; correct --node")
             if os.path.isfile(site.plugin()):
-                site.controller(node).jobs()
+                site.controller(node).ping()
                 findings.ok("controller", "it answers through the plugin's bindings")
     gpus = []
     with findings.about("gpus"):

@@ -7,7 +7,20 @@ class Job:
     """The controller's record of a job, as seen from one node. Users cannot forge it."""
 
     def __init__(
-        self, id: int, uid: int, user: str, account: str, qos: str, partition: str, name: str, detail: str
+        self,
+        id: int,
+        uid: int,
+        user: str,
+        account: str,
+        qos: str,
+        partition: str,
+        name: str,
+        detail: str,
+        suspended: bool = False,
+        restarts: int = 0,
+        sluid: int = 0,
+        resized: bool = False,
+        uniform: bool = False,
     ) -> None:
         self.id = id
         self.uid = uid
@@ -17,6 +30,17 @@ class Job:
         self.partition = partition
         self.name = name
         self.detail = detail  # its GRES on this node; see `gres.job_shards`
+        self.suspended = suspended  # Slurm cannot notify a suspended job
+        self.restarts = restarts  # a requeued job keeps its id
+        self.sluid = sluid  # names the job's cgroup from Slurm 26.05 on
+        self.resized = resized  # if so, `detail` may name the GPUs of a node that the job has given up
+        self.uniform = uniform  # whether each of its nodes is known to have the same `detail`
+
+    def following(self, earlier: Job | None) -> Job:
+        """This record, mended by an earlier one of the same run. A node keeps its GPUs when a job shrinks."""
+        if self.resized and earlier and not earlier.resized and earlier.restarts == self.restarts:
+            self.detail, self.resized = earlier.detail, False
+        return self
 
 
 class Step:

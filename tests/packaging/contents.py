@@ -15,6 +15,7 @@ PUBLIC_FILES = {
     "share/shardguard/10-shardguard.conf",
     "share/shardguard/shardguard.dashboard.json",
     "share/shardguard/shardguard.rules.yml",
+    "share/shardguard/shardguard-login.sh",
     "share/shardguard/acceptance/checks.py",
     "share/shardguard/acceptance/src/fill.py",
     "share/shardguard/containers/apptainer/bin/singularity",

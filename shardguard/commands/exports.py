@@ -1,0 +1,86 @@
+"""The variables that give a process outside a job's steps that job's GPUs, layers and ledger."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+
+from .. import policy, record
+from ..errors import ShareError
+from ..node.slurmd import sees_every_gpu
+from ..text import plain
+from .explained_job import REASONS, ExplainedJob
+
+DEVICES = "CUDA_VISIBLE_DEVICES"
+
+
+def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
+    """What gives this shell the job's GPUs and its cap. None unsets a variable."""
+    if not explained.is_here:
+        raise ShareError(
+            f"job {explained.job_id} runs on {explained.node}; ask for --exports there, or run `exec` there"
+        )
+    if explained.reason == "not_enabled" or not explained.held or not explained.held.gpus:
+        raise ShareError(f"job {explained.job_id} has nothing to export: {REASONS[explained.reason]}")
+    gpus, changes = explained.held.gpus, {}
+    # A UUID names the same GPU inside a device cgroup and outside it. An index does not.
+    if all(gpu.uuid for gpu in gpus) or sees_every_gpu():
+        for gpu in gpus:
+            gpu.id = gpu.uuid or str(gpu.index)
+        changes[DEVICES] = ",".join(gpu.id for gpu in gpus)
+    own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
+    outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
+    explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
+    new = outcome.env
+    ours = {
+        *record.written(new),
+        *(name for name in new if name == record.WROTE or name.startswith(record.WAS)),
+    }
+    names = ours | {name for name in {*own, *new} if own.get(name) != new.get(name)}
+    shell_name = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+    return {**changes, **{n: new.get(n) for n in sorted(names - {policy.DECIDED}) if shell_name.fullmatch(n)}}
+
+
+def where_capped(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
+    """Like `variables`, but a job that the plugin leaves alone is no error, and gets none."""
+    if explained.is_here and explained.reason in ("no_shards", "not_enabled"):
+        return {}
+    changes = variables(explained, env)
+    if not explained.reason and "driver" in explained.layers and not explained.files.ledger:
+        explained.notes.append(
+            f"job {explained.job_id} has no shard step on this node, and so no ledger: "
+            "each process is held to the budget alone; `srun --pty bash` counts them together"
+        )
+    return changes
+
+
+def callers_environment() -> dict[str, str]:
+    """As it was given. In the C locale, Python adds LC_CTYPE to its own."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    return {name: value for name, equals, value in reversed(entries) if name and equals}
+
+
+def print_lines(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        line = f"unset {name}\n" if value is None else f"export {name}={shlex.quote(value)}\n"
+        sys.stdout.buffer.write(os.fsencode(line))
+
+
+def print_notes(explained: ExplainedJob) -> None:
+    for note in explained.notes:
+        print(f"shardguard: {plain(note)}", file=sys.stderr, flush=True)
+
+
+def show(explained: ExplainedJob, as_json: bool) -> None:
+    changes = variables(explained, os.environ)
+    if as_json:
+        from .output import print_json  # it imports rich, which a login should not wait for
+
+        print_json({"job": explained.job_id, "variables": changes, "notes": explained.notes})
+    else:
+        print_lines(changes)
+        print_notes(explained)
