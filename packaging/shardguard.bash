@@ -16,7 +16,7 @@ _shardguard() {
 		before=--
 	fi
 	case $before in
-	--plugstack | --textfile | --python | --)
+	--plugstack | --textfile | --html | --python | --)
 		compopt -o filenames 2>/dev/null
 		mapfile -t COMPREPLY < <(compgen -f -- "$word")
 		return
@@ -33,6 +33,8 @@ _shardguard() {
 	--node | --timeout | --procs | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
 		return
 		;;
+	--since | --prometheus | --shards) return ;;
+	--by) words="user account partition job" ;;
 	--packages) words="pip system" ;;
 	--auth) words="munge slurm" ;;
 	--settings)
@@ -42,7 +44,9 @@ _shardguard() {
 		;;
 	*)
 		case $COMP_CWORD:${COMP_WORDS[1]} in
-		1:*) words="check explain exec login fit status watch demo sandbox build --version" ;;
+		1:*) words="setup usage check explain exec login fit status watch demo sandbox build --version" ;;
+		*:setup) words="--plugstack --timeout --json --write --no-jobs" ;;
+		*:usage) words="--plugstack --timeout --json --csv --html --since --by --prometheus --shards" ;;
 		*:check) words="$cluster --json" ;;
 		*:explain) words="$cluster --json --exports" ;;
 		*:exec | *:login) words=$cluster ;;

@@ -49,7 +49,7 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
 
 
 def _line(site: Site, sizes: dict[str, int]) -> str:
-    """A line that is there already keeps its plugin and its words."""
+    """A line that is there already keeps its plugin and its words, and so its layers."""
     present = next(iter(site.plugstack.ours), None)
     installation = own_installation()
     if present:
@@ -63,7 +63,8 @@ def _line(site: Site, sizes: dict[str, int]) -> str:
     words = dict(
         word.strip().partition("=")[::2] for word in (present.words if present else ()) if word.strip()
     )
-    words.setdefault("layers", SHIPPED_LAYERS.partition("=")[2])
+    if not present:
+        words["layers"] = SHIPPED_LAYERS.partition("=")[2]
     given = Settings([f"gpu_memory={words.get('gpu_memory', '')}"]).gpu_memory
     entries = [f"{name}:{mib}M".lstrip(":") for name, mib in sizes.items() if not given.get(name)]
     if memory := ",".join(filter(None, (words.get("gpu_memory"), *entries))):
@@ -107,6 +108,13 @@ def _write(site: Site, line: str) -> Path:
 
 def _about_the_cluster(site: Site, batches: list[Batch]) -> list[str]:
     notes = []
+    present = site.plugstack.ours
+    if not present:
+        notes.append(
+            "This line caps shard jobs from their next step. Add mode=report to only watch at first."
+        )
+    elif not any(word.startswith("layers=") for word in present[0].words):
+        notes.append(f"Add {SHIPPED_LAYERS} to hold every CUDA program, and not only the frameworks.")
     if not any(batch.is_sharded for batch in batches):
         notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
     if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):

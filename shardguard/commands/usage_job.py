@@ -82,8 +82,9 @@ def _run_lines(run: Run) -> list[tuple[str, str]]:
         within = run.verdict == advice.OVER and (run.peak or 0) <= (run.budget or 0)
         peak += f": {'a task or step was over its part' if within else REMARKS[run.verdict]}"
     elapsed = f"{seconds // 3600}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+    state = f", {run.job.state.lower()}" * bool(run.job.state)
     return [
-        ("ran", f"{elapsed} on {run.job.node_list}" + f", {run.job.state.lower()}" * bool(run.job.state)),
+        ("ran", f"{elapsed} on {run.job.node_list} from {rows.date(run.job.start)}{state}"),
         ("had", rows.had(run)),
         ("budget", rows.size(run.budget)),
         ("peak", peak),

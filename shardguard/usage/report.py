@@ -86,6 +86,7 @@ class Report:
         self.doubts: Counter[str] = Counter()
         self.exempt = 0  # jobs over their budget
         self.greedy = 0  # the other jobs over their budget that may have sized themselves
+        self.close = 0  # shard jobs within their budget, but close to their cap
         self.supposed_shards = 0  # for each GPU that has none
         # Peaks as a part of the budget, for shard jobs and for whole-GPU jobs.
         self.shard_peaks, self.gpu_peaks = [0] * (BINS + 1), [0] * (BINS + 1)
@@ -105,6 +106,7 @@ class Report:
             self.doubts[run.doubt] += 1
         self.exempt += run.exempt
         self.greedy += run.verdict == advice.OVER and run.doubt == "fills" and not run.exempt
+        self.close += run.verdict == advice.CLOSE and run.shards > 0
         if run.kind and run.kind.supposed:
             self.supposed_shards = run.kind.shards
         if run.peak and (budget := run.budget):
@@ -135,6 +137,10 @@ class Report:
             notes.append(
                 f"Jobs over budget that took most of what they saw: {self.greedy:,}. "
                 "JAX, TensorFlow and vLLM do that by default, and may just take less under a cap."
+            )
+        if self.close:
+            notes.append(
+                f"Shard jobs within budget but close to their cap, which may break too: {self.close:,}."
             )
         if self.exempt:
             notes.append(f"Jobs over budget that the site exempts, and that are left out: {self.exempt:,}.")

@@ -48,13 +48,16 @@ class Source:
             notes.append(
                 "Slurm does not record GPU jobs here, so failed and requeued ones are not told apart."
             )
-            if self._only_user():
-                notes.append("PrivateData=jobs is set, so these are only the jobs that bear your name.")
+            if self._conf.hides_jobs:
+                notes.append(
+                    "Under PrivateData=jobs a user sees only the jobs that bear their name, "
+                    "and jobs have names only with `watch --publish-names`."
+                )
         return notes
 
     def _only_user(self) -> str | None:
         """The one user whose jobs Slurm would show, if it would not show all."""
-        if not {"job", "jobs", "all"} & set(self._conf.get("PrivateData").lower().split(",")):
+        if not self._conf.hides_jobs:
             return None
         try:
             name = pwd.getpwuid(os.geteuid()).pw_name

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.accounting.cluster import hold
-from tests.accounting.workload import HOSTILE, HOSTILE_SHOWN
+from tests.accounting.workload import HOSTILE, HOSTILE_SHOWN, step
 from tests.clusters import OTHER_USER
 from tests.commands.running import MIB, report, rows, shardguard
 from tests.quick import slow
@@ -110,3 +110,23 @@ def test_the_advised_request_holds_the_job_under_the_driver_layer(accounting_clu
         for gres in (run["would_do_gres"], f"shard:a100:{run['would_do_shards'] - 1}")
     )
     assert (advised.returncode, fewer.returncode) == (0, 1)
+
+
+@slow
+def test_a_job_of_several_days_counts_once_with_the_peak_of_its_first_day(accounting_cluster):
+    """sacct is asked a day at a time, and must still give the steps that ended before that day."""
+    cluster = accounting_cluster
+    job = cluster.submit(f"{step(4000)}; sleep 1; {step(1000)}", "--gres=shard:a100:4", user=OTHER_USER)
+    cluster.wait_until_recorded()
+    index = cluster.sql(f"select job_db_inx from sandbox_job_table where id_job = {job}").strip()
+
+    def move(table, columns, where=""):
+        changes = ", ".join(f"time_{column} = time_{column} - 3 * 86400" for column in columns.split())
+        cluster.sql(f"update sandbox_{table}_table set {changes} where job_db_inx = {index} {where}")
+
+    move("job", "submit eligible start")
+    move("step", "start end", "and id_step = 0")
+    for since in ("1h", "5d"):
+        answer = report(cluster, "usage", f"--since={since}", user="root")
+        own = [run for run in answer["largest"]["spare_shards"] if run["user"] == OTHER_USER]
+        assert list(map(said, own)) == [(4000, "spare", "shard:a100:2")]

@@ -59,6 +59,7 @@ def test_the_table_names_its_source_and_the_jobs_without_a_reading(history):
     assert lines[0].startswith("20 GPU jobs ended") and lines[3].startswith("4 of 17 shard jobs over budget")
     assert lines[6].endswith(f"{history.ids['over']} 1/8 a100 8.78 GiB 5 GiB --gres=shard:a100:3")
     assert "Jobs with no reading: 1 of 20." in lines
+    assert "Shard jobs within budget but close to their cap, which may break too: 1." in lines
     assert any(line.startswith("Peaks are sampled every 1 s, from Slurm's accounting") for line in lines)
 
 

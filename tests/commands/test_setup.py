@@ -63,9 +63,10 @@ def test_write_keeps_the_other_lines_and_the_present_words_and_jobs_are_then_cap
     path, plugin = bare.etc / "plugstack.conf", bare.installation.plugin
     path.write_text(f"# ours\nrequired {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G # why\n# end\n")
     assert "cannot write" in report(bare, "setup", "--write", "--no-jobs", status=3)["error"]
-    line = f"required {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G,a100:40000M {LAYERS}"
+    line = f"required {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G,a100:40000M"
     for _ in range(2):
-        assert report(bare, "setup", "--write", user="root", env=with_smi(bare))["written"] == str(path)
+        answer = report(bare, "setup", "--write", user="root", env=with_smi(bare))
+        assert answer["written"] == str(path) and answer["notes"][0].startswith(f"Add {LAYERS} to")
         assert path.read_text() == f"# ours\n{line} # why\n# end\n"
     assert bare.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == str(5000 - 512)
 

@@ -74,7 +74,7 @@ def complete(*words, cwd=None):
 
 def test_completion_offers_the_commands():
     assert complete("") == {*COMMANDS, "--version", "--help"}
-    assert complete("s") == {"status", "sandbox"}
+    assert complete("s") == {"setup", "status", "sandbox"}
 
 
 @each_command
