@@ -14,6 +14,7 @@ from .cards import Cards
 from .run import Run, judged
 
 DAY = 86400
+IDS_PER_QUERY = 1000
 DEFAULT_INTERVAL = 30  # Slurm's
 FIRST_RELEASE = (23, 2)
 AUTODETECT = "AutoDetect=nvml (or rsmi) in gres.conf"
@@ -68,19 +69,40 @@ def _has_gpus(job: Record) -> bool:
     return bool(job.start and (job.held.shards or job.held.gpus))
 
 
+def _with_all_steps(jobs: list[Record], timeout: float) -> Iterator[Record]:
+    """Asks for these runs again, by id. One that was purged meanwhile has no steps, and so no reading."""
+    for first in range(0, len(jobs), IDS_PER_QUERY):
+        wanted = {(job.number, job.start, job.end): job for job in jobs[first : first + IDS_PER_QUERY]}
+        for job in sacct.records(timeout, f"--jobs={','.join(str(number) for number, *_ in wanted)}"):
+            if wanted.pop((job.number, job.start, job.end), None):
+                yield job
+        yield from wanted.values()
+
+
+def _ended_within(first: int, last: int, timeout: float) -> Iterator[Record]:
+    """sacct leaves out the steps that ended before the period, and the peak may be in one of those."""
+    older = []
+    for job in sacct.records(timeout, *selection(first, last)):
+        if first < job.end <= last:
+            if job.start <= first and _has_gpus(job):
+                older.append(job._replace(steps=[]))
+            else:
+                yield job
+    yield from _with_all_steps(older, timeout)
+
+
 def ended(start: int, end: int, timeout: float, progress: Progress) -> Iterator[Record]:
     """The runs on GPUs that ended after `start`, and by `end`."""
     count = 0
     for first, last in days(start, end):
         done = (first - start) / (end - start)
         progress(f"read {count:,} jobs from sacct", done)
-        for job in sacct.records(timeout, *selection(first, last)):
-            if first < job.end <= last:
-                count += 1
-                if not count % 1000:
-                    progress(f"read {count:,} jobs from sacct", done)
-                if _has_gpus(job):
-                    yield job
+        for job in _ended_within(first, last, timeout):
+            count += 1
+            if not count % 1000:
+                progress(f"read {count:,} jobs from sacct", done)
+            if _has_gpus(job):
+                yield job
 
 
 def of_job(id: str, timeout: float) -> list[Record]:

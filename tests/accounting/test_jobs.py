@@ -114,7 +114,7 @@ def test_the_advised_request_holds_the_job_under_the_driver_layer(accounting_clu
 
 @slow
 def test_a_job_of_several_days_counts_once_with_the_peak_of_its_first_day(accounting_cluster):
-    """sacct is asked a day at a time, and must still give the steps that ended before that day."""
+    """sacct is asked a day at a time, and then leaves out the steps that ended before that day."""
     cluster = accounting_cluster
     job = cluster.submit(f"{step(4000)}; sleep 1; {step(1000)}", "--gres=shard:a100:4", user=OTHER_USER)
     cluster.wait_until_recorded()
@@ -126,6 +126,7 @@ def test_a_job_of_several_days_counts_once_with_the_peak_of_its_first_day(accoun
 
     move("job", "submit eligible start")
     move("step", "start end", "and id_step = 0")
+    assert said(report(cluster, "usage", job, user="root")["runs"][0])[0] == 4000
     for since in ("1h", "5d"):
         answer = report(cluster, "usage", f"--since={since}", user="root")
         own = [run for run in answer["largest"]["spare_shards"] if run["user"] == OTHER_USER]

@@ -84,7 +84,8 @@ def test_without_slurmdbd_prometheus_alone_serves_and_private_data_holds(history
     assert facts == ["nobody", "2", "4", str(5000 * MIB), "shard:a100:2"]
     assert 2 <= int(two_nodes["end"]) - int(two_nodes["start"]) <= 30
     assert [group["name"] for group in table(history, *source, env=env, user=OTHER_USER)] == [OTHER_USER]
-    assert report(history, "usage", history.ids["spare"], HOUR, *source, env=env)["runs"][0]["shards"] == 3
+    answer = report(history, "usage", history.ids["spare"], HOUR, *source, env=env)
+    assert answer["runs"][0]["shards"] == 3 and "watch --publish-names" in answer["notes"][-1]
     report(history, "usage", history.ids["spare"], HOUR, *source, env=env, user=OTHER_USER, status=3)
 
 
