@@ -19,6 +19,8 @@ CLOSE = "close"  # the peak came close to the cap, or ran into it
 SPARE = "spare"  # fewer shards would do
 FITS = "fits"
 
+_rooms: "dict[tuple[int, ...], int]" = {}  # a report asks for the same few caps, for each of its jobs
+
 
 class Advice:
     def __init__(self, verdict: str, shards: "int | None" = None, fills: bool = False) -> None:
@@ -31,7 +33,10 @@ def room(gpu: Gpu, shards: int, headroom: int) -> int:
     """The cap of each of `gpu.procs` processes on so many shards. A whole GPU has no headroom."""
     if shards >= gpu.total:
         return gpu.memory // gpu.procs
-    return Plan.of_shards(gpu.memory, gpu.total, shards, headroom, gpu.procs).smallest_cap().size or 0
+    key = (gpu.memory, gpu.total, shards, headroom, gpu.procs)
+    if key not in _rooms:
+        _rooms[key] = Plan.of_shards(*key).smallest_cap().size or 0
+    return _rooms[key]
 
 
 def fewest_shards(size: int, gpu: Gpu, headroom: int) -> "int | None":
