@@ -55,7 +55,7 @@ _shardguard() {
 		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance
 			--admin-comment --on-event --publish-names" ;;
 		*:demo) words=$builds ;;
-		*:sandbox) words="$builds --settings --gpu --nodes --user --auth --configless" ;;
+		*:sandbox) words="$builds --settings --gpu --simulate --nodes --user --auth --configless" ;;
 		*:build) words="$builds --prefix --destdir" ;;
 		*) return ;;
 		esac
