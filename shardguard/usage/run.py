@@ -104,7 +104,8 @@ def judged(job: Record, kind: Kind | None, reading: Reading | None, gpus: int, s
     shards = -(-job.held.shards // (job.node_count * gpus))
     run = Run(job, kind, reading, min(shards, kind.shards) if kind else shards, gpus)
     if not reading or not kind or not kind.memory:
-        run.doubt = "unknown_gpu" if reading else "no_reading"
+        # Slurm records a step's use only when the step ends.
+        run.doubt = "unknown_gpu" if reading else "no_reading" if job.end else "running"
         return run
 
     def advise(load: Load) -> advice.Advice:

@@ -8,14 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardguard.commands.main import parser
+from shardguard.commands.usage_job import Array
 from shardguard.errors import SlurmError
 from shardguard.node.kinds import Kind
 from shardguard.settings import Settings
 from shardguard.slurm import sacct
 from shardguard.usage import page, prometheus, rows, steps
 from shardguard.usage.accounting import gpus_per_node
-from shardguard.usage.report import Report
-from shardguard.usage.run import judged
+from shardguard.usage.report import QUESTIONS, Report
+from shardguard.usage.run import DOUBTS, judged
+from tests.clusters import CHECKOUT
 
 MIB = 1 << 20
 A100 = Kind("a100", 8, 40960 * MIB, "shard:a100")
@@ -79,6 +81,7 @@ TWO_NODES = {"NNodes": 2, "NodeList": "n[1-2]", "AllocTRES": "gres/shard=8"}
         ({}, [step(1000), step(None, End=1001, State="FAILED")], 1000, "fits", "ended_early"),
         ({"State": "CANCELLED by 1000"}, [step(1000, State="CANCELLED")], 1000, "spare", 1),
         ({"State": "RUNNING", "End": "Unknown"}, [step(1000)], 1000, "fits", "running"),
+        ({"State": "RUNNING", "End": "Unknown"}, [step(None, End="Unknown")], None, "unknown", "running"),
         ({"AllocTRES": "gres/shard=16"}, [step(1000)], 500, "fits", "several_gpus"),
         ({"AllocTRES": "gres/shard:a100=4,gres/shard=4"}, [step(1000)], 1000, "spare", 1),
         ({}, [step((1 << 44) - 1)], None, "unknown", "no_reading"),
@@ -168,3 +171,9 @@ def test_a_bad_argument_says_what_was_expected(flag, capsys):
     with pytest.raises(SystemExit):
         parser().parse_args(["usage", flag])
     assert f"argument {flag.partition('=')[0]}: expected" in capsys.readouterr().err
+
+
+def test_the_manual_has_every_key_and_every_cause_of_no_advice():
+    manual = (CHECKOUT / "docs/usage.md").read_text()
+    names = (*rows.RUN_KEYS, *Array._fields, *DOUBTS, *(question.key for question in QUESTIONS))
+    assert [name for name in names if f"`{name}`" not in manual] == []
