@@ -54,10 +54,12 @@ int slurm_spank_init(spank_t spank, int count, char **words)
 	case S_CTX_ALLOCATOR:
 		client_init();
 		spank_option_register(spank, &flag);
+		shard_mem_register(spank);
 		break;
 	case S_CTX_REMOTE:
 		step_init(spank);
 		spank_option_register(spank, &flag);
+		shard_mem_register(spank); /* srun sends it along, and slurmstepd would log it as unknown */
 		break;
 	case S_CTX_SLURMD:
 		config_read(&step.config, count, words);
@@ -75,6 +77,7 @@ int slurm_spank_init_post_opt(spank_t spank, int count, char **words)
 
 	if (spank_context() != S_CTX_REMOTE) {
 		client_after_options(options_given);
+		shard_mem_apply(spank, option, count, words);
 	} else if (is_first(&done)) {
 		config_read(&step.config, count, words);
 		step_begin(&step, spank, option);

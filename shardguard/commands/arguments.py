@@ -23,10 +23,23 @@ class StandIn(NamedTuple):
     memory: int  # 0 where it is not given
 
 
+def _without_clashes(parser: ArgumentParser, args: Namespace) -> Namespace:
+    if args.command == "fit" and args.flags and args.json:
+        parser.error("fit takes --flags or --json, not both")
+    if args.command == "status" and args.job and args.me:
+        parser.error("status takes a JOBID or --me, not both")
+    if args.command == "status" and (args.job or args.me) and args.watch:
+        parser.error(
+            "--watch is for a node's status, so it takes no JOBID or --me; to follow a job, "
+            "run `srun --overlap --jobid=JOBID --pty shardguard status --watch`"
+        )
+    return args
+
+
 def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
     """argparse would take the first word after `exec --` for the job's id, so the command is split off."""
     if not words or words[0] != "exec" or words[1:2] in (["-h"], ["--help"]):
-        return parser.parse_args(words)
+        return _without_clashes(parser, parser.parse_args(words))
     if "--" not in words[:-1]:
         parser.error("exec needs a command after --, as in `shardguard exec 123 -- python train.py`")
     end = words.index("--")
@@ -37,6 +50,12 @@ def shell_line(text: str) -> str:
     if not text.strip():
         raise ArgumentTypeError("expected a command")
     return text
+
+
+def names(text: str) -> list[str]:
+    if not all(text.split(",")):
+        raise ArgumentTypeError(f"expected names with commas between them, not {quote(text)}")
+    return text.split(",")
 
 
 def path(text: str) -> Path:

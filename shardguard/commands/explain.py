@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from ..allocation import HeldGpu
 from ..layers.apply import Audit, audit
 from ..plan import Gpu, Plan
-from . import explained_job, exports
+from ..slurm.listing import Listed
+from . import explained_job, exports, live_use
 from .exits import FOUND, OK
 from .explained_job import REASONS, ExplainedJob
+from .live_use import JobUse, OnGpu
 from .output import Screen, mib, print_json, table, text
 
 RESTORE = 'the cap is undone for some programs; `eval "$(shardguard explain --exports)"` restores it'
@@ -49,6 +51,44 @@ def _steps(gpu: Gpu, plan: Plan, workers: int) -> Iterator[tuple[str, str, str]]
     yield "cap", mib(cap.size), f"for each process; the fraction {cap.text}{' of that GPU' * plan.view}"
 
 
+def _read_use(explained: ExplainedJob) -> JobUse:
+    site, node = explained.site, explained.node
+    use = JobUse(explained.listed or Listed(explained.job_id, "", "RUNNING", os.getuid(), node), [node])
+    if explained.reason == "not_enabled":
+        use.problems[node] = REASONS["not_enabled"]
+    elif _gpus(explained):
+        here = site.find_node(None, explained.settings, ask=False)
+        live_use.read(site, [use], here, in_job=explained.is_inside)
+    return use
+
+
+def _use_of(use: JobUse, gpu: Gpu, known: HeldGpu | None) -> OnGpu | None:
+    found = (one for on_node in use.gpus.values() for one in on_node)
+    return next(
+        (o for o in found if (o.uuid == gpu.uuid if gpu.uuid else known and o.index == known.index)), None
+    )
+
+
+def _used(use: JobUse, found: OnGpu | None) -> int | None:
+    """A node knows nothing of a job that has neither a step nor a process there."""
+    if found:
+        return found.used_bytes
+    return None if use.problems or any(use.gpus.values()) else 0
+
+
+def _in_use(use: JobUse, found: OnGpu | None) -> tuple[str, str, str]:
+    used = _used(use, found)
+    if used is None:
+        return "in use", "unknown", next(iter(use.problems.values()), "its node does not list this GPU")
+    if not found or not found.pids:
+        return "in use", mib(used), "the job has no process on this GPU now"
+    count = len(found.pids)
+    words = f"now, by the job's {count} process{'es' * (count > 1)}, with CUDA's own memory"
+    if found.budget_bytes:
+        words += f": {used * 100 // found.budget_bytes}% of the job's budget"
+    return "in use", mib(used), words
+
+
 def _verdict(explained: ExplainedJob) -> str:
     cap = explained.plan.smallest_cap() if explained.plan else None
     amount = (mib(cap.size) if cap.size else f"{cap.percent} of the GPU's memory") if cap else ""
@@ -62,7 +102,7 @@ def _verdict(explained: ExplainedJob) -> str:
     return f"The cap is {amount} per process (layers: {', '.join(explained.layers)}). {more}"
 
 
-def _print(explained: ExplainedJob, held: list[Audit] | None) -> None:
+def _print(explained: ExplainedJob, held: list[Audit] | None, use: JobUse) -> None:
     screen, job = Screen(), explained.job
     whose = f" ({job.name}) of {job.user}" if job else ""
     step = f"step {explained.step}" if explained.step else "as a whole"
@@ -71,9 +111,9 @@ def _print(explained: ExplainedJob, held: list[Audit] | None) -> None:
         name = f"GPU {known.index} {known.type}".strip() if known else f"GPU {gpu.uuid or gpu.id}"
         screen.say()
         screen.say(name if explained.plan else f"{name}: {gpu.step} of {gpu.total} shards")
-        if explained.plan:
-            steps = _steps(gpu, explained.plan, explained.workers)
-            screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in steps)))
+        steps = [*_steps(gpu, explained.plan, explained.workers)] if explained.plan else []
+        steps.append(_in_use(use, _use_of(use, gpu, known)))
+        screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in steps)))
     screen.say()
     screen.say(_verdict(explained))
     if held:
@@ -87,7 +127,7 @@ def _print(explained: ExplainedJob, held: list[Audit] | None) -> None:
         screen.say(f"shardguard: {note}")
 
 
-def _as_json(explained: ExplainedJob, held: list[Audit] | None) -> dict[str, object]:
+def _as_json(explained: ExplainedJob, held: list[Audit] | None, use: JobUse) -> dict[str, object]:
     plan, job = explained.plan, explained.job
 
     def entry(gpu: Gpu, known: HeldGpu | None) -> dict[str, object]:
@@ -104,6 +144,7 @@ def _as_json(explained: ExplainedJob, held: list[Audit] | None) -> dict[str, obj
             "budget_bytes": gpu.job_budget or None,
             "cap_bytes": cap and cap.size,
             "fraction": cap and cap.fraction,
+            "used_bytes": _used(use, _use_of(use, gpu, known)),
         }
 
     return {
@@ -139,8 +180,9 @@ def run(args: argparse.Namespace) -> int:
         gpu.procs *= explained.workers
     undone = any(not one.layers for one in held or ())
     explained.notes += [RESTORE] * undone
+    use = _read_use(explained)
     if args.json:
-        print_json(_as_json(explained, held))
+        print_json(_as_json(explained, held, use))
     else:
-        _print(explained, held)
+        _print(explained, held, use)
     return FOUND if undone else OK

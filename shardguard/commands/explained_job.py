@@ -28,6 +28,7 @@ REASONS = {**budget.REASONS, "not_enabled": "the plugin is not enabled on this c
 
 @dataclass
 class ExplainedJob:
+    site: Site
     job_id: int
     node: str
     settings: Settings
@@ -37,6 +38,7 @@ class ExplainedJob:
     is_here: bool = False  # whether this machine is the node
     host_job: int = 0  # the job that this process is in, if any
     job: Job | None = None
+    listed: listing.Listed | None = None  # where the job had to be looked up
     devices: list[Device] = field(default_factory=list)
     held: allocation.Allocation | None = None
     flag: str = ""
@@ -149,7 +151,7 @@ def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] |
 def _on_node(site: Site, settings: Settings, job_id: int, node: str) -> ExplainedJob:
     """With what the node's `state_dir` has of it, where that is on this machine."""
     inventory = site.devices(node, settings).inventory()
-    explained = ExplainedJob(job_id, node, settings, _files(site), layers=settings.layers)
+    explained = ExplainedJob(site, job_id, node, settings, _files(site), layers=settings.layers)
     explained.is_here = inventory is not None
     explained.devices = inventory.devices if inventory else []
     explained.files.ledger = site.job_folders(node, settings).ledger(job_id)
@@ -164,7 +166,7 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
     here = site.find_node(args.node if on_this_node else None, settings)
     named = env.get("SLURM_JOB_ID", "") if is_count(env.get("SLURM_JOB_ID", "")) else ""
     in_step = bool(named and env.get("SLURMD_NODENAME")) and args.job in (None, named)
-    own = _own_job(site, here)
+    own, listed = _own_job(site, here), None
     if in_step and args.node in (None, here) and here:
         job_id, nodes = own or int(named), [here]  # the parts of a heterogeneous step have the leader's id
     else:
@@ -173,7 +175,8 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
         if here and is_plain and (wanted == str(own) or _stored(site, settings, int(wanted), here)):
             job_id, nodes = int(wanted), [here]
         else:
-            job_id, nodes = listing.locate(site.timeout, wanted)
+            listed, nodes = listing.locate(site.timeout, wanted)
+            job_id = listed.id
     node = args.node or (here if here in nodes else nodes[0])
     if node not in nodes:
         raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")
@@ -181,7 +184,7 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
     explained = _on_node(site, settings, job_id, node)
     explained.is_here |= node == here
     explained.is_inside = in_step or own == job_id or (not args.job and plan.VARIABLE in env)
-    explained.host_job = own
+    explained.host_job, explained.listed = own, listed
     explained.job = _stored(site, settings, job_id, node) if on_this_node else None
     if len(nodes) > 1 and not on_this_node:
         explained.notes.append(f"the job has {len(nodes)} nodes; --node chooses another")

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from ..errors import ShareError, SlurmError
+from ..node import asking
 from ..node.kinds import Kind, kinds
 from ..node.site import Site
 from ..settings import Settings
 from ..slurm import listing
+from ..text import plain
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table
 
-NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
 
-
-def _nodes(site: Site, settings: Settings, only: str | None, notes: list[str]) -> list[listing.Node]:
+def _nodes(
+    site: Site, settings: Settings, only: str | None, notes: list[str], may_guess: bool
+) -> list[listing.Node]:
     try:
         return [node for node in site.nodes() if only in (None, node.name)]
     except SlurmError as error:
         here = site.find_node(only, settings, ask=False)
-        if not here or not site.devices(here, settings).inventory():
+        if not may_guess or not here or not site.devices(here, settings).inventory():
             raise
         notes.append(f"these are only the GPUs of {here}: {error}")
         return [listing.Node(here, here, "", [])]
@@ -67,18 +70,35 @@ def _row(kind: Kind, answer: dict[str, object]) -> list[object]:
     ]
 
 
+def _print_flags(found: list[Kind], args: argparse.Namespace, settings: Settings, spans: bool) -> int:
+    """Standard output has the flags or nothing, since a script puts it on a command line."""
+    try:
+        gres = asking.for_job(found, asking.Need(args.size, args.procs or 1, settings), spans)
+    except asking.NoFit as error:
+        print(f"shardguard: {plain(str(error))}", file=sys.stderr)
+        return FOUND
+    print(f"--gres={gres}" + f" --shardguard=procs={args.procs}" * bool(args.procs))
+    return OK
+
+
 def run(args: argparse.Namespace) -> int:
     site = Site(args.plugstack, args.timeout)
     settings = site.settings()
     notes: list[str] = []
-    found = kinds(site, settings, _nodes(site, settings, args.node, notes))
+    # One node's GPUs are no answer for a request that may land on any node.
+    nodes = _nodes(site, settings, args.node, notes, may_guess=not (args.flags or args.partition))
+    found = kinds(site, settings, asking.in_partitions(nodes, args.partition) if args.partition else nodes)
     if not found:
         where = f"the node {args.node}" if args.node else "any node"
+        where += f" in {','.join(args.partition)}" if args.partition else ""
         raise ShareError(f"Slurm lists no shards on {where}; `sinfo -N -o '%N %G'` shows what it has")
+    if args.flags:
+        return _print_flags(found, args, settings, asking.may_span(site))
+    args.procs = args.procs or 1
     answers = [_answer(kind, found, args, settings) for kind in found]
     fits = any(answer["gres"] for answer in answers)
     if not all(kind.memory for kind in found):
-        notes.append(NO_SIZES)
+        notes.append(asking.NO_SIZES)
     elif not fits:
         largest = mib(max(kind.memory for kind in found))
         notes.append(f"no GPU is large enough for {mib(args.size * args.procs)}; the largest has {largest}")

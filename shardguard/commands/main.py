@@ -114,12 +114,16 @@ def parser() -> argparse.ArgumentParser:
 
     fit = command("fit", "tell how many shards to ask for, for a cap of at least SIZE")
     fit.add_argument("size", type=arguments.positive_size, metavar="SIZE", help="for each process: 10G, 512M")
-    fit.add_argument(
-        "--procs", type=arguments.procs, default=1, metavar="N", help="processes on the GPU (default: 1)"
-    )
+    fit.add_argument("--procs", type=arguments.procs, metavar="N", help="processes on the GPU (default: 1)")
+    fit.add_argument("--partition", type=arguments.names, metavar="NAMES", help="only these partitions' GPUs")
+    fit.add_argument("--flags", action="store_true", help="print only the flags for srun, sbatch or salloc")
     _reads_cluster(fit)
 
     status = command("status", "show each job's GPU memory against its budget, on this node")
+    status.add_argument(
+        "job", nargs="?", type=arguments.job, metavar="JOBID", help="show this job instead, wherever it runs"
+    )
+    status.add_argument("--me", action="store_true", help="the same for each of your shard jobs")
     status.add_argument(
         "--watch",
         nargs="?",

@@ -46,7 +46,12 @@ def as_json(snapshot: Snapshot) -> dict[str, object]:
     return {"node": snapshot.node, "time": snapshot.time, "gpus": gpus, "problems": snapshot.problems}
 
 
-def _bar(used: int | None, whole: int | None, over: bool | None, screen: Screen) -> Text:
+def glance(site: Site, node: str, tolerance: int) -> dict[str, object]:
+    """This node's report, by root's records of the jobs."""
+    return as_json(Poller(site, node, tolerance).poll(renew=False))
+
+
+def bar(used: int | None, whole: int | None, over: bool | None, screen: Screen) -> Text:
     if used is None or not whole:
         return Text()
     full, empty = "█░" if screen.encoding.startswith("utf") else "#."
@@ -54,23 +59,27 @@ def _bar(used: int | None, whole: int | None, over: bool | None, screen: Screen)
     return Text(f"{full * filled}{empty * (BAR - filled)} {used * 100 // whole:3}%", "red" if over else "")
 
 
-def _remark(use: Use) -> Text:
-    words = ["OVER"] * bool(use.over) + ["not its GPU"] * (use.budget == 0)
-    words += [use.policy.replace("_", " ")] * (use.policy != ENFORCED)
-    return text(", ".join(words), "bold red" if use.over else "")
+def remark(over: bool | None, budget: int | None, policy: str) -> Text:
+    words = ["OVER"] * bool(over) + ["not its GPU"] * (budget == 0)
+    words += [policy.replace("_", " ")] * (policy != ENFORCED)
+    return text(", ".join(words), "bold red" if over else "")
+
+
+def shorten(name: str, screen: Screen) -> str:
+    longest = min(max(screen.width - BESIDE_NAME, 8), 40)
+    return name if len(name) <= longest else name[: longest - 3] + "..."
 
 
 def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
     shards = f"{sum(use.shards for use in gpu.jobs.values())}/{gpu.shards}" if gpu.shards else "-"
     name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12], "bold")
-    bar = _bar(gpu.used, gpu.memory, False, screen)
-    yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
-    longest = min(max(screen.width - BESIDE_NAME, 8), 40)
+    filled = bar(gpu.used, gpu.memory, False, screen)
+    yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), filled, gpu.problem]
     for id, use in sorted(gpu.jobs.items()):
-        job, bar = use.job, _bar(use.used, use.budget, use.over, screen)
-        title = job.name if len(job.name) <= longest else job.name[: longest - 3] + "..."
+        job = [id, use.job.user, shorten(use.job.name, screen), use.shards or "-"]
+        judged = bar(use.used, use.budget, use.over, screen), remark(use.over, use.budget, use.policy)
         budget = "-" if use.policy == "no_shards" else mib(use.budget)
-        yield ["", id, job.user, title, use.shards or "-", mib(use.used), budget, bar, _remark(use)]
+        yield ["", *job, mib(use.used), budget, *judged]
     if gpu.strays:
         pids = " ".join(map(str, sorted(gpu.strays)[:5])) + " ..." * (len(gpu.strays) > 5)
         yield ["", "none", "", "", "-", mib(total(list(gpu.strays.values()))), "-", "", f"pid {pids}"]
@@ -112,6 +121,10 @@ def _follow(poller: Poller, args: argparse.Namespace, screen: Screen) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.job or args.me:
+        from . import status_jobs  # which builds on this module
+
+        return status_jobs.run(args)
     screen = Screen()
     keep_jobs = 5 * (args.watch or 0)
     poller = Poller(Site(args.plugstack, args.timeout), args.node, args.tolerance, keep_jobs)

@@ -69,8 +69,11 @@ class Poller:
         snapshot.notes += reading.problems
         return reading
 
-    def poll(self, ask_controller: bool = False) -> Snapshot:
-        """With `ask_controller`, each job that is over is judged by a fresh record."""
+    def poll(self, ask_controller: bool = False, renew: bool = True) -> Snapshot:
+        """With `ask_controller`, each job that is over is judged by a fresh record.
+
+        Without `renew`, the controller is asked only about the jobs of which root has no record.
+        """
         snapshot = Snapshot(self.node, time.time())
         self._read_site(snapshot)
         reading = self._read_nvml(snapshot)
@@ -89,7 +92,7 @@ class Poller:
             return {use.job.id for use in uses if ask_controller or use.policy in ACTED_ON}
 
         over = find_those_over()
-        if known.renew(over, at_once=ask_controller):
+        if renew and known.renew(over, at_once=ask_controller):
             over = find_those_over()
         if known.problem:
             snapshot.problems["controller"] = known.problem

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 
 from ..errors import SlurmError
 from ..text import quote
@@ -20,8 +21,8 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
 
 
-def run(timeout: float, name: str, *arguments: str) -> str:
-    env = {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
+def run(timeout: float, name: str, *arguments: str, env: Mapping[str, str] = os.environ) -> str:
+    env = {key: value for key, value in env.items() if not key.startswith(DEFAULTS)}
     try:
         result = subprocess.run(
             [program(name) or name, *arguments],

@@ -7,9 +7,12 @@ import socket
 from typing import NamedTuple
 
 from ..errors import SlurmError
+from ..sizes import is_count
 from ..text import quote
 from .command import run
 from .scontrol import hostnames
+
+HOLDING = ("RUNNING", "SUSPENDED")  # the states in which a job has its GPUs
 
 
 class Node(NamedTuple):
@@ -17,6 +20,7 @@ class Node(NamedTuple):
     host: str
     gres: str
     partitions: list[str]
+    features: tuple[str, ...] = ()
 
     def is_this_host(self) -> bool:
         return self.host in host_names()
@@ -37,31 +41,86 @@ def release(timeout: float, name: str) -> str:
     return found[0]
 
 
-def nodes(timeout: float, sinfo: str = "sinfo") -> list[Node]:
-    """From lines such as 'n1 n1.example gpu gpu:a100:2,shard:a100:8', one for each node and partition."""
+def nodes_and_default(timeout: float, sinfo: str = "sinfo") -> tuple[list[Node], str]:
+    """The nodes and the default partition, from a line for each node and partition:
+
+    n1 n1.example gpu* gpu:a100:2,shard:a100:8 ib,large
+    """
     found: dict[str, Node] = {}
-    for line in run(timeout, sinfo, "--all", "--noheader", "--Node", "--format=%N %n %R %G").split("\n"):
-        if len(fields := line.split(" ", 3)) == 4:
-            name, host, partition, gres = fields
-            found.setdefault(name, Node(name, host, gres, [])).partitions.append(partition)
-    return list(found.values())
+    default = ""
+    for line in run(timeout, sinfo, "--all", "--noheader", "--Node", "--format=%N %n %P %G %f").split("\n"):
+        if len(fields := line.split(" ", 4)) == 5:
+            name, host, partition, gres, features = fields
+            if partition.endswith("*"):
+                default = partition = partition[:-1]
+            node = found.setdefault(name, Node(name, host, gres, [], tuple(features.split(","))))
+            node.partitions.append(partition)
+    return list(found.values()), default
 
 
-def locate(timeout: float, job: str) -> tuple[int, list[str]]:
-    """The plain id and the nodes of a running job, which may be named as '123', '123_4' or '123+1'."""
+def nodes(timeout: float, sinfo: str = "sinfo") -> list[Node]:
+    return nodes_and_default(timeout, sinfo)[0]
+
+
+class Listed(NamedTuple):
+    """A job, an element of an array, or a part of a heterogeneous job."""
+
+    id: int
+    label: str  # as squeue prints it: '123', '123_4' or '123+1'
+    state: str
+    uid: int
+    hosts: str  # 'n[1-2]'
+    asked: str = ""  # its GRES, such as 'gres/shard:a100:2'
+
+
+def _jobs(timeout: float, *selection: str) -> list[Listed]:
+    """From lines such as '9|7_2|RUNNING|1000|n1|N/A|gres/shard:1|N/A|N/A|'."""
+    fields = ["JobID", "JobArrayID", "State", "UserID", "NodeList"]
+    fields += [f"tres-per-{unit}" for unit in ("job", "node", "socket", "task")]
+    form = ",".join(f"{field}:|" for field in fields)
+    output = run(timeout, "squeue", "--all", "--noheader", *selection, f"--Format={form}")
+    rows = (row for line in output.split("\n") if len(row := line.split("|", 5)) == 6)
+    return [
+        Listed(int(id), label, state, int(uid), hosts, asked)
+        for id, label, state, uid, hosts, asked in rows
+        if is_count(id) and is_count(uid)
+    ]
+
+
+def _named(timeout: float, job: str) -> list[Listed]:
     try:
-        output = run(
-            timeout, "squeue", "--all", "--noheader", "--states=all", f"--jobs={job}", "--format=%A %i %T %N"
-        )
+        found = _jobs(timeout, "--states=all", f"--jobs={job}")
     except SlurmError as error:
         if "Invalid job id" not in str(error):
             raise
-        output = ""
-    rows = [fields for line in output.split("\n") if len(fields := line.split(" ", 3)) == 4]
-    if not rows:
+        found = []
+    if not found:
         raise SlurmError(f"Slurm does not list job {job}; `squeue --me` shows yours")
-    id, _, state, hosts = next((row for row in rows if job in row[:2]), rows[0])
-    if state not in ("RUNNING", "SUSPENDED"):
-        advice = "; `shardguard fit SIZE` tells what shards give" if state == "PENDING" else ""
-        raise SlurmError(f"job {job} holds no GPU now: it is {state.lower()}{advice}")
-    return int(id), hostnames(hosts, timeout)
+    return found
+
+
+def _not_running(job: str, state: str) -> SlurmError:
+    advice = "; `shardguard fit SIZE` tells what shards give" if state == "PENDING" else ""
+    return SlurmError(f"job {job} holds no GPU now: it is {state.lower()}{advice}")
+
+
+def locate(timeout: float, job: str) -> tuple[Listed, list[str]]:
+    """A running job and its nodes. It may be named as '123', '123_4' or '123+1'."""
+    found = _named(timeout, job)
+    one = next((one for one in found if job in (str(one.id), one.label)), found[0])
+    if one.state not in HOLDING:
+        raise _not_running(job, one.state)
+    return one, hostnames(one.hosts, timeout)
+
+
+def running(timeout: float, job: str) -> list[Listed]:
+    """Each element or part of the job that holds its nodes."""
+    found = _named(timeout, job)
+    if holding := [one for one in found if one.state in HOLDING]:
+        return holding
+    raise _not_running(job, found[0].state)
+
+
+def running_of(timeout: float, uid: int) -> list[Listed]:
+    """The same for all of a user's jobs. The controller sends only that user's."""
+    return _jobs(timeout, f"--user={uid}", f"--states={','.join(HOLDING)}")

@@ -1,0 +1,59 @@
+"""Runs a short command on the nodes of a running job, as a step beside the job's own."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from .command import run
+from .listing import Listed
+
+# Slurm's other variables describe the caller's job, or hold the user's defaults for srun.
+KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "_SLURM_SPANK_")
+MARK = "shardguard-output-of"
+# It always succeeds, so that the job's record has no failed step.
+SCRIPT = f'output=$("$@" 2>&1); printf "{MARK} %s %s\\n" "$SLURMD_NODENAME" "$output"'
+FLAGS = (
+    "--overlap",
+    "--cpus-per-task=1",
+    "--cpu-bind=none",
+    "--mpi=none",
+    "--chdir=/",
+    "--input=none",
+    "--label",
+    "--quiet",
+)
+
+
+def parse(output: str) -> dict[str, str]:
+    """By node, from srun's labelled lines. Those before the mark are a task prolog's.
+
+    srun also breaks a long line, so the line breaks are left out.
+    """
+    tasks: dict[str, str] = {}
+    for task, line in re.findall(r"^ *(\d+): (.*)", output, re.MULTILINE):
+        tasks[task] = tasks.get(task, "") + line
+    found = (re.search(rf"{MARK} (\S+) (.*)", text) for text in tasks.values())
+    return {match[1]: match[2] for match in found if match}
+
+
+def outputs(
+    job: Listed,
+    nodes: Sequence[str],
+    command: Sequence[str],
+    *,
+    name: str,
+    variables: Mapping[str, str],
+    patience: float,
+    timeout: float,
+) -> dict[str, str]:
+    """What the command printed on each node. The step has `patience` seconds to start, and then `timeout`."""
+    env = {key: value for key, value in os.environ.items() if key in KEPT or not key.startswith(DROPPED)}
+    leader, _, part = job.label.partition("+")  # Slurm takes no other id for a heterogeneous job
+    flags = [f"--jobid={leader}", f"--het-group={part}"] if part else [f"--jobid={job.id}"]
+    flags += [f"--job-name={name}", f"--immediate={patience + 1:.0f}", *FLAGS]
+    flags += [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
+    script = ("/bin/sh", "-c", SCRIPT, "sh", *command)
+    return parse(run(patience + timeout, "srun", *flags, *script, env={**env, **variables}))
