@@ -30,7 +30,7 @@ _shardguard() {
 		mapfile -t COMPREPLY < <(compgen -u -- "$word")
 		return
 		;;
-	--node | --timeout | --procs | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
+	--node | --timeout | --procs | --partition | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
 		return
 		;;
 	--packages) words="pip system" ;;
@@ -46,8 +46,8 @@ _shardguard() {
 		*:check) words="$cluster --json" ;;
 		*:explain) words="$cluster --json --exports" ;;
 		*:exec | *:login) words=$cluster ;;
-		*:fit) words="$cluster --json --procs" ;;
-		*:status) words="$cluster --json --watch --tolerance" ;;
+		*:fit) words="$cluster --json --procs --partition --flags" ;;
+		*:status) words="$cluster --json --watch --tolerance --me" ;;
 		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance
 			--admin-comment --on-event --publish-names" ;;
 		*:demo) words=$builds ;;

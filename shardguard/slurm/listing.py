@@ -94,6 +94,8 @@ def _named(timeout: float, job: str) -> list[Listed]:
         if "Invalid job id" not in str(error):
             raise
         found = []
+    if "+" in job:  # squeue lists the other parts too
+        found = [one for one in found if one.label == job]
     if not found:
         raise SlurmError(f"Slurm does not list job {job}; `squeue --me` shows yours")
     return found
