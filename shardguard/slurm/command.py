@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 
 from ..errors import SlurmError
 from ..text import quote
@@ -20,11 +21,11 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
 
 
-def environment() -> dict[str, str]:
-    return {key: value for key, value in os.environ.items() if not key.startswith(DEFAULTS)}
+def environment(env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {key: value for key, value in env.items() if not key.startswith(DEFAULTS)}
 
 
-def run(timeout: float, name: str, *arguments: str) -> str:
+def run(timeout: float, name: str, *arguments: str, env: Mapping[str, str] = os.environ) -> str:
     try:
         result = subprocess.run(
             [program(name) or name, *arguments],
@@ -32,7 +33,7 @@ def run(timeout: float, name: str, *arguments: str) -> str:
             capture_output=True,
             errors="surrogateescape",
             timeout=timeout,
-            env=environment(),
+            env=environment(env),
         )
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{name} did not answer within {timeout:g} s; try `scontrol ping`") from None
