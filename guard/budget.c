@@ -1,25 +1,17 @@
 #include "budget.h"
 
-#include <inttypes.h>
-
 #include "lock.h"
-#include "message.h"
+#include "peak.h"
 #include "sizes.h"
 #include "speed.h"
 #include "survey.h"
 
 enum { COLLISIONS = 32 };
 
-static _Atomic bool told;
-
-void budget_forget(void)
-{
-	told = false;
-}
-
-static struct use use_by_others(const struct gpu *gpu)
+static struct use use_by_others(struct gpu *gpu)
 {
 	struct use use = ledger_others(&gpu->entry);
+	gpu->others = use.job;
 	return (struct use){plus(use.job, gpu->unpublished.job), plus(use.step, gpu->unpublished.step)};
 }
 
@@ -136,6 +128,7 @@ void budget_confirm(struct gpu *gpu)
 {
 	lock();
 	gpu->unconfirmed--;
+	peak_review(gpu);
 	unlock();
 }
 
@@ -145,6 +138,8 @@ void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)
 		return;
 	ledger_check(&gpu->entry);
 	ledger_publish(&gpu->entry, plus(minus(gpu->entry.held, credit), charge));
+	if (charge > credit)
+		peak_review(gpu);
 }
 
 void budget_credit(struct gpu *gpu, uint64_t bytes)
@@ -176,7 +171,7 @@ void budget_review(struct gpu *gpu)
 	survey(gpu, NULL);
 }
 
-static struct use use_by_the_living(struct gpu *gpu)
+struct use budget_use(struct gpu *gpu)
 {
 	lock();
 	ledger_verify(&gpu->entry);
@@ -189,25 +184,6 @@ static struct use use_by_the_living(struct gpu *gpu)
 
 uint64_t budget_left(struct gpu *gpu)
 {
-	struct use use = use_by_the_living(gpu);
+	struct use use = budget_use(gpu);
 	return least(minus(gpu->limits.job, use.job), minus(gpu->limits.step, use.step));
-}
-
-COLD CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what)
-{
-	if (atomic_exchange(&told, true))
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	const struct limits *limits = &gpu->limits;
-	struct use use = use_by_the_living(gpu);
-	lock();
-	uint64_t context = plus(gpu->entry.note.context ?: ledger_contexts(&gpu->entry).smallest ?: limits->context,
-				gpu->excess);
-	unlock();
-	bool by_step = minus(limits->step, use.step) < minus(limits->job, use.job);
-	say("refused %s%s on GPU %d: this %s's budget there is %s (%" PRIu64 " of %" PRIu64 " shards), "
-	    "and its processes hold %s, counting %s for each CUDA context",
-	    size_text(bytes).text, what, gpu->device.ordinal, by_step ? "step" : "job",
-	    size_text(by_step ? limits->step : limits->job).text, by_step ? limits->share->step : limits->share->job,
-	    limits->share->total, size_text(by_step ? use.step : use.job).text, size_text(context).text);
-	return CUDA_ERROR_OUT_OF_MEMORY;
 }

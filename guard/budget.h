@@ -8,7 +8,6 @@
 #include "gpu.h"
 
 /* With the lock held. */
-void budget_forget(void);
 void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge); /* past the budget, if need be */
 
 /* Without it. Call budget_confirm after each charge that succeeds, once the driver has answered. */
@@ -17,7 +16,8 @@ bool budget_charge_now(struct gpu *gpu, uint64_t bytes); /* asks no NVML, and wa
 void budget_confirm(struct gpu *gpu);
 void budget_credit(struct gpu *gpu, uint64_t bytes);
 
-/* What is left by the ledger and the last survey. */
+/* What the job's living processes hold, and what that leaves, by the ledger and the last survey. */
+struct use budget_use(struct gpu *gpu);
 uint64_t budget_left(struct gpu *gpu);
 bool budget_exceeded(struct gpu *gpu, uint64_t tolerance);
 /* Waits while a context of unknown size is being made, since it may need less than is reserved for it.
@@ -25,7 +25,5 @@ bool budget_exceeded(struct gpu *gpu, uint64_t tolerance);
 bool budget_await_guesses(struct gpu *gpu);
 /* Before a refusal: waits for those, and surveys. */
 void budget_review(struct gpu *gpu);
-/* Tells the user, the first time, and gives the error to return. */
-CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what);
 
 #endif

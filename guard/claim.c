@@ -1,6 +1,7 @@
 #include "claim.h"
 
 #include "lock.h"
+#include "peak.h"
 #include "pools.h"
 
 bool charge_or_make_room(struct gpu *gpu, uint64_t bytes)
@@ -31,10 +32,12 @@ CUresult claim_close(const struct claim *claim, CUresult result, enum kind kind,
 		return result;
 	lock();
 	claim->gpu->unconfirmed--; /* budget_confirm, within the same lock */
-	if (result == CUDA_SUCCESS)
+	if (result == CUDA_SUCCESS) {
 		records_add_locked(kind, key, claim->gpu, claim->bytes, (uintptr_t)claim->context, NULL);
-	else
+		peak_check(claim->gpu);
+	} else {
 		budget_exchange(claim->gpu, claim->bytes, 0);
+	}
 	unlock();
 	return result;
 }

@@ -11,6 +11,7 @@
 
 #include "budget.h"
 #include "records.h"
+#include "refusal.h"
 
 struct claim {
 	struct gpu *gpu; /* NULL: nothing is counted, and the driver gives its own answer */

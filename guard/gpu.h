@@ -18,6 +18,7 @@ struct gpu {
 
 	/* budget.c */
 	uint64_t ceiling; /* what this process may hold, beside what the others held at the last look */
+	uint64_t others; /* the sum of their slots at that look */
 	uint64_t most_room; /* the most that was left of the budget since the last survey */
 	unsigned unconfirmed; /* charges for which the driver has not yet answered */
 

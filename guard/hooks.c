@@ -9,13 +9,13 @@
 #include <stdatomic.h>
 #include <string.h>
 
-#include "budget.h"
 #include "claim.h"
 #include "driver.h"
 #include "lock.h"
 #include "message.h"
 #include "pools.h"
 #include "records.h"
+#include "refusal.h"
 #include "speed.h"
 #include "symbols.h"
 
@@ -31,7 +31,7 @@ static void start_child(void)
 	records_forget();
 	contexts_forget();
 	pools_forget();
-	budget_forget();
+	refusals_forget();
 	gpus_forget();
 	unlock();
 }
@@ -66,6 +66,11 @@ static inline bool guarding(void)
 	if (mode == UNDECIDED)
 		decide();
 	return mode == GUARDING;
+}
+
+bool has_plan(void)
+{
+	return guarding();
 }
 
 bool viewing(void)

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+bool has_plan(void);
 /* Whether there is a plan, and it has `view`. */
 bool viewing(void);
 /* The index of the hook for this symbol, or -1. */

@@ -29,7 +29,7 @@
 #define F_OFD_SETLK 37
 #endif
 
-enum { SLOTS = 2047, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
+enum { SLOTS = 2047, SUMMARIES = 64, SMALLEST_PAGE = 4096, FUTEX_WAIT_HERE = 128 };
 
 struct slot {
 	_Atomic uint64_t turn; /* odd while it is taken; rises with each change of hands */
@@ -48,6 +48,7 @@ struct ledger {
 	uint64_t unused[3];
 	struct slot slots[SLOTS];
 	struct shared_note notes[SLOTS + 1];
+	struct ledger_summary summaries[SUMMARIES];
 };
 
 COLD_DATA static char path[PATH_MAX];
@@ -167,6 +168,7 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 		return fault;
 	}
 	entry->ledger = ledger;
+	entry->job_peak = entry->own_peak = 0;
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
 	ledger_publish_note(entry);
@@ -314,6 +316,17 @@ struct context_sizes ledger_contexts(const struct ledger_entry *entry)
 		sizes.guessing |= peer.note.guess_until > now && peer.note.guess_until <= now + LONGEST_GUESS + 1;
 	} while (ledger_next_peer(entry, &peer));
 	return sizes;
+}
+
+struct ledger_summary *ledger_summary(const struct ledger_entry *entry)
+{
+	for (int i = 0; entry->ledger && i < SUMMARIES; i++) {
+		struct ledger_summary *summary = &entry->ledger->summaries[i];
+		uint64_t gpu = 0;
+		if (atomic_compare_exchange_strong(&summary->gpu, &gpu, entry->gpu) || gpu == entry->gpu)
+			return summary;
+	}
+	return NULL;
 }
 
 COLD void ledger_reap(struct ledger_entry *entry)

@@ -21,6 +21,7 @@ struct ledger_entry {
 	uint64_t gpu, step; /* digests of the UUID and of the step's name */
 	uint64_t held; /* the truth, of which the ledger has a copy */
 	uint64_t risen; /* the sum of all its rises */
+	uint64_t job_peak, own_peak; /* the mapped ledger's summary has at least these */
 	struct ledger_note note;
 	struct ledger *ledger; /* NULL: the process is on its own */
 	uint32_t index;
@@ -43,6 +44,15 @@ struct ledger_peer {
 struct context_sizes {
 	uint64_t smallest; /* 0: none is known */
 	bool guessing;
+};
+
+/* What the job has done on one GPU, for its receipt. shardguard/ledger.py reads it. Figures only rise. */
+struct ledger_summary {
+	_Atomic uint64_t gpu; /* 0: unused */
+	_Atomic uint64_t memory, total, shards;
+	_Atomic uint64_t procs; /* the most that divided a step's share, or that used the GPU at once */
+	_Atomic uint64_t peak, process_peak; /* of all processes together, and of any one */
+	_Atomic uint64_t flags;
 };
 
 /* `path` may be NULL. */
@@ -69,5 +79,7 @@ void ledger_publish_note(const struct ledger_entry *entry);
 bool ledger_next_peer(const struct ledger_entry *entry, struct ledger_peer *peer);
 /* Over all notes on the GPU, this process's included. */
 struct context_sizes ledger_contexts(const struct ledger_entry *entry);
+/* NULL for a process that is on its own, or where a damaged file has no room. */
+struct ledger_summary *ledger_summary(const struct ledger_entry *entry);
 
 #endif

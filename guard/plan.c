@@ -104,6 +104,7 @@ const char *plan_parse(const char *text, struct plan *plan)
 	struct span headroom = {"0", 1};
 	plan->count = 0;
 	plan->view = false;
+	*plan->gres = '\0';
 	plan->step = digest("", 0);
 	for (struct span key, value; next_word(&text, &key, &value);) {
 		if (is(key, "step")) {
@@ -112,6 +113,8 @@ const char *plan_parse(const char *text, struct plan *plan)
 			headroom = value;
 		} else if (is(key, "view")) {
 			plan->view = is(value, "1");
+		} else if (is(key, "gres") && !strncmp(value.start, "shard", strlen("shard"))) {
+			read_name(value, plan->gres);
 		} else if (is(key, "gpu")) {
 			const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs"
 								    : read_share(value, &plan->shares[plan->count++]);

@@ -1,6 +1,6 @@
 /* SHARDGUARD_PLAN, as shardguard/plan.py writes it, and the budgets that follow. Pure: no effects, no state.
  *
- *     step=0 headroom=536870912 procs=auto view=1 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
+ *     step=0 headroom=536870912 procs=auto view=1 gres=shard:a100 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
  */
 #ifndef GUARD_PLAN_H
 #define GUARD_PLAN_H
@@ -22,6 +22,7 @@ struct plan {
 	uint64_t step; /* a digest of its name */
 	uint64_t headroom;
 	bool view;
+	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
 	int count;
 	struct share shares[MAX_GPUS];
 };

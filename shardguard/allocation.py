@@ -5,6 +5,7 @@ from __future__ import annotations
 from .errors import ShareError
 from .gpus.device import Device
 from .plan import Gpu
+from .requests import gres_name
 from .slurm import gres
 from .slurm.variables import StepVariables
 
@@ -31,6 +32,15 @@ class Allocation:
         self.whole = False  # whether the step holds every shard of its GPUs
         self.slurm_enforces = False
         self.told_elsewhere = False  # whether another of the step's nodes announces the same cap
+
+    @property
+    def gres(self) -> str:
+        """The name under which the job can ask for another count of shards, or "" if it has several GPUs.
+
+        The type is the controller's. Where it lists shards without one, a job that names one gets no step.
+        """
+        held = list(gres.job_shards(self.job.detail).values()) if self.job else []
+        return gres_name(held[0].type) if len(held) == 1 else ""
 
     @property
     def step_name(self) -> str:

@@ -88,5 +88,6 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
     plan = Plan(allocation.step_name, settings.headroom, request.procs is not None, gpus)
     layers = _layers(settings, request)
     adjust(plan, layers)
+    plan.gres = allocation.gres
     plan.quiet = settings.quiet or request.quiet
     return Decision(plan, reason, request.off or request.layers not in ((), layers), layers)

@@ -79,7 +79,8 @@ def notice(
     line = f"{_limits(plan, covered, 'may use', 'see')} ({source})"
     if decision.off_ignored:
         return f"{line}; {ignored}"
-    return f"{line}; opt out with {spelling}off" if settings.allow_off else line
+    line += "; for more, ask for more shards"
+    return f"{line}, or opt out with {spelling}off" if settings.allow_off else line
 
 
 def outcome(decision: Decision, settings: Settings) -> str:

@@ -4,7 +4,8 @@ The plan travels in `SHARDGUARD_PLAN` to the start-up hook and the driver layer:
 
     step=0 headroom=536870912 procs=auto gpu=0,GPU-8f6e…,17179869184,4,2,1,1
 
-Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are there only where they hold.
+Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are there only where they hold,
+and `gres=shard:a100` where a job can get more of its GPU with that name and a larger count.
 Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
@@ -107,6 +108,7 @@ class Plan:
         self.gpus = gpus
         self.view = False  # whether processes see each GPU as a card of the step's budget
         self.quiet = False  # whether the user wants no notices
+        self.gres = ""  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
@@ -153,7 +155,7 @@ class Plan:
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"
         gpus = " ".join("gpu=" + gpu.encode() for gpu in self.gpus)
-        switches = "view=1 " * self.view + "quiet=1 " * self.quiet
+        switches = "view=1 " * self.view + "quiet=1 " * self.quiet + f"gres={self.gres} " * bool(self.gres)
         return f"step={self.step} headroom={self.headroom} procs={procs} {switches}{gpus}"
 
     @classmethod
@@ -167,4 +169,5 @@ class Plan:
         headroom = _count(values.get("headroom", "0"))
         plan = cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
         plan.view, plan.quiet = values.get("view") == "1", values.get("quiet") == "1"
+        plan.gres = values.get("gres", "")
         return plan

@@ -144,7 +144,7 @@ class Settings:
         "After a fault of shardguard's own, `run` starts the task untouched and `fail` makes it exit 1.",
     )
     timeout = _setting("5", _seconds, "Seconds for the whole policy.")
-    quiet = _setting("no", _switch, "`yes` drops the user's notice.")
+    quiet = _setting("no", _switch, "`yes` drops the user's notice and receipt.")
     state_dir = _setting("/run/shardguard", _folder, "Holds the inventory and the ledgers. Made on demand.")
 
     def __init__(self, words: Iterable[str] = ()) -> None:

@@ -7,7 +7,7 @@ SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDF
 
 # What both the plugin and the agent's warm-policy need for a policy process.
 SERVER := handoff.c server.c system.c
-PLUGIN := plugin.c client.c config.c counts.c node.c option.c policy.c query.c state.c step.c task.c $(SERVER)
+PLUGIN := plugin.c client.c config.c counts.c node.c option.c policy.c query.c receipt.c state.c step.c task.c $(SERVER)
 
 all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/sandbox_loopback.so \
 	$(OUT)/warm-policy

@@ -63,3 +63,8 @@ bool option_needs_ledger(const char *value)
 {
 	return option_is_valid(value) && strstr(value, "driver");
 }
+
+bool option_leaves_ledger(const char *value)
+{
+	return option_is_valid(value) && (strstr(value, "off") || (strstr(value, "layers=") && !strstr(value, "driver")));
+}

@@ -39,7 +39,7 @@ static int on_option(int id, const char *value, int remote)
 static struct spank_option flag = {
 	.name = "shardguard",
 	.arginfo = "off|on|quiet|procs=N|layers=A+B",
-	.usage = "GPU memory cap of shard jobs: opt out or back in, drop the notice, say how many processes "
+	.usage = "GPU memory cap of shard jobs: opt out or back in, drop the notice and the receipt, say how many processes "
 		 "share each GPU, or choose the layers; combine them with commas",
 	.has_arg = 1,
 	.cb = on_option,
@@ -87,8 +87,17 @@ int slurm_spank_task_init(spank_t spank, int count, char **words)
 	static bool done;
 
 	(void)count, (void)words;
-	if (is_first(&done))
+	if (is_first(&done)) {
 		task_apply_policy(&step, spank);
+		receipt_offer_output(&step, spank);
+	}
+	return ESPANK_SUCCESS;
+}
+
+int slurm_spank_task_exit(spank_t spank, int count, char **words)
+{
+	(void)count, (void)words;
+	receipt_task_exit(&step, spank);
 	return ESPANK_SUCCESS;
 }
 

@@ -48,12 +48,24 @@ void state_open(struct job_state *state, const struct config *config, const char
 void state_join(struct job_state *state, const struct config *config, uint32_t job_id);
 void state_record_option(struct job_state *state, const char *step, const char *option);
 void state_make_ledger(struct job_state *state, const struct config *config, const char *node, uid_t uid);
+bool state_ledger_is_used(const struct job_state *state);
+void state_mark_incomplete(const struct job_state *state);
+bool state_is_incomplete(const struct job_state *state);
+void state_start_tasks(const struct job_state *state);
+bool state_end_tasks(const struct job_state *state); /* whether no other step of the job has tasks here */
 void state_leave(struct job_state *state);
 
 /* counts.c: the first slots of shardguard/node/launches.py. The policy names the others. */
 enum { STARTED_WARM, STARTED_EMBEDDED, UNCAPPED_AFTER_FAULT, FAILED_AFTER_FAULT };
 void counts_open(int node_fd);
 void count_launch(unsigned slot);
+
+struct receipt {
+	bool is_open;
+	int ends[2]; /* the first task's standard error waits in this socket pair */
+	uint32_t exited;
+	int latest; /* the task that exited last */
+};
 
 /* step.c: slurmstepd, as root */
 struct step {
@@ -66,6 +78,7 @@ struct step {
 	struct job_state state;
 	struct shared *shared;
 	struct launch launch;
+	struct receipt receipt;
 	int policy_fd, lifeline_fd, page_fd, query_fd;
 	char fault[256]; /* why the policy process was not started */
 };
@@ -78,6 +91,11 @@ int query_start(const struct step *step, spank_t spank);
 
 /* policy.c: sets policy_fd and lifeline_fd */
 bool policy_start(struct step *step, bool warm);
+
+/* receipt.c: slurmstepd, except for receipt_offer_output, which a task calls */
+void receipt_begin(struct step *step);
+void receipt_offer_output(const struct step *step, spank_t spank);
+void receipt_task_exit(struct step *step, spank_t spank);
 
 /* task.c: each task, just before it is executed */
 void task_apply_policy(struct step *step, spank_t spank);

@@ -85,6 +85,9 @@ static bool describe(char *text, const job_info_t *job, uint32_t position)
 		is_uniform = job->gres_detail_str[i] && strcmp(job->gres_detail_str[i], detail) == 0;
 	fprintf(record, HEAD "sluid=%llu\nresized=%d\nuniform=%d\n", id_of(job), job->user_id, job->restart_cnt,
 		(unsigned long long)sluid_of(job), was_resized(job), is_uniform);
+	/* Only the first component of a heterogeneous job runs the script. */
+	fprintf(record, "nodes=%u\nscript=%d\ncomponent=%d\n", job->num_nodes, job->batch_flag && !job->het_job_offset,
+		job->het_job_id ? (int)job->het_job_offset : -1);
 	put_text(record, "user", user ? user->pw_name : NULL, LONGEST_NAME);
 	put_text(record, "account", job->account, LONGEST_NAME);
 	put_text(record, "qos", job->qos, LONGEST_NAME);

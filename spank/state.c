@@ -2,6 +2,8 @@
  * A job's folder, STATE_DIR/NODE/jobs/ID, which only root writes to:
  *
  *   lock          every slurmstepd of the job holds it shared; whoever gets it alone removes the folder
+ *                 A step with a ledger also locks its first byte for reading, until its tasks have exited.
+ *   incomplete    a task has failed, or a step has left the ledger, so the peak may be less than the need
  *   STEP.option   the step's --shardguard value, for `shardguard watch`
  *   record        the controller's record of the job; query.c writes it, and takes turns by the file `query`
  *   ledger        the driver layer's; it belongs to the job's user, and root never reads it
@@ -130,6 +132,42 @@ void state_make_ledger(struct job_state *state, const struct config *config, con
 			 state->name);
 	else
 		slurm_info("shardguard: cannot make the ledger of job %s: %s", state->name, strerror(errno));
+}
+
+/* The driver layer gives the file its size when a process first uses a GPU. */
+bool state_ledger_is_used(const struct job_state *state)
+{
+	struct stat status;
+	return fstatat(state->dir_fd, "ledger", &status, AT_SYMLINK_NOFOLLOW) == 0 && status.st_size > 0;
+}
+
+void state_mark_incomplete(const struct job_state *state)
+{
+	mknodat(state->dir_fd, "incomplete", S_IFREG | 0644, 0);
+}
+
+bool state_is_incomplete(const struct job_state *state)
+{
+	return faccessat(state->dir_fd, "incomplete", F_OK, 0) == 0;
+}
+
+/* Gives the type of lock that is in the way, for F_OFD_GETLK. */
+static int lock_first_byte(const struct job_state *state, int command, short type)
+{
+	struct flock byte = { .l_type = type, .l_whence = SEEK_SET, .l_len = 1 };
+	return fcntl(state->lock_fd, command, &byte) == 0 ? byte.l_type : -1;
+}
+
+void state_start_tasks(const struct job_state *state)
+{
+	lock_first_byte(state, F_OFD_SETLK, F_RDLCK);
+}
+
+/* The flock cannot tell: a slurmstepd keeps that for a while after its srun has returned. */
+bool state_end_tasks(const struct job_state *state)
+{
+	lock_first_byte(state, F_OFD_SETLK, F_UNLCK);
+	return lock_first_byte(state, F_OFD_GETLK, F_WRLCK) == F_UNLCK;
 }
 
 static bool is_older(int folder, const char *name, int seconds)

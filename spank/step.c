@@ -64,6 +64,7 @@ static void keep_state(struct step *step)
 		state_record_option(&step->state, step->name, step->option);
 	if (step->config.needs_ledger || option_needs_ledger(step->option))
 		state_make_ledger(&step->state, &step->config, step->node, step->uid);
+	receipt_begin(step);
 }
 
 static bool share_page(struct step *step)
@@ -79,7 +80,7 @@ static bool share_page(struct step *step)
 
 static bool describe_launch(struct step *step, spank_t spank)
 {
-	static char *facts[16];
+	static char *facts[16]; /* receipt.c adds one */
 	struct launch *launch = &step->launch;
 	char stepd[PATH_MAX] = "";
 	bool complete = true;

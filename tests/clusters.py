@@ -60,7 +60,14 @@ class TestCluster(Cluster):
     __test__ = False
 
     def __init__(
-        self, installation, settings="", gpus=None, layouts=None, daemon_env=None, embedded=EMBEDDED, **options
+        self,
+        installation,
+        settings="",
+        gpus=None,
+        layouts=None,
+        daemon_env=None,
+        embedded=EMBEDDED,
+        **options,
     ):
         self.embedded = embedded
         self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()

@@ -17,6 +17,7 @@ class TensorFlow(Framework):
         "tensorflow.python.eager.context": "hook.tensorflow.patch_context",
         "tensorflow.python.client.pywrap_tf_session": "hook.tensorflow.patch_sessions",
         "tensorflow.python.training.server_lib": "hook.tensorflow.patch_servers",
+        "tensorflow.python.framework.errors_impl": "hook.tensorflow.patch_errors",
     }
 
     def apply(self, edits: "Edits", target: "Target") -> None:

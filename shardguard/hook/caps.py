@@ -75,14 +75,25 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
+def _card_memory(gpu: "Gpu", seen: int) -> int:
+    """Under `view` a process sees the budget as the total, unless a script has dropped the library."""
+    return gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
+
+
+def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
+    """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
+    share = share_of(plan, ordinal)
+    gpu = share.with_memory(share.memory or _card_memory(share, driver.memory(ordinal)))
+    gpu.procs *= workers(plan, _environment())
+    return gpu
+
+
 def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
     if not plan.view:
         return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
-    # The process sees the budget as the total, unless a script has dropped the library from LD_PRELOAD.
     seen = seen or driver.memory(ordinal)
-    memory = gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
-    cap = plan.cap(gpu, memory, count)
+    cap = plan.cap(gpu, _card_memory(gpu, seen), count)
     return Cap(min(cap.size, seen), seen, cap.size) if cap.size and seen else cap
 
 

@@ -1,10 +1,11 @@
 """CuPy: keeps the limit of the memory pool in use, which a program can set at any time, within the cap."""
 
 import functools
+import re
 import sys
 
 from ..frameworks.cupy import FRAMEWORK, VARIABLE, parse
-from . import variables
+from . import shortage, variables
 from .caps import cap_of, current_plan
 from .faults import contained, escapes
 
@@ -46,6 +47,12 @@ def _capped_malloc(pool: "Any", runtime: "Any") -> "Any":
     return malloc
 
 
+def _read_error(text: str) -> "tuple[int, int] | None":
+    """'Out of memory allocating 1,024 bytes (allocated so far: 512 bytes, limit set to: 1,000 bytes).'"""
+    sizes = [int(digits.replace(",", "")) for digits in re.findall(r"([\d,]+) bytes", text)[:2]]
+    return (sys.modules["cupy.cuda"].runtime.getDevice(), sum(sizes)) if sizes else None
+
+
 @contained(NAME)
 def patch(cuda: "Any") -> None:
     set_allocator = cuda.set_allocator
@@ -63,3 +70,4 @@ def patch(cuda: "Any") -> None:
     cuda.set_allocator = set_capped_allocator
     if hasattr(sys.modules["cupy"], "get_default_memory_pool"):  # its import is over
         set_capped_allocator(cuda.get_allocator())
+    shortage.explain_errors(cuda.memory.OutOfMemoryError, _read_error)

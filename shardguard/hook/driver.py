@@ -8,6 +8,7 @@ import os
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ctypes import CDLL
+    from typing import Any
 
 
 def _driver() -> "CDLL | None":
@@ -40,14 +41,38 @@ def is_guarded() -> bool:
         return "libshardguard.so" in os.environ.get("LD_PRELOAD", "")
 
 
-def shows_budget() -> bool:
-    """Whether that library is giving this process the step's budget as each GPU's total."""
+def _exported(name: str) -> "Any":
+    """A function of that library's, or None."""
     try:
         import ctypes
 
-        return bool(ctypes.CDLL(None).shardguard_view())
-    except (ImportError, OSError, AttributeError):
-        return False
+        return getattr(ctypes.CDLL(None), name, None)
+    except (ImportError, OSError):
+        return None
+
+
+def shows_budget() -> bool:
+    """Whether that library is giving this process the step's budget as each GPU's total."""
+    view = _exported("shardguard_view")
+    return bool(view and view())
+
+
+def flag(ordinal: int, flags: int) -> None:
+    """Sets flags of `ledger` for the job's receipt, where the library is."""
+    set_flags = _exported("shardguard_flag")
+    if set_flags and _driver():
+        set_flags(ordinal, flags)
+
+
+def refusal() -> "tuple[bool, str]":
+    """Whether the library has printed a refusal, and the text of its latest since the last call."""
+    take = _exported("shardguard_refusal")
+    if not take:
+        return False, ""
+    from ctypes import c_size_t, create_string_buffer
+
+    line = create_string_buffer(1024)
+    return bool(take(line, c_size_t(len(line)))), line.value.decode(errors="replace")
 
 
 def count() -> int:

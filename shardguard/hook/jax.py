@@ -7,7 +7,8 @@ import sys
 from ..frameworks import jax
 from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
 from ..frameworks.target import number
-from . import variables
+from ..ledger import SIZED_ITSELF
+from . import driver, shortage, variables
 from .caps import cap_of, current_plan, ordinals
 from .faults import contained, escapes, tell
 
@@ -50,7 +51,10 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
     elif jax.has_policy_flag(os.environ):
         escapes(NAME, f"--{jax.POLICY_FLAG} in XLA_FLAGS overrides its limit")
     _turn_off_unified_memory()
-    limits = [cap_of(plan, ordinal).fraction for ordinal in options.get("visible_devices") or ordinals(plan)]
+    devices = options.get("visible_devices") or ordinals(plan)
+    limits = [cap_of(plan, ordinal).fraction for ordinal in devices]
+    for ordinal in devices if options.get("preallocate", True) else ():
+        driver.flag(ordinal, SIZED_ITSELF)
     limits += filter(None, (number(variables.users(name)) for name in (OLD, NEW)))
     asked = number(str(options.get("memory_fraction")))
     # Our own variable holds the least of the step's caps, which may be on a GPU that this client leaves out.
@@ -59,8 +63,24 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
     return {**options, "memory_fraction": min(limits)}
 
 
+def _read_error(text: str) -> "tuple[int, int] | None":
+    """'RESOURCE_EXHAUSTED: … while trying to allocate 3.00GiB'. It names no GPU, so take the fullest."""
+    wanted = shortage.size_after("RESOURCE_EXHAUSTED.*trying to allocate ", text)
+    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}) if wanted else {}
+    held = [
+        ((device.memory_stats() or {}).get("bytes_in_use", 0), device.local_hardware_id)
+        for name in PLATFORMS
+        if name in backends
+        for device in backends[name].local_devices()
+    ]
+    return (max(held)[1], max(held)[0] + wanted) if held else None
+
+
 @contained(NAME)
 def patch(xla_client: "Any") -> None:
+    if hasattr(xla_client, "XlaRuntimeError"):
+        shortage.explain_errors(xla_client.XlaRuntimeError, _read_error, is_exact=False)
+        shortage.explain_uncaught(ValueError, _read_error)  # what its fast dispatch raises instead
     if set(PLATFORMS) & set(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())):
         escapes(NAME, "it had started before shardguard was imported")
     for name in ("generate_pjrt_gpu_plugin_options", "make_gpu_client"):

@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import sys
 import threading
 
 from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
-from . import driver, pytorch_old, variables
+from ..ledger import SIZED_ITSELF
+from . import driver, pytorch_old, shortage, variables
 from .caps import cap_of, current_plan
 from .faults import contained, escapes
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 NAME = FRAMEWORK.name
+# These take a fraction of the memory that they find, however little they need.
+SIZE_THEMSELVES = ("vllm", "sglang")
 
 
 def _users_fraction() -> float:
@@ -105,12 +109,23 @@ class Fractions:
         def get_capped_info(device: int) -> "tuple[int, int]":
             free, total = get_info(device)
             with contained(NAME):
+                if any(name in sys.modules for name in SIZE_THEMSELVES):
+                    driver.flag(device, SIZED_ITSELF)
                 if device in self._in_force:
                     left = round(self._in_force[device] * total) - self._cuda.memory_reserved(device)
                     free = max(min(free, left), 0)
             return free, total
 
         return get_capped_info
+
+    def read_error(self, text: str) -> "tuple[int, int] | None":
+        """'Tried to allocate 256.00 MiB. GPU 0 has …', or cudaMallocAsync's 'on device 0 … Requested : …'."""
+        wanted = shortage.size_after(r"Tried to allocate |Requested +: ", text)
+        named = re.search(r"(?:GPU|device) (\d+)", text)
+        if not self._caps or not (wanted or "more than 1EB" in text):
+            return None
+        device = int(named.group(1)) if named else self._cuda.current_device()
+        return device, self._cuda.memory_reserved(device) + (wanted or 1 << 60)
 
 
 @contained(NAME)
@@ -127,6 +142,8 @@ def patch(cuda: "Any") -> None:
     ):
         if hasattr(owner, name):
             setattr(owner, name, fractions.with_free_memory_lowered(getattr(owner, name)))
+    if hasattr(cuda, "OutOfMemoryError"):  # from 1.13 on
+        shortage.explain_errors(cuda.OutOfMemoryError, fractions.read_error)
     if pytorch_old.is_old():
         pytorch_old.patch(cuda, fractions)
     if cuda.is_initialized():

@@ -6,8 +6,11 @@ The settings that `tf.config` keeps are not touched, so a program can still make
 import copy
 import functools
 import os
+import re
+import sys
 
 from ..frameworks.tensorflow import FRAMEWORK
+from . import shortage
 from .caps import cap_of, current_plan, ordinals
 from .faults import contained, escapes
 
@@ -99,3 +102,23 @@ def patch_servers(library: "Any") -> None:
         return definition
 
     library._make_server_def = define_capped
+
+
+def _read_error(text: str) -> "tuple[int, int] | None":
+    """'OOM when allocating tensor with shape[4,8] and type float on …/device:GPU:0', or one with no size."""
+    named = re.search(r"device:GPU:(\d+)", text)
+    if not named or "allocator cpu" in text or not re.search("OOM|[Oo]ut of memory|allocate memory", text):
+        return None
+    tensorflow, wanted = sys.modules["tensorflow"], shortage.size_after("trying to allocate ", text)
+    tensor = re.search(r"shape ?\[([\d,]+)\] and type (\w+)", text)
+    if tensor:
+        wanted = tensorflow.as_dtype(tensor.group(2)).size
+        for length in tensor.group(1).split(","):
+            wanted *= int(length)
+    held = tensorflow.config.experimental.get_memory_info("GPU:" + named.group(1))["current"]
+    return int(named.group(1)), wanted and held + wanted
+
+
+@contained(NAME)
+def patch_errors(errors: "Any") -> None:
+    shortage.explain_errors(errors.ResourceExhaustedError, _read_error, is_exact=False)

@@ -10,7 +10,7 @@ from ..node.devices import DeviceFinder
 from ..settings import LAYERS, Settings
 from ..slurm import gres
 from ..slurm.job import Step
-from . import neighbours
+from . import ending, neighbours
 from .wire import Task
 
 
@@ -22,9 +22,9 @@ class Server:
         self._step = Step(int(self._facts["job"]), self._facts["step"], int(self._facts["tasks"]))
         ledger = self._facts["ledger"]
         self._files = Files(f"{library}/python/shardguard", f"{library}/libshardguard.so", ledger)
-        self._fault = ""
+        self._words, self._fault = words, ""
         try:
-            if self._has_shards:
+            if self._has_shards and "receipt" not in self._facts:
                 self._gather(words)
         except ShardguardError as error:
             self._fault = str(error)
@@ -48,6 +48,8 @@ class Server:
         return not all(shards.total or given.get(shards.type) for shards in held)
 
     def answer(self, fd: int) -> None:
+        if "receipt" in self._facts:
+            return ending.write_receipt(fd, self._step, self._facts, self._words)
         try:
             task = Task(fd)
             try:

@@ -6,6 +6,7 @@ Launches read it, so it is not JSON.
 
 from __future__ import annotations
 
+from ..sizes import is_count
 from ..slurm.job import Job
 
 HEADER = "shardguard-job 1\n"
@@ -16,6 +17,9 @@ restarts=0
 sluid=0
 resized=0
 uniform=1
+nodes=1
+script=1
+component=-1
 user=ada
 account=physics
 qos=normal
@@ -46,4 +50,7 @@ def decode(text: str) -> Job | None:
         id, uid, user or str(uid), account, qos, partition, name, detail, restarts=restarts, sluid=sluid
     )
     job.resized, job.uniform = bool(resized), bool(uniform)
+    nodes, component = fields.get("nodes", ""), fields.get("component", "")
+    job.nodes = int(nodes) if is_count(nodes) else 0
+    job.component = int(component) if is_count(component) else None
     return job

@@ -1,0 +1,151 @@
+"""Makes a framework's out-of-memory error give the cap, the need and the request that would do.
+
+The line is a note on the exception (PEP 678), so a traceback shows it, and a program that catches the error
+prints nothing. If no traceback has shown it by the process's exit, it is printed then, once.
+"""
+
+import atexit
+import os
+import re
+import sys
+from contextlib import suppress
+
+from .. import advice
+from ..ledger import RAN_OUT
+from ..requests import remedy
+from ..sizes import describe
+from . import caps, driver
+from .faults import tell
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    # From an error's text: the device, and the bytes that the process would have held there, or 0 where that
+    # is unknown. None for an error that is not the cap's doing.
+    Reader = Callable[[str], "tuple[int, int] | None"]
+
+PREFIX = "shardguard: "
+SIZE = r"([\d.]+) ?(B|bytes|KiB|MiB|GiB|TiB)\b"
+ROUNDING = 6 << 20  # errors give sizes to a hundredth of a GiB
+_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+
+_latest: "dict[int, str]" = {}  # by process id, since a forked child inherits this
+_shown = False
+
+
+def size_after(words: str, text: str) -> int:
+    """The bytes in the size that follows the pattern `words` in `text`, or 0."""
+    found = re.search(f"(?:{words}){SIZE}", text)
+    return int(float(found.group(1)) * _UNITS.get(found.group(2), 1)) if found else 0
+
+
+def _by_cap(device: int, needed: int, is_exact: bool) -> str:
+    plan = caps.current_plan()
+    if not plan:
+        return ""
+    gpu = caps.share_with_workers(plan, device)
+    cap = plan.cap(gpu).size
+    if not cap or 0 < needed <= (cap - ROUNDING if is_exact else cap // 2):
+        return ""  # the program's own limit refused it, or the card is full
+    driver.flag(device, RAN_OUT)
+    divided = f", divided among {gpu.procs} processes" * (gpu.procs > 1)
+    line = (
+        f"this process's cap on GPU {device} is {describe(cap)} ({gpu.step} of {gpu.total} shards{divided})"
+    )
+    request = remedy(
+        advice.fewest_shards(max(needed + ROUNDING, cap + 1), gpu, plan.headroom), gpu.total, plan.gres
+    )
+    return (
+        f"{line}; it needed at least {describe(needed)}; {request}"
+        if needed > cap
+        else f"{line}; for more, {request}"
+    )
+
+
+def _explain(text: str, read: "Reader", is_exact: bool) -> str:
+    global _shown
+    found = None if PREFIX in text else read(text)  # a worker's error, raised again with its traceback
+    if not found:
+        return ""
+    has_told, refusal = driver.refusal()
+    _shown = _shown or has_told
+    # A refusal may be left from a request that the program got over, so a need past the cap comes first.
+    line = _by_cap(*found, is_exact=True) if found[1] else ""
+    line = line or refusal or _by_cap(*found, is_exact=is_exact)
+    if line:
+        _latest[os.getpid()] = line
+    return line and PREFIX + line
+
+
+def _keep_notes(kind: "Any") -> None:
+    """Tracebacks read `__notes__` from Python 3.11 on. Before that, the line ends the error's text."""
+
+    def read_notes(error: BaseException) -> "Any":
+        global _shown
+        if "__notes__" not in vars(error):
+            raise AttributeError("__notes__")
+        _shown = True
+        return vars(error)["__notes__"]
+
+    plain = kind.__str__
+
+    def text_with_note(error: BaseException) -> str:
+        global _shown
+        note = vars(error).get("_shardguard")
+        _shown = _shown or bool(note)
+        return "\n".join(filter(None, (plain(error), note)))
+
+    if sys.version_info >= (3, 11):
+        kind.__notes__ = property(
+            read_notes,
+            lambda error, notes: vars(error).update(__notes__=notes),
+            lambda error: vars(error).pop("__notes__", None),
+        )
+    else:
+        kind.__str__ = text_with_note
+
+
+def explain_errors(kind: "Any", read: "Reader", is_exact: bool = True) -> None:
+    """Has each new error of this class explained. Its type and its `args` stay as they are.
+
+    `is_exact` is false for an allocator whose gaps may bring it to its cap from half of that need on.
+    """
+    plain_init, plain_text = kind.__init__, kind.__str__
+
+    def init(error: BaseException, *args: "Any", **kwargs: "Any") -> None:
+        plain_init(error, *args, **kwargs)
+        with suppress(Exception):
+            note = _explain(plain_text(error), read, is_exact)
+            if note:
+                vars(error).update(
+                    {"__notes__": [note]} if sys.version_info >= (3, 11) else {"_shardguard": note}
+                )
+
+    with suppress(Exception):  # a class that is written in C may be immutable
+        if hasattr(plain_init, "__code__"):  # TensorFlow pickles its errors by the names of these parameters
+            import inspect
+
+            init.__signature__ = inspect.signature(plain_init)  # type: ignore[attr-defined]
+        kind.__init__ = init
+        _keep_notes(kind)
+
+
+def explain_uncaught(kind: "type[BaseException]", read: "Reader") -> None:
+    """For a built-in class, which cannot be changed. The line follows the traceback that ends the program."""
+
+    def explain() -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, kind):
+            with suppress(Exception):
+                _explain(str(error), read, False)
+            _tell_if_unseen()
+
+    atexit.register(explain)
+
+
+@atexit.register
+def _tell_if_unseen() -> None:
+    if os.getpid() in _latest and not _shown:
+        tell("shortage", _latest[os.getpid()])
