@@ -101,6 +101,11 @@ struct gpu *gpu_of(CUdevice ordinal)
 	return gpus[ordinal].known ? &gpus[ordinal] : meet(ordinal);
 }
 
+struct gpu *gpu_if_known(CUdevice ordinal)
+{
+	return gpus[ordinal].known ? &gpus[ordinal] : NULL;
+}
+
 struct gpu *gpu_at(const CUmemLocation *location)
 {
 	if ((int)location->type == LOCALITY_DOMAIN_LOCATION)

@@ -41,6 +41,7 @@ void gpus_forget(void);
 
 /* Without it. */
 struct gpu *gpu_of(CUdevice ordinal); /* NULL: the driver knows no such device */
+struct gpu *gpu_if_known(CUdevice ordinal); /* never asks the driver */
 struct gpu *gpu_at(const CUmemLocation *location); /* also NULL for host memory */
 /* For NVML's card of this share. It is the CUDA device's own, if the process has used that. */
 struct gpu *gpu_of_card(const struct device *card, const struct share *share);

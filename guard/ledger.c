@@ -45,7 +45,8 @@ struct shared_note {
 /* Release 0.1 maps the first 64 KiB, up to the notes, and shares a job's ledger with this one. */
 struct ledger {
 	_Atomic uint64_t extent; /* no slot from here on was ever taken */
-	uint64_t unused[3];
+	uint64_t missed; /* the Python hook sets it in a process that lacks this library */
+	uint64_t unused[2];
 	struct slot slots[SLOTS];
 	struct shared_note notes[SLOTS + 1];
 	struct ledger_summary summaries[SUMMARIES];

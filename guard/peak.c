@@ -6,6 +6,7 @@
 #include "lock.h"
 #include "sizes.h"
 #include "speed.h"
+#include "survey.h"
 #include "symbols.h"
 
 static uint64_t raise_to(_Atomic uint64_t *figure, uint64_t value)
@@ -84,4 +85,14 @@ EXPORT void shardguard_flag(int ordinal, unsigned flags)
 	struct gpu *gpu = has_plan() ? gpu_of(ordinal) : NULL;
 	if (gpu)
 		peak_flag(gpu, flags);
+}
+
+/* For the Python hook, as its process exits: counts the code that it has loaded since the last survey. */
+EXPORT void shardguard_survey(void)
+{
+	for (int ordinal = 0; ordinal < MAX_GPUS; ordinal++) {
+		struct gpu *gpu = gpu_if_known(ordinal);
+		if (gpu)
+			survey(gpu, NULL);
+	}
 }

@@ -7,7 +7,7 @@ from .plan import Gpu
 
 SLOTS, SUMMARIES = 2047, 64
 # In words of 8 bytes. A slot and its note have 4 each, and a summary has 8.
-FIRST_SLOT, FIRST_NOTE, FIRST_SUMMARY = 4, 4 * (SLOTS + 1), 8 * (SLOTS + 1)
+MISSED, FIRST_SLOT, FIRST_NOTE, FIRST_SUMMARY = 1, 4, 4 * (SLOTS + 1), 8 * (SLOTS + 1)
 SIZE = 8 * (FIRST_SUMMARY + 8 * SUMMARIES)
 LARGEST = 1 << 50
 
@@ -38,7 +38,7 @@ def summaries(data: bytes) -> "list[Summary]":
     if len(data) != SIZE:
         return []
     words = memoryview(data).cast("Q")
-    if _has_released_process(words):
+    if words[MISSED] or _has_released_process(words):
         return []
     found = []
     for start in range(FIRST_SUMMARY, len(words), 8):

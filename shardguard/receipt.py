@@ -30,7 +30,7 @@ def _fewer_shards(summary: Summary, headroom: int) -> int | None:
 
 
 def lines(summaries: list[Summary], held: Allocation, node: str, headroom: int, is_whole: bool) -> list[str]:
-    """`is_whole` is false where a task has failed, or where the ledger has missed a step."""
+    """`is_whole` is false where a task has failed or still runs, or where the ledger has missed a step."""
     job, step = held.job, held.step
     is_spread = bool(job and job.nodes > 1)
     place = f" on {word(node)}" * is_spread

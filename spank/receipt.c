@@ -57,7 +57,7 @@ static bool speaks_for_job(const struct step *step, bool is_last)
 	return is_last && !memmem(step->shared->record, LONGEST_RECORD, script, strlen(script));
 }
 
-static void write_receipt(struct step *step, int output)
+static void write_receipt(struct step *step, int output, bool is_whole)
 {
 	struct launch *launch = &step->launch;
 
@@ -65,7 +65,7 @@ static void write_receipt(struct step *step, int output)
 	close_fd(&step->lifeline_fd);
 	close_fd(&step->query_fd);
 	step->shared->last_words[0] = '\0';
-	launch->facts[launch->fact_count++] = state_is_incomplete(&step->state) ? "receipt=incomplete" : "receipt=whole";
+	launch->facts[launch->fact_count++] = is_whole ? "receipt=whole" : "receipt=incomplete";
 	launch->tasks = 1;
 	launch->started_ms = now_ms();
 	if (launch->timeout_ms > PATIENCE_MS)
@@ -103,6 +103,6 @@ void receipt_task_exit(struct step *step, spank_t spank)
 	bool is_last = state_end_tasks(&step->state);
 
 	if (output >= 0 && !step->fault[0] && speaks_for_job(step, is_last) && state_ledger_is_used(&step->state))
-		write_receipt(step, output);
+		write_receipt(step, output, is_last && !state_is_incomplete(&step->state));
 	close_fd(&output);
 }

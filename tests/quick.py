@@ -4,6 +4,5 @@ import os
 
 import pytest
 
-slow = pytest.mark.skipif(
-    bool(os.environ.get("SHARDGUARD_TEST_QUICK")), reason="SHARDGUARD_TEST_QUICK is set"
-)
+QUICK = bool(os.environ.get("SHARDGUARD_TEST_QUICK"))
+slow = pytest.mark.skipif(QUICK, reason="SHARDGUARD_TEST_QUICK is set")

@@ -6,7 +6,7 @@ from ..frameworks.target import whole_number
 from ..plan import VARIABLE, Cap
 from ..ranks import own_plan
 from ..sizes import describe
-from . import driver
+from . import driver, peaks
 from .faults import tell
 
 TYPE_CHECKING = False
@@ -100,6 +100,7 @@ def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
 def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
     """`memory` is the device's total as this process sees it, where the framework can tell."""
     env = _environment()
+    peaks.note_use(plan.step, env)
     count = workers(plan, env)
     cap = _cap(plan, ordinal, memory, count)
     # The notice could not know of the workers. The first one corrects it.

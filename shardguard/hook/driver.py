@@ -41,7 +41,7 @@ def is_guarded() -> bool:
         return "libshardguard.so" in os.environ.get("LD_PRELOAD", "")
 
 
-def _exported(name: str) -> "Any":
+def exported(name: str) -> "Any":
     """A function of that library's, or None."""
     try:
         import ctypes
@@ -53,20 +53,20 @@ def _exported(name: str) -> "Any":
 
 def shows_budget() -> bool:
     """Whether that library is giving this process the step's budget as each GPU's total."""
-    view = _exported("shardguard_view")
+    view = exported("shardguard_view")
     return bool(view and view())
 
 
 def flag(ordinal: int, flags: int) -> None:
     """Sets flags of `ledger` for the job's receipt, where the library is."""
-    set_flags = _exported("shardguard_flag")
+    set_flags = exported("shardguard_flag")
     if set_flags and _driver():
         set_flags(ordinal, flags)
 
 
 def refusal() -> "tuple[bool, str]":
     """Whether the library has printed a refusal, and the text of its latest since the last call."""
-    take = _exported("shardguard_refusal")
+    take = exported("shardguard_refusal")
     if not take:
         return False, ""
     from ctypes import c_size_t, create_string_buffer

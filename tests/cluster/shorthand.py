@@ -13,7 +13,7 @@ SRUN = "srun --quiet"
 
 NOTICE = (
     "shardguard: PyTorch, JAX, TensorFlow and CuPy may use 3.5 GiB per process "
-    "(1 of 4 shards of a 16 GiB a100); opt out with --shardguard=off"
+    "(1 of 4 shards of a 16 GiB a100); for more, ask for more shards, or opt out with --shardguard=off"
 )
 
 

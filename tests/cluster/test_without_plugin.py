@@ -75,7 +75,9 @@ def test_outside_a_job_it_does_nothing(cluster):
 
 
 def test_the_notice_names_the_variable_that_opts_out(cluster):
-    assert step(cluster, "-w n1 --gres=shard:1").stderr.endswith("; opt out with SHARDGUARD=off\n")
+    assert step(cluster, "-w n1 --gres=shard:1").stderr.endswith(
+        "; for more, ask for more shards, or opt out with SHARDGUARD=off\n"
+    )
 
 
 def test_a_batch_job_on_several_nodes_and_its_inner_step_each_get_their_own(cluster):

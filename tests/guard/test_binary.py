@@ -34,6 +34,7 @@ def test_it_needs_nothing_but_the_libc_of_glibc_2_17(flags):
 def test_it_exports_the_hooks_and_dlsym():
     exported = set(symbols([NATIVE.library()], "--dynamic", "--defined-only"))
     others = {"dlsym", "__asan_default_options", "dl_iterate_phdr", "shardguard_view"}
+    others |= {"shardguard_flag", "shardguard_refusal", "shardguard_survey"}
     others |= {"nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
     assert exported == {hook.symbol for hook in HOOKS} - {"cuInit"} | others
 

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from shardguard import ledger
 from tests.guard.job import Job, share
 from tests.guard.probe import MIB, OUT
 from tests.guard.toolchain import GUARD
@@ -58,3 +59,12 @@ def test_a_released_process_in_a_dead_ones_slot_does_not_inherit_its_note(job, r
     (tmp_path / "kept").rename(job.ledger)
     job.start(LD_PRELOAD=released)
     assert job.start().free_mib() == BUDGET - HEADROOM - CONTEXT
+
+
+def test_a_job_with_a_released_process_has_no_known_peak(job, released):
+    job.start()
+    assert ledger.summaries(job.ledger.read_bytes())
+    job.start(LD_PRELOAD=released).allocate(1000)
+    job.end()
+    job.start()
+    assert ledger.summaries(job.ledger.read_bytes()) == []

@@ -127,6 +127,11 @@ def test_a_script_gets_no_advice_after_a_step_that_failed_went_uncounted_or_was_
     assert receipts(cluster.sbatch(f"{step}; {TAKE} 1648", *THREE.split())) == []
 
 
+def test_a_script_that_ends_before_its_step_gets_no_advice(cluster):
+    script = f"rm -f first; srun {TAKE} 1648 wait=never >first & until [ -s first ]; do sleep 0.05; done"
+    assert receipts(cluster.sbatch(script, *THREE.split())) == []
+
+
 def test_a_step_that_joins_a_batch_job_leaves_the_receipt_to_it(cluster):
     job = cluster.hold(*THREE.split())
     assert receipts(shell(cluster, f"srun --jobid={job} --overlap {TAKE} 1648")) == []
@@ -152,7 +157,8 @@ def test_a_requeued_job_starts_its_peak_afresh(cluster):
     wait_for(lambda: output.exists() and "waiting" in output.read_text())
     cluster.run("scontrol", "requeue", job, user="root")
     wait_for(lambda: cluster.run("squeue", "-h", "-j", job, "-o", "%t").stdout.strip() == "PD")
-    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now", user="root")
+    # slurmd refuses a credential from the second in which it revoked the first run's.
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", user="root")
     cluster.wait_until_empty()
     assert receipts(output.read_text()) == ["peak 5.27 of 12 GiB; the job ran into its cap", SPARE]
 
