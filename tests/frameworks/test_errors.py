@@ -151,6 +151,7 @@ def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(shipped)
         "shardguard: peak 2.5 of 4 GiB; the job ran into its cap",
         "shardguard: peak 2.9 of 12 GiB; 1 shard would do (--gres=shard:a100:1)",
     ]
+    assert "\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB. " in failed.stderr
     assert [line for line in lines if f"\n{line}\n" not in readme] == []
 
 
