@@ -18,6 +18,7 @@ struct gpu {
 
 	/* budget.c */
 	uint64_t ceiling; /* what this process may hold, beside what the others held at the last look */
+	uint64_t others; /* the sum of their slots at that look */
 	uint64_t most_room; /* the most that was left of the budget since the last survey */
 	unsigned unconfirmed; /* charges for which the driver has not yet answered */
 
@@ -40,6 +41,7 @@ void gpus_forget(void);
 
 /* Without it. */
 struct gpu *gpu_of(CUdevice ordinal); /* NULL: the driver knows no such device */
+struct gpu *gpu_if_known(CUdevice ordinal); /* never asks the driver */
 struct gpu *gpu_at(const CUmemLocation *location); /* also NULL for host memory */
 /* For NVML's card of this share. It is the CUDA device's own, if the process has used that. */
 struct gpu *gpu_of_card(const struct device *card, const struct share *share);

@@ -6,7 +6,7 @@ from ..frameworks.target import whole_number
 from ..plan import VARIABLE, Cap
 from ..ranks import own_plan
 from ..sizes import describe
-from . import driver
+from . import driver, peaks
 from .faults import tell
 
 TYPE_CHECKING = False
@@ -75,20 +75,32 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
+def _card_memory(gpu: "Gpu", seen: int) -> int:
+    """Under `view` a process sees the budget as the total, unless a script has dropped the library."""
+    return gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
+
+
+def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
+    """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
+    share = share_of(plan, ordinal)
+    gpu = share.with_memory(share.memory or _card_memory(share, driver.memory(ordinal)))
+    gpu.procs *= workers(plan, _environment())
+    return gpu
+
+
 def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
     if not plan.view:
         return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
-    # The process sees the budget as the total, unless a script has dropped the library from LD_PRELOAD.
     seen = seen or driver.memory(ordinal)
-    memory = gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
-    cap = plan.cap(gpu, memory, count)
+    cap = plan.cap(gpu, _card_memory(gpu, seen), count)
     return Cap(min(cap.size, seen), seen, cap.size) if cap.size and seen else cap
 
 
 def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
     """`memory` is the device's total as this process sees it, where the framework can tell."""
     env = _environment()
+    peaks.note_use(plan.step, env)
     count = workers(plan, env)
     cap = _cap(plan, ordinal, memory, count)
     # The notice could not know of the workers. The first one corrects it.
