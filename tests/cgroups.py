@@ -19,6 +19,8 @@ SLURM_CONF = {"TaskPlugin": "task/cgroup", "ProctrackType": "proctrack/cgroup", 
 @contextlib.contextmanager
 def constrained(cluster):
     """Starts a cluster of two GPUs that has SLURM_CONF's settings."""
+    if cluster.gpus:
+        cluster.gpus.obey_device_cgroups(cluster.folder / "dev")
     for minor in range(2):
         (cluster.folder / f"dev/nvidia{minor}").unlink()
         os.mknod(cluster.folder / f"dev/nvidia{minor}", stat.S_IFCHR | 0o644, os.makedev(UNUSED_MAJOR, minor))

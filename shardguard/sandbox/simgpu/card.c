@@ -4,6 +4,7 @@
 #include "card.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
@@ -55,6 +56,29 @@ struct machine *machine(void)
 	return mapped;
 }
 
+/* The kernel checks the device cgroup in access() too, and answers EPERM: devcgroup_inode_permission(). */
+bool may_open(const char *format, unsigned number)
+{
+	char file[PATH_MAX];
+	int length = snprintf(file, sizeof file, "%s/", mapped->device_folder);
+	snprintf(file + length, sizeof file - (size_t)length, format, number);
+	return !*mapped->device_folder || !access(file, R_OK) || errno != EPERM;
+}
+
+/* CUDA and NVML number only what they can open, which Slurm's gres_use_local_device_index() relies on. */
+unsigned open_cards(uint32_t parent, int cards[MAX_CARDS])
+{
+	unsigned count = 0;
+	for (unsigned i = 0; i < MAX_CARDS; i++) {
+		const struct card *card = &mapped->cards[i];
+		if (!card->total || card->parent != parent || !may_open("nvidia%u", parent ? parent - 1 : i))
+			continue;
+		if (!parent || may_open("nvidia-caps/nvidia-cap%u", card->capability))
+			cards[count++] = (int)i;
+	}
+	return count;
+}
+
 static bool lock(int fd, uint32_t index, short type)
 {
 	struct flock byte = {.l_type = type, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
@@ -63,7 +87,7 @@ static bool lock(int fd, uint32_t index, short type)
 
 static void clear(struct client *client)
 {
-	for (uint32_t card = 0; card < mapped->count; card++) {
+	for (uint32_t card = 0; card < MAX_CARDS; card++) {
 		client->used[card] = 0;
 		client->listed[card] = 0;
 	}

@@ -11,12 +11,18 @@
 enum { MAX_CARDS = 16, MAX_CLIENTS = 16384 };
 enum { LISTED_COMPUTE = 1, LISTED_GRAPHICS = 2, LISTED_MPS = 4 };
 enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8, FAULT_HOST_PIDS = 16 };
+/* nvml.h lets each of these calls answer NOT_SUPPORTED. A GB10 does so for its memory. */
+enum { FAULT_NO_MEMORY = 32, FAULT_NO_MINOR = 64, FAULT_NO_UUID = 128 };
 
+/* A card, or a MIG instance of one. */
 struct card {
 	uint64_t total;
 	_Atomic uint64_t peak;
 	uint32_t mig;
 	_Atomic uint32_t nvml_faults;
+	uint32_t parent; /* for an instance, its card's index plus 1; else 0 */
+	uint32_t gpu_instance, compute_instance;
+	uint32_t capability; /* the number of the compute instance's file in nvidia-caps */
 	char uuid[48];
 	char name[96];
 };
@@ -30,11 +36,12 @@ struct client {
 };
 
 struct machine {
-	uint32_t count;
+	uint32_t count; /* of cards, after which come the instances */
 	_Atomic uint32_t clients_seen; /* no client at or past this index was ever used */
 	_Atomic uint64_t frees;
 	_Atomic uint64_t nvml_calls;
 	uint64_t context_bytes, module_bytes, reserved_bytes;
+	char device_folder[256]; /* stands for /dev; empty where device cgroups do not count */
 	struct card cards[MAX_CARDS];
 	struct client clients[MAX_CLIENTS];
 };
@@ -43,6 +50,11 @@ struct machine {
 struct machine *machine(void);
 /* Gives the memory of dead processes back. */
 void machine_reap(void);
+
+/* False where a device cgroup denies this process the file, given by its path under /dev. */
+bool may_open(const char *format, unsigned number);
+/* Lists the cards that this process may open; with `parent` above 0, that card's instances. Gives how many. */
+unsigned open_cards(uint32_t parent, int cards[MAX_CARDS]);
 
 /* `card` is an index into machine()->cards, not a CUDA ordinal. None of these waits for another process. */
 bool card_take(int card, uint64_t bytes);

@@ -11,7 +11,7 @@ import struct
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from . import build
 
@@ -19,6 +19,21 @@ MIB = 1 << 20
 MAX_CARDS, MAX_CLIENTS = 16, 16384
 LISTS = {"compute": 1, "graphics": 2, "mps": 4}
 FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8, "host_pids": 16}
+FAULTS.update(no_memory=32, no_minor=64, no_uuid=128)
+
+
+class Instance(NamedTuple):
+    """A MIG instance. Those with the same `gpu_instance` have its size, but do not share its memory here."""
+
+    profile: str  # "1g.10gb"
+    memory_mib: int
+    gpu_instance: int
+    compute_instance: int = 0
+
+
+def capability(minor: int, gpu_instance: int, compute_instance: int = -1) -> int:
+    """The number of a file in /dev/nvidia-caps. Each card has 15 GPU instances of 8 compute instances."""
+    return 3 + 135 * minor + 9 * gpu_instance + 1 + compute_instance
 
 
 class _Card(ctypes.Structure):
@@ -27,6 +42,10 @@ class _Card(ctypes.Structure):
         ("peak", ctypes.c_uint64),
         ("mig", ctypes.c_uint32),
         ("nvml_faults", ctypes.c_uint32),
+        ("parent", ctypes.c_uint32),
+        ("gpu_instance", ctypes.c_uint32),
+        ("compute_instance", ctypes.c_uint32),
+        ("capability", ctypes.c_uint32),
         ("uuid", ctypes.c_char * 48),
         ("name", ctypes.c_char * 96),
     )
@@ -50,6 +69,7 @@ class _Machine(ctypes.Structure):
         ("context_bytes", ctypes.c_uint64),
         ("module_bytes", ctypes.c_uint64),
         ("reserved_bytes", ctypes.c_uint64),
+        ("device_folder", ctypes.c_char * 256),
         ("cards", _Card * MAX_CARDS),
         ("clients", _Client * MAX_CLIENTS),
     )
@@ -102,8 +122,8 @@ class SimulatedGpus:
         self._machine.context_bytes = context_mib * MIB
         self._machine.module_bytes = module_mib * MIB
         self._machine.reserved_bytes = reserved_mib * MIB
-        self._cards = [self._machine.cards[i] for i in range(len(self.uuids))]
-        for i, card in enumerate(self._cards):
+        self._cards = list(self._machine.cards)
+        for i, card in enumerate(self._cards[: len(self.uuids)]):
             card.total, card.mig, card.uuid = self.memory_mib[i] * MIB, i in mig, self.uuids[i].encode()
             card.name = (names[i] if names else "Simulated GPU").encode()
 
@@ -121,6 +141,26 @@ class SimulatedGpus:
     def env(self) -> dict[str, str]:
         """The variables that make a process see these GPUs."""
         return {"LD_LIBRARY_PATH": str(self.folder)}
+
+    def obey_device_cgroups(self, dev: Path) -> None:
+        """From now on a process sees only the cards and instances whose files in `dev` it may open."""
+        self._machine.device_folder = bytes(dev)
+
+    def partition(self, gpu: int, instances: Sequence[Instance]) -> dict[str, int]:
+        """Replaces a card's MIG instances; with none, MIG is off. Gives each one's number here, by UUID."""
+        whole, numbers = self._cards[gpu], {}
+        whole.mig = bool(instances)
+        for card in self._cards:
+            if card.parent == gpu + 1:
+                card.total = card.parent = 0
+        for instance in instances:
+            number = next(i for i, card in enumerate(self._cards) if not card.total)
+            card, name = self._cards[number], f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, repr((gpu, instance)))}"
+            card.uuid, card.name = name.encode(), whole.name + f" MIG {instance.profile}".encode()
+            card.parent, card.gpu_instance, card.compute_instance = gpu + 1, *instance[2:]
+            card.capability = capability(gpu, *instance[2:])
+            card.total, numbers[name] = instance.memory_mib * MIB, number
+        return numbers
 
     def processes(self, gpu: int = 0) -> dict[int, int]:
         """Bytes by process id, for the live processes that have a context or memory on this card."""
@@ -155,6 +195,7 @@ class SimulatedGpus:
         hang: nvmlInit and calls about the card block until the fault is lifted. init: nvmlInit fails.
         use_unknown: usedGpuMemory is not available. lost: calls about the card give GPU_IS_LOST.
         host_pids: processes are listed under other ids, as an older driver lists those in a PID namespace.
+        no_memory, no_minor, no_uuid: that call is not supported.
         """
         for card in self._cards if gpu is None else [self._cards[gpu]]:
             card.nvml_faults = sum(FAULTS[fault] for fault in set(faults))

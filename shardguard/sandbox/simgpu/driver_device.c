@@ -10,19 +10,28 @@
 static int visible[MAX_CARDS], visible_count;
 static _Atomic CUresult started = CUDA_ERROR_NOT_INITIALIZED;
 
-/* An index, or a UUID that may be cut short: "1", "GPU-8f". */
+/* By NVIDIA's MIG user guide, a partitioned card stands for its first instance that the process may open. */
+static int card_or_instance(int card)
+{
+	int instances[MAX_CARDS];
+	return open_cards((uint32_t)card + 1, instances) ? instances[0] : card;
+}
+
+/* An index, or a UUID that may be cut short: "1", "GPU-8f", "MIG-3c". */
 static int find_card(const char *entry, size_t length)
 {
-	struct machine *all = machine();
+	int cards[2 * MAX_CARDS], found = -1;
+	unsigned whole = open_cards(0, cards), count = whole;
 	if (isdigit((unsigned char)*entry))
-		return (unsigned)atoi(entry) < all->count ? atoi(entry) : -1;
-	int found = -1;
-	for (uint32_t i = 0; length > strlen("GPU-") && i < all->count; i++) {
-		if (strncmp(all->cards[i].uuid, entry, length))
+		return (unsigned)atoi(entry) < whole ? card_or_instance(cards[atoi(entry)]) : -1;
+	for (unsigned i = 0; i < whole; i++)
+		count += open_cards((uint32_t)cards[i] + 1, cards + count);
+	for (unsigned i = 0; length > strlen("GPU-") && i < count; i++) {
+		if (strncmp(machine()->cards[cards[i]].uuid, entry, length))
 			continue;
 		if (found >= 0)
 			return -1;
-		found = (int)i;
+		found = card_or_instance(cards[i]);
 	}
 	return found;
 }
@@ -31,8 +40,9 @@ static int find_card(const char *entry, size_t length)
 static CUresult choose_cards(const char *list)
 {
 	if (!list)
-		for (; visible_count < (int)machine()->count; visible_count++)
-			visible[visible_count] = visible_count;
+		visible_count = (int)open_cards(0, visible);
+	for (int i = 0; i < visible_count; i++)
+		visible[i] = card_or_instance(visible[i]);
 	while (list) {
 		list += strspn(list, " ");
 		size_t length = strcspn(list, ",");
@@ -110,22 +120,39 @@ API CUresult cuDeviceGetName(char *name, int size, CUdevice device)
 	return CUDA_SUCCESS;
 }
 
-API CUresult cuDeviceGetUuid_v2(unsigned char uuid[16], CUdevice device)
+static int whole_card_of(CUdevice device)
 {
-	TRY(check_device(device));
-	const char *text = machine()->cards[card_of(device)].uuid + strlen("GPU");
+	uint32_t parent = machine()->cards[card_of(device)].parent;
+	return parent ? (int)parent - 1 : card_of(device);
+}
+
+static CUresult read_uuid(unsigned char uuid[16], int card)
+{
+	const char *text = machine()->cards[card].uuid + strlen("GPU");
 	for (int i = 0; i < 16; i++, text += 2) {
 		text += *text == '-';
 		sscanf(text, "%2hhx", &uuid[i]);
 	}
 	return CUDA_SUCCESS;
 }
-ALIAS(cuDeviceGetUuid, cuDeviceGetUuid_v2);
+
+/* cuda.h: only the second revision gives a MIG instance's own UUID. */
+API CUresult cuDeviceGetUuid_v2(unsigned char uuid[16], CUdevice device)
+{
+	TRY(check_device(device));
+	return read_uuid(uuid, card_of(device));
+}
+
+API CUresult cuDeviceGetUuid(unsigned char uuid[16], CUdevice device)
+{
+	TRY(check_device(device));
+	return read_uuid(uuid, whole_card_of(device));
+}
 
 API CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
 {
 	TRY(check_device(device));
-	snprintf(id, (size_t)size, "0000:%02X:00.0", card_of(device) + 1);
+	snprintf(id, (size_t)size, "0000:%02X:00.0", whole_card_of(device) + 1);
 	return CUDA_SUCCESS;
 }
 
@@ -169,7 +196,7 @@ API CUresult cuDeviceGetAttribute(int *value, unsigned attribute, CUdevice devic
 {
 	TRY(check_device(device));
 	if (attribute == PCI_BUS_ID)
-		*value = card_of(device) + 1;
+		*value = whole_card_of(device) + 1;
 	else
 		*value = attribute < sizeof attributes / sizeof *attributes ? attributes[attribute] : 0;
 	return CUDA_SUCCESS;

@@ -1,4 +1,5 @@
-/* The simulated libnvidia-ml.so.1. Like the real one it sees every card, whatever CUDA_VISIBLE_DEVICES says. */
+/* The simulated libnvidia-ml.so.1. Like the real one it sees every card that it may open, whatever
+ * CUDA_VISIBLE_DEVICES says. What it answers for MIG follows the comments of nvml.h 13.5. */
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@ typedef enum {
 	NVML_ERROR_UNINITIALIZED = 1,
 	NVML_ERROR_INVALID_ARGUMENT = 2,
 	NVML_ERROR_NOT_SUPPORTED = 3,
+	NVML_ERROR_NO_PERMISSION = 4,
 	NVML_ERROR_NOT_FOUND = 6,
 	NVML_ERROR_INSUFFICIENT_SIZE = 7,
 	NVML_ERROR_DRIVER_NOT_LOADED = 9,
@@ -24,6 +26,7 @@ typedef enum {
 			return result_;        \
 	} while (0)
 
+enum { MOST_INSTANCES = 7 };
 enum { HOST_PID_OFFSET = 1 << 22 }; /* past any real process id */
 
 static _Atomic int users;
@@ -45,7 +48,7 @@ static nvmlReturn_t enter(void)
 static nvmlReturn_t enter_card(const struct card *card)
 {
 	TRY(enter());
-	if (card < machine()->cards || card >= machine()->cards + machine()->count)
+	if (card < machine()->cards || card >= machine()->cards + MAX_CARDS || !card->total)
 		return NVML_ERROR_INVALID_ARGUMENT;
 	hang_while_told(card);
 	return card->nvml_faults & FAULT_LOST ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
@@ -54,6 +57,18 @@ static nvmlReturn_t enter_card(const struct card *card)
 static int index_of(const struct card *card)
 {
 	return (int)(card - machine()->cards);
+}
+
+/* A partitioned card's own handle gives the sum of its instances, and only to a privileged caller. */
+static nvmlReturn_t enter_figures(const struct card *card)
+{
+	TRY(enter_card(card));
+	return card->mig && geteuid() ? NVML_ERROR_NO_PERMISSION : NVML_SUCCESS;
+}
+
+static bool is_part_of(int index, const struct card *card)
+{
+	return index == index_of(card) || machine()->cards[index].parent == (uint32_t)index_of(card) + 1;
 }
 
 static nvmlReturn_t copy_text(char *to, unsigned size, const char *text)
@@ -111,46 +126,102 @@ API nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version)
 API nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
 {
 	TRY(enter());
-	*count = machine()->count;
+	*count = open_cards(0, (int[MAX_CARDS]){0});
 	return NVML_SUCCESS;
 }
 
 API nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, struct card **card)
 {
 	TRY(enter());
-	if (index >= machine()->count)
+	int cards[MAX_CARDS];
+	if (index >= open_cards(0, cards))
 		return NVML_ERROR_INVALID_ARGUMENT;
-	*card = &machine()->cards[index];
-	return enter_card(*card);
+	return enter_card(*card = &machine()->cards[cards[index]]);
+}
+
+API nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(struct card *card, unsigned *count)
+{
+	TRY(enter_card(card));
+	*count = card->mig ? MOST_INSTANCES : 0;
+	return NVML_SUCCESS;
+}
+
+API nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(struct card *card, unsigned index, struct card **instance)
+{
+	TRY(enter_card(card));
+	int instances[MAX_CARDS];
+	if (index >= open_cards((uint32_t)index_of(card) + 1, instances))
+		return NVML_ERROR_NOT_FOUND;
+	*instance = &machine()->cards[instances[index]];
+	return NVML_SUCCESS;
+}
+
+API nvmlReturn_t nvmlDeviceGetGpuInstanceId(struct card *card, unsigned *id)
+{
+	TRY(enter_card(card));
+	*id = card->gpu_instance;
+	return card->parent ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
+API nvmlReturn_t nvmlDeviceGetComputeInstanceId(struct card *card, unsigned *id)
+{
+	TRY(enter_card(card));
+	*id = card->compute_instance;
+	return card->parent ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 API nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, struct card **card)
 {
 	TRY(enter());
-	for (unsigned i = 0; i < machine()->count; i++)
-		if (!strcmp(machine()->cards[i].uuid, uuid))
-			return nvmlDeviceGetHandleByIndex_v2(i, card);
+	int cards[MAX_CARDS];
+	for (uint32_t parent = 0; parent <= machine()->count; parent++)
+		for (unsigned i = open_cards(parent, cards); i--;)
+			if (!strcmp(machine()->cards[cards[i]].uuid, uuid))
+				return enter_card(*card = &machine()->cards[cards[i]]);
 	return NVML_ERROR_NOT_FOUND;
 }
 
 API nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *id, struct card **card)
 {
 	unsigned bus;
-	if (sscanf(id, "%*x:%x:", &bus) != 1)
+	TRY(enter());
+	if (sscanf(id, "%*x:%x:", &bus) != 1 || bus - 1 >= machine()->count)
 		return NVML_ERROR_INVALID_ARGUMENT;
-	return nvmlDeviceGetHandleByIndex_v2(bus - 1, card);
+	return nvmlDeviceGetHandleByUUID(machine()->cards[bus - 1].uuid, card);
 }
 
 API nvmlReturn_t nvmlDeviceGetIndex(struct card *card, unsigned *index)
 {
 	TRY(enter_card(card));
-	*index = (unsigned)index_of(card);
-	return NVML_SUCCESS;
+	int cards[MAX_CARDS];
+	for (*index = open_cards(card->parent, cards); (*index)--;)
+		if (cards[*index] == index_of(card))
+			return NVML_SUCCESS;
+	return NVML_ERROR_NO_PERMISSION;
 }
 
 API nvmlReturn_t nvmlDeviceGetMinorNumber(struct card *card, unsigned *minor)
 {
-	return nvmlDeviceGetIndex(card, minor);
+	TRY(enter_card(card));
+	if (card->parent || card->nvml_faults & FAULT_NO_MINOR)
+		return NVML_ERROR_NOT_SUPPORTED;
+	*minor = (unsigned)index_of(card);
+	return NVML_SUCCESS;
+}
+
+struct pci_info {
+	char legacy_id[16];
+	unsigned domain, bus, device, device_id, subsystem_id;
+	char id[32];
+};
+
+API nvmlReturn_t nvmlDeviceGetPciInfo_v3(struct card *card, struct pci_info *info)
+{
+	TRY(enter_card(card));
+	*info = (struct pci_info){.bus = card->parent ? card->parent : (unsigned)index_of(card) + 1};
+	snprintf(info->legacy_id, sizeof info->legacy_id, "0000:%02X:00.0", info->bus & 0xff);
+	snprintf(info->id, sizeof info->id, "00000000:%02X:00.0", info->bus & 0xff);
+	return NVML_SUCCESS;
 }
 
 /* The driver's attributes give the same. */
@@ -165,7 +236,7 @@ API nvmlReturn_t nvmlDeviceGetCudaComputeCapability(struct card *card, int *majo
 API nvmlReturn_t nvmlDeviceGetUUID(struct card *card, char *uuid, unsigned size)
 {
 	TRY(enter_card(card));
-	return copy_text(uuid, size, card->uuid);
+	return card->nvml_faults & FAULT_NO_UUID ? NVML_ERROR_NOT_SUPPORTED : copy_text(uuid, size, card->uuid);
 }
 
 API nvmlReturn_t nvmlDeviceGetName(struct card *card, char *name, unsigned size)
@@ -190,12 +261,21 @@ struct memory_v2 {
 	uint64_t total, reserved, free, used;
 };
 
+static uint64_t reserved_on(const struct card *card)
+{
+	return card->parent ? 0 : machine()->reserved_bytes;
+}
+
 API nvmlReturn_t nvmlDeviceGetMemoryInfo(struct card *card, struct memory *memory)
 {
-	TRY(enter_card(card));
+	TRY(enter_figures(card));
 	if (!memory)
 		return NVML_ERROR_INVALID_ARGUMENT;
-	uint64_t used = card_used(index_of(card)), reserved = machine()->reserved_bytes;
+	if (card->nvml_faults & FAULT_NO_MEMORY)
+		return NVML_ERROR_NOT_SUPPORTED;
+	uint64_t used = 0, reserved = reserved_on(card);
+	for (int i = 0; i < MAX_CARDS; i++)
+		used += is_part_of(i, card) ? card_used(i) : 0;
 	*memory = (struct memory){card->total + reserved, used < card->total ? card->total - used : 0, used + reserved};
 	return NVML_SUCCESS;
 }
@@ -208,7 +288,7 @@ API nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(struct card *card, struct memory_v2 
 		return NVML_ERROR_INVALID_ARGUMENT;
 	if (memory->version != (sizeof *memory | 2 << 24))
 		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-	uint64_t reserved = machine()->reserved_bytes;
+	uint64_t reserved = reserved_on(card);
 	*memory = (struct memory_v2){memory->version, plain.total, reserved, plain.free, plain.used - reserved};
 	return NVML_SUCCESS;
 }
@@ -220,26 +300,41 @@ struct process {
 	unsigned gpu_instance, compute_instance;
 };
 
-static nvmlReturn_t list_processes(struct card *card, unsigned *count, char *records, int kind, size_t size)
+struct listing {
+	char *records;
+	size_t size;
+	unsigned room, count;
+};
+
+static void list_on(int index, int kind, struct listing *listing)
 {
-	TRY(enter_card(card));
-	machine_reap();
-	unsigned room = *count;
-	*count = 0;
+	const struct card *card = &machine()->cards[index];
 	for (uint32_t i = 0; i < machine()->clients_seen; i++) {
 		struct client *client = &machine()->clients[i];
-		struct process process = {client->pid, client->used[index_of(card)], ~0u, ~0u};
-		if (!process.pid || !(client->listed[index_of(card)] & kind))
+		struct process process = {client->pid, client->used[index], card->parent ? card->gpu_instance : ~0u,
+					  card->parent ? card->compute_instance : ~0u};
+		if (!process.pid || !(client->listed[index] & kind))
 			continue;
 		if (card->nvml_faults & FAULT_USE_UNKNOWN)
 			process.used = UINT64_MAX;
 		if (card->nvml_faults & FAULT_HOST_PIDS && !client->pretended)
 			process.pid += HOST_PID_OFFSET;
-		if (*count < room && records)
-			memcpy(records + *count * size, &process, size);
-		++*count;
+		if (listing->count < listing->room && listing->records)
+			memcpy(listing->records + listing->count * listing->size, &process, listing->size);
+		listing->count++;
 	}
-	return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+static nvmlReturn_t list_processes(struct card *card, unsigned *count, char *records, int kind, size_t size)
+{
+	TRY(enter_figures(card));
+	machine_reap();
+	struct listing listing = {records, size, .room = *count};
+	for (int i = 0; i < MAX_CARDS; i++)
+		if (is_part_of(i, card))
+			list_on(i, kind, &listing);
+	*count = listing.count;
+	return listing.count <= listing.room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 #define LISTS(name, kind, size)                                                   \
@@ -263,6 +358,5 @@ LISTS_IN_EVERY_VERSION(nvmlDeviceGetMPSComputeRunningProcesses, LISTED_MPS)
 	}
 
 REFUSES(nvmlDeviceGetGpuFabricInfoV)
-REFUSES(nvmlDeviceGetMaxMigDeviceCount)
 REFUSES(nvmlDeviceGetNvLinkRemoteDeviceType)
 REFUSES(nvmlDeviceGetNvLinkRemotePciInfo_v2)
