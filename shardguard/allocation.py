@@ -21,6 +21,7 @@ class HeldGpu(Gpu):
 
     index = 0  # Slurm's
     type = ""
+    device = Device(0)  # the inventory's entry, where that describes it
 
 
 class Allocation:
@@ -45,6 +46,11 @@ def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> 
     return Device(held.total, held.type) if held else Device(0)
 
 
+def given_memory(device: Device, gpu_type: str, settings: Settings) -> int:
+    """What gpu_memory= says, or 0. A size given for every GPU is that of a card, never of a MIG instance."""
+    return settings.gpu_memory.types.get(gpu_type.lower()) or (0 if device.mig else settings.gpu_memory.every)
+
+
 def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
     """What a job holds of one GPU. Without the job's record: all of it, until the step says less."""
     device = _device(index, held, devices)
@@ -55,11 +61,10 @@ def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], se
             f"cannot tell how many shards GPU {index} has: the node's inventory does not list it; "
             "restart slurmd, or set shards_per_gpu="
         )
-    # A size given for every GPU is that of a card, never of a MIG instance.
-    given = settings.gpu_memory.types.get(gpu_type.lower()) or (not device.mig and settings.gpu_memory.every)
+    memory = given_memory(device, gpu_type, settings) or device.memory
     shards = min(held.held, total) if held else total
-    gpu = HeldGpu("", device.uuid, given or device.memory, total, shards, shards, 1)
-    gpu.index, gpu.type = index, gpu_type
+    gpu = HeldGpu("", device.uuid, memory, total, shards, shards, 1)
+    gpu.index, gpu.type, gpu.device = index, gpu_type, device
     return gpu
 
 

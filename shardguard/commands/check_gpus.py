@@ -93,7 +93,9 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
     reading = None
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):
-            reading = CardReader(site.timeout).read()
+            reading = CardReader(site.timeout).read(devices)
+    for failure in reading.failures.values() if reading else ():
+        findings.warn("monitor", failure)
     if reading and site.conf:
         with findings.about("gpus", WARNING):
             check_order.examine(site.conf, devices, reading, findings)
@@ -108,8 +110,14 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
             card and card.processes is not None and None not in card.processes.values()
         )
         if reading and not found[-1].monitored:
-            cause = why_unmonitored(device, reading) or "NVML does not give its processes' memory"
+            cause = why_unmonitored(device, reading) or "the driver does not give its processes' memory"
             findings.warn("monitor", f"cannot monitor GPU {index}: {cause}")
+        if card and card.shares_memory:
+            findings.warn(
+                "gpus",
+                f"GPU {index} shares its memory with another compute instance, so their budgets overlap; "
+                "give each MIG GPU instance one compute instance",
+            )
         real = with_card(device, card).memory
         if real and gpu.memory and abs(gpu.memory - real) > SIZE_SLACK * real:
             sizes = f"GPU {index} has {describe(real)}, but gpu_memory= says {describe(gpu.memory)}"

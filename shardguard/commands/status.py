@@ -62,7 +62,7 @@ def _remark(use: Use) -> Text:
 
 def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
     shards = f"{sum(use.shards for use in gpu.jobs.values())}/{gpu.shards}" if gpu.shards else "-"
-    name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12], "bold")
+    name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12] or gpu.name, "bold")
     bar = _bar(gpu.used, gpu.memory, False, screen)
     yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
     longest = min(max(screen.width - BESIDE_NAME, 8), 40)
@@ -78,7 +78,7 @@ def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
 
 def _view(snapshot: Snapshot, screen: Screen) -> tuple[Table, list[str]]:
     rows = table(HEADERS, (row for gpu in snapshot.gpus for row in _rows(gpu, screen)))
-    notes = [*snapshot.problems.values(), *snapshot.notes]
+    notes = [*dict.fromkeys(snapshot.problems.values()), *snapshot.notes]
     return rows, notes if snapshot.gpus or notes else [f"{snapshot.node} has no GPUs"]
 
 

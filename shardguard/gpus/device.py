@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+NVIDIA, AMD, OTHER = "nvidia", "amd", "other"
+
 
 class Device:
     def __init__(
-        self, shards: int, type: str = "", file: str = "", mig: bool = False, uuid: str = "", memory: int = 0
+        self,
+        shards: int,
+        type: str = "",
+        file: str = "",
+        mig: bool = False,
+        uuid: str = "",
+        memory: int = 0,
+        vendor: str = "",
+        pci: str = "",
     ) -> None:
         self.shards = shards  # 0 on a GPU that is not sharded
         self.type = type
         self.file = file  # the device file that only holders of this GPU may open
         self.mig = mig
-        self.uuid = uuid  # "" until NVML has answered
+        self.uuid = uuid  # "" until the driver has answered, and for a card that has none
         self.memory = memory  # bytes, or 0 where unknown
+        self.vendor = vendor  # "" where unknown, which counts as NVIDIA
+        self.pci = pci  # "0000:3b:00.0", or ""

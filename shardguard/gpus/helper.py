@@ -112,14 +112,14 @@ class Helper:
     """Makes one call at a time. While the last one's process cannot be killed, no other is started."""
 
     def __init__(self, name: str, timeout: float) -> None:
-        self._name = name
+        self.name = name
         self._timeout = timeout
         self._last: Call[Any] | None = None
 
     def start(self, function: Callable[[], T]) -> Call[T]:
         if self._last and not self._last.has_ended():
-            raise NoAnswer(f"{self._name} still hangs, in process {self._last.pid}")
-        call = self._last = Call(self._name, self._timeout, function)
+            raise NoAnswer(f"{self.name} still hangs, in process {self._last.pid}")
+        call = self._last = Call(self.name, self._timeout, function)
         return call
 
     def call(self, function: Callable[[], T]) -> T:

@@ -4,40 +4,76 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
+from typing import Protocol
 
 from .. import plan
-from . import nvidia
-from .card import NoDriver, Reading
+from . import amd, nvidia
+from .card import DriverError, NoDriver, Reading
+from .device import Device
 from .helper import Call, Helper
 
-# Each module has LIBRARY, load() and read(). Both functions raise NoDriver where the driver is absent.
-VENDORS = (nvidia,)
+
+class Vendor(Protocol):
+    """A module. `load` and `read` raise NoDriver where the driver is absent."""
+
+    VENDOR: str  # as in `Device.vendor`
+    LIBRARY: str  # in messages
+    SOURCE: str  # in metrics and JSON
+
+    def may_be_here(self) -> bool: ...
+    def layout(self) -> object: ...
+    def load(self) -> object: ...
+    def read(self, reading: Reading, with_processes: bool) -> None: ...
 
 
-def _read(with_processes: bool) -> Reading:
+VENDORS: tuple[Vendor, ...] = (nvidia, amd)
+
+
+def vendors_of(devices: Sequence[Device]) -> list[Vendor]:
+    """Those of Slurm's GPUs, and so not that of a processor's own graphics. If in doubt, all that may be."""
+    named = {device.vendor for device in devices}
+    in_doubt = "" in named or not any(vendor.VENDOR in named for vendor in VENDORS)
+    return [vendor for vendor in VENDORS if vendor.VENDOR in named or (in_doubt and vendor.may_be_here())]
+
+
+def layouts() -> list[object]:
+    """Cheap to ask, and different once a card has been partitioned anew."""
+    return [vendor.layout() for vendor in VENDORS]
+
+
+def _read(devices: Sequence[Device], with_processes: bool) -> Reading:
     os.environ.pop(plan.VARIABLE, None)  # inside a job, the `view` layer would show the budget as the card
-    reading, absent = Reading(), []
-    for vendor in VENDORS:
+    reading, errors, vendors = Reading(), [], vendors_of(devices)
+    for vendor in vendors:
         try:
             vendor.read(reading, with_processes)
-        except NoDriver as error:
-            absent.append(error)
-    if len(absent) == len(VENDORS):
-        raise absent[0]
+        except DriverError as error:
+            errors.append(error)
+            is_absent = isinstance(error, NoDriver)
+            reading.worth_retrying |= not is_absent
+            if not is_absent or any(device.vendor == vendor.VENDOR for device in devices):
+                reading.failures[vendor.SOURCE] = str(error)
+    if len(errors) == len(vendors):
+        raise errors[0]
     return reading
 
 
 class CardReader:
     def __init__(self, timeout: float) -> None:
-        self._helper = Helper(" or ".join(vendor.LIBRARY for vendor in VENDORS), timeout)
+        self._helper = Helper("", timeout)
 
-    def read(self) -> Reading:
-        """The cards with their processes."""
-        for vendor in VENDORS:
+    def _start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
+        self._helper.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
+        return self._helper.start(lambda: _read(devices, with_processes))
+
+    def read(self, devices: Sequence[Device] = ()) -> Reading:
+        """The cards with their processes. `devices` are Slurm's, where they are known."""
+        for vendor in vendors_of(devices):
             with contextlib.suppress(NoDriver):
                 vendor.load()  # once, and not in the helper of every poll
-        return self._helper.call(lambda: _read(with_processes=True))
+        return self._start(devices, with_processes=True).result()
 
-    def start_listing(self) -> Call[Reading]:
+    def start_listing(self, devices: Sequence[Device] = ()) -> Call[Reading]:
         """The cards alone, for a caller that cannot wait."""
-        return self._helper.start(lambda: _read(with_processes=False))
+        return self._start(devices, with_processes=False)

@@ -7,14 +7,14 @@ from prometheus_client.registry import Collector
 
 from ..slurm.job import Job
 from ..text import SHOWN, plain
-from .poll import SOURCES, Snapshot
+from .poll import Snapshot
 from .usage import total
 
 # Prometheus keeps the label `job` for itself.
 GPU, JOB = ("gpu",), ("gpu", "job_id", "user")
 GAUGES = {
     "gpu_info": ((*GPU, "node", "uuid", "type"), "Always 1. `gpu` is Slurm's index."),
-    "gpu_monitored": (GPU, "1 if NVML gave the memory of every process on the GPU."),
+    "gpu_monitored": (GPU, "1 if the driver gave the memory of every process on the GPU."),
     "gpu_memory_bytes": (GPU, "The GPU's memory."),
     "gpu_used_bytes": (GPU, "What all processes hold on the GPU."),
     "gpu_unattributed_bytes": (GPU, "What processes of no known job hold on the GPU."),
@@ -64,7 +64,7 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool
             add("job_over_budget", use.over, *labels, use.policy)
     for id, job in jobs.items():
         add("job_info", 1, str(id), *_whose(job, with_names), plain(job.partition))
-    for source in SOURCES:
+    for source in snapshot.sources:
         add("source_up", source not in snapshot.problems, source)
     add("last_poll_timestamp_seconds", snapshot.time)
     counts = zip(COUNTERS.items(), (overruns, cancelled))

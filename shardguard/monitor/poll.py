@@ -1,4 +1,4 @@
-"""One poll: a pass over NVML, root's records of the jobs, and a look at /proc for each process on a GPU."""
+"""One poll: a pass over the cards, root's records of the jobs, and a look at /proc for each GPU process."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..errors import ShardguardError
 from ..gpus.card import Reading
 from ..gpus.device import Device
-from ..gpus.reader import CardReader
+from ..gpus.reader import CardReader, vendors_of
 from ..node import launches
 from ..node.owners import Owners
 from ..node.site import Site
@@ -26,6 +26,7 @@ class Snapshot:
     time: float
     gpus: list[usage.GpuUse] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # by source; the rest of it is then as last known
+    sources: tuple[str, ...] = SOURCES  # with those of the node's vendors in place of nvml
     notes: list[str] = field(default_factory=list)
     certain: bool = False  # whether every source has answered in this very poll, on each job that is over
     launches: dict[str, int] = field(default_factory=dict)  # by the names of node/launches.py
@@ -60,12 +61,15 @@ class Poller:
                 "cannot be matched to Slurm's GPUs; restart its slurmd, or check --node"
             )
 
-    def _read_nvml(self, snapshot: Snapshot) -> Reading | None:
+    def _read_cards(self, snapshot: Snapshot) -> Reading | None:
+        drivers = [vendor.SOURCE for vendor in vendors_of(self._devices)]
+        snapshot.sources = ("settings", "inventory", *drivers, "controller")
         try:
-            reading = self._cards.read()
+            reading = self._cards.read(self._devices)
         except (ShardguardError, OSError) as error:
-            snapshot.problems["nvml"] = str(error)
+            snapshot.problems.update(dict.fromkeys(drivers, str(error)))
             return None
+        snapshot.problems.update(reading.failures)
         snapshot.notes += reading.problems
         return reading
 
@@ -73,7 +77,7 @@ class Poller:
         """With `ask_controller`, each job that is over is judged by a fresh record."""
         snapshot = Snapshot(self.node, time.time())
         self._read_site(snapshot)
-        reading = self._read_nvml(snapshot)
+        reading = self._read_cards(snapshot)
         # The jobs come after the processes, so that every process's job is among them.
         pids = {pid for card in (reading.cards if reading else ()) for pid in card.processes or ()}
         owners = self._finder.of(pids)

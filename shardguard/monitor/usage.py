@@ -46,27 +46,32 @@ class GpuUse:
     jobs: dict[int, Use] = field(default_factory=dict)
     strays: dict[int, int | None] = field(default_factory=dict)  # the processes of no known job
     used: int | None = None
+    label: str = ""  # of a card that Slurm does not know: its UUID, if it has one
 
     @property
     def name(self) -> str:
-        return self.uuid if self.index is None else str(self.index)
+        return self.label if self.index is None else str(self.index)
 
 
 def _gpus(
     devices: Sequence[Device], reading: Reading | None, settings: Settings
 ) -> tuple[list[Device], list[tuple[GpuUse, Card | None]]]:
-    """The devices with what NVML says of them now, and every GPU that Slurm or NVML knows."""
+    """The devices with what their drivers say of them now, and every GPU that Slurm or a driver knows."""
     known, gpus = [], []
     for index, device in enumerate(devices):
         card = reading.card_of(device) if reading else None
         known.append(now := with_card(device, card))
         shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
         problem = why_unmonitored(device, reading)
-        gpus.append((GpuUse(index, now.uuid, device.type, shards, now.memory or None, problem), card))
-    taken = {card.uuid for _, card in gpus if card}
+        memory = now.memory or allocation.given_memory(now, device.type, settings)
+        gpus.append((GpuUse(index, now.uuid, device.type, shards, memory or None, problem), card))
+    taken = {id(card) for _, card in gpus}
     for card in reading.cards if reading else ():
-        if card.uuid not in taken and not card.mig:
-            gpus.append((GpuUse(None, card.uuid, "", 0, card.memory, card.problem), card))
+        if id(card) not in taken and (card.uuid or not card.mig):
+            label = card.uuid or f"{card.vendor}-{card.pci if card.minor is None else card.minor}"
+            gpus.append(
+                (GpuUse(None, card.uuid, "", 0, card.memory or None, card.problem, label=label), card)
+            )
     return known, gpus
 
 
@@ -114,11 +119,13 @@ def account(
         held = by_detail[job.detail]
         held.job = job
         policy = _policy(held, settings, options(job.id))
-        # Without a UUID, the inventory and the controller disagree, and any card could be the job's own.
-        elsewhere[job.id] = policy, 0 if held.gpus and all(gpu.uuid for gpu in held.gpus) else None
+        # Where the inventory and the controller disagree, or a card is missing, any could be the job's own.
+        agreed = [gpu for gpu in held.gpus if gpu.index < len(devices) and gpu.device is devices[gpu.index]]
+        matched = [gpu for gpu in agreed if gpu.uuid or (gpus[gpu.index][1] and not gpu.device.mig)]
+        elsewhere[job.id] = policy, 0 if held.gpus and len(matched) == len(held.gpus) else None
         for gpu in held.gpus:
             if gpu.index < len(devices):
-                size = gpu.job_budget if gpu.uuid == devices[gpu.index].uuid else 0
+                size = gpu.job_budget if gpu in agreed or not devices[gpu.index].uuid else 0
                 gpus[gpu.index][0].jobs[job.id] = Use(job, policy, gpu.job, size or None)
 
     for use, card in gpus:

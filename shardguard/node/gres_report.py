@@ -13,6 +13,7 @@ from ..text import quote
 # Gres Name=gpu Type=1g.5gb Count=1 Index=22 ID=7696487 File=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[21-22]
 # Gres Name=shard Type=a100 Count=4 Index=2 ID=3518875764 File=/dev/nvidia2 Links=(null) Flags=HAS_FILE
 LINE = re.compile(r"Gres Name=(gpu|shard) Type=(\S*) Count=(\d{1,18}) (?:Index=\S+ )?ID=\d+(?: File=(\S+))?")
+OWN_FILES = ("nvidia-cap", "nvidia", "renderD")
 ENTRY = re.compile(r"([^,\[]+)(?:\[([\d,-]+)\])?")
 
 
@@ -32,6 +33,18 @@ def _files(text: str) -> tuple[str, ...]:
     return tuple(files)
 
 
+def _device(files: tuple[str, ...]) -> Device:
+    """Of a GPU's several files, it takes the one that no other GPU has.
+
+    For a MIG instance that is its compute instance's, whose number is above its GPU instance's.
+    """
+    for stem in OWN_FILES:
+        numbered = {int(found[1]): file for file in files if (found := re.search(rf"/{stem}(\d+)$", file))}
+        if numbered:
+            return Device(0, "", numbered[max(numbered)], mig=stem == "nvidia-cap")
+    return Device(0, "", files[-1])
+
+
 def parse(output: str) -> list[Device]:
     """The order of the lines is that of Slurm's GPU indices. Their own `Index=` is the file's number."""
     lines = [
@@ -44,7 +57,7 @@ def parse(output: str) -> list[Device]:
     for name, gpu_type, count, files in lines:
         listed = [files] if files in single_gpus else [(file,) for file in files]
         for position, own in enumerate(listed):
-            device = gpus.setdefault(own, Device(0, "", own[-1], "nvidia-cap" in own[-1]))
+            device = gpus.setdefault(own, _device(own))
             if gpu_type != "(null)" and not (name == "shard" and device.type):
                 device.type = gpu_type
             if name == "shard":

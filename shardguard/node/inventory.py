@@ -2,7 +2,7 @@
 
     shardguard-inventory  1
     stamp  /etc/slurm/gres.conf  1766635200000000000:312       what it was built from
-    gpu  SHARDS  TYPE  FILE  MIG  UUID  MEMORY                 one for each GPU, in Slurm's order
+    gpu  SHARDS  TYPE  FILE  MIG  UUID  MEMORY  VENDOR  PCI    one for each GPU, in Slurm's order
     alike  n[1-8],m3                                           the nodes that have the same GPUs
     end
 
@@ -42,7 +42,8 @@ def stamp(path: str) -> str:
 def encode(inventory: Inventory) -> bytes:
     lines = [HEADER, *(f"stamp\t{path}\t{then}" for path, then in inventory.stamps.items())]
     for gpu in inventory.devices:
-        lines.append(f"gpu\t{gpu.shards}\t{gpu.type}\t{gpu.file}\t{int(gpu.mig)}\t{gpu.uuid}\t{gpu.memory}")
+        fields = (gpu.shards, gpu.type, gpu.file, int(gpu.mig), gpu.uuid, gpu.memory, gpu.vendor, gpu.pci)
+        lines.append("\t".join(map(str, ("gpu", *fields))))
     lines += [f"alike\t{inventory.alike}"] if inventory.alike else []
     return "\n".join([*lines, "end\n"]).encode("utf-8", "surrogateescape")
 
@@ -64,7 +65,8 @@ def decode(data: bytes) -> Inventory | None:
             shards, gpu_type, file, mig, uuid, memory = fields[:6]
             if not (is_count(shards) and is_count(memory) and f"x{uuid}".replace("-", "").isalnum()):
                 return None
-            inventory.devices.append(Device(int(shards), gpu_type, file, mig == "1", uuid, int(memory)))
+            device = Device(int(shards), gpu_type, file, mig == "1", uuid, int(memory), *fields[6:8])
+            inventory.devices.append(device)
     return inventory
 
 
@@ -81,10 +83,14 @@ def load(state_dir: str, node: str, owner: int | None = None) -> Inventory | Non
 
 
 def with_cards(devices: list[Device], known: list[Device]) -> list[Device]:
-    """`devices`, with the memory and UUID that `known` has for the same device files."""
+    """`devices`, with what `known` has of the cards behind the same device files.
+
+    After a card is partitioned anew, a MIG instance of another type can have the same file.
+    """
     by_file = {device.file: device for device in known}
     for device in devices:
-        if device.file in by_file:
-            card = by_file[device.file]
+        card = by_file.get(device.file)
+        if card and not (device.mig and device.type != card.type):
+            device.vendor, device.pci = device.vendor or card.vendor, device.pci or card.pci
             device.mig, device.uuid, device.memory = card.mig, card.uuid, card.memory
     return devices

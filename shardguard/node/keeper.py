@@ -10,16 +10,17 @@ import time
 from collections.abc import Callable
 
 from ..errors import ShardguardError
-from ..gpus.card import NoDriver, Reading, with_card
+from ..gpus.card import NoDriver, Reading
 from ..gpus.helper import Call
-from ..gpus.reader import CardReader
+from ..gpus.reader import CardReader, layouts
 from . import inventory, state
 from .slurmd import Slurmd
 
 SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
 FIRST_RETRY, LAST_RETRY = 5.0, 600.0
-NO_SIZE = "NVML gave no memory size"
+SETTLING = 1.5  # after a change of partitions, since more follow and NVML would be in their way
+NO_SIZE = "the driver gave no memory size"
 
 
 class Backoff:
@@ -31,6 +32,9 @@ class Backoff:
 
     def now(self) -> None:
         self.due, self._wait = 0.0, FIRST_RETRY
+
+    def after(self, seconds: float) -> None:
+        self.due, self._wait = time.monotonic() + seconds, FIRST_RETRY
 
     def later(self) -> None:
         self.due, self._wait = time.monotonic() + self._wait, min(2 * self._wait, LAST_RETRY)
@@ -51,6 +55,7 @@ class Keeper:
         self._reader = CardReader(NVML_TIMEOUT)
         self.listing: Call[Reading] | None = None  # NVML's, while it is under way
         self._say = say
+        self._layouts = layouts()
 
     def _count_shards(self) -> None:
         stamps = self._slurmd.stamps()
@@ -87,7 +92,7 @@ class Keeper:
 
     def _start_sizing(self) -> None:
         try:
-            self.listing = self._reader.start_listing()
+            self.listing = self._reader.start_listing(self._inventory.devices if self._inventory else ())
         except (ShardguardError, OSError) as error:
             self._say(NO_SIZE, error)
             self._sizes.later()
@@ -99,12 +104,20 @@ class Keeper:
         except ShardguardError as error:
             reading = Reading([], [str(error)], worth_retrying=not isinstance(error, NoDriver))
         if self._inventory:
-            self._inventory.devices = [
-                with_card(gpu, reading.card_at(gpu.file)) for gpu in self._inventory.devices
-            ]
-        self._say(NO_SIZE, "; ".join(reading.problems))
+            self._inventory.devices = reading.describe(self._inventory.devices)
+        self._say(NO_SIZE, "; ".join([*reading.failures.values(), *reading.problems]))
         if reading.worth_retrying:
             self._sizes.later()
+
+    def _follow_partitions(self) -> None:
+        """Slurm keeps its list of GPUs until slurmd restarts, so only the sizes are read again."""
+        earlier, self._layouts = self._layouts, layouts()
+        if (
+            earlier != self._layouts
+            and self._inventory
+            and any(gpu.shards for gpu in self._inventory.devices)
+        ):
+            self._sizes.after(SETTLING)
 
     def must_count(self) -> bool:
         """Whether the next `look` runs `slurmd -G`, which can take up to twice SLURMD_TIMEOUT."""
@@ -119,5 +132,6 @@ class Keeper:
         if may_count and self._counts.take():
             self._count_shards()
         self._publish()
+        self._follow_partitions()
         if not self.listing and self._sizes.take():
             self._start_sizing()

@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import socket
+import stat
 import subprocess
 import tempfile
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from ..errors import SlurmError
 from ..gpus.device import Device
+from ..gpus.files import identify
 from ..slurm import conf, hostlist, listing
 from ..text import quote
 from . import gres_report, inventory, isolation
@@ -25,9 +27,23 @@ CGROUP_PLUGINS = ("cgroup/v1", "disabled")
 VERSION_TIMEOUT = 2  # seconds
 
 
+def _is_hidden(path: str) -> bool:
+    """Whether this process may not read the file, although its mode would allow it."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    by_group = status.st_mode & stat.S_IRGRP and status.st_gid in (os.getegid(), *os.getgroups())
+    return bool(by_group or status.st_mode & stat.S_IROTH or not os.geteuid()) and not os.access(
+        path, os.R_OK
+    )
+
+
 def sees_every_gpu() -> bool:
     """False inside a device cgroup, where AutoDetect would spread the node's shards over too few GPUs."""
-    return all(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia[0-9]*"))
+    if not all(os.access(path, os.R_OK) for path in glob.glob("/dev/nvidia[0-9]*")):
+        return False
+    return not any(map(_is_hidden, glob.glob("/dev/nvidia-caps/*") + glob.glob("/dev/dri/renderD*")))
 
 
 class _StampedFiles(conf.Files):
@@ -124,7 +140,7 @@ class Slurmd:
             except OSError as error:
                 raise SlurmError(f"slurmd -G cannot run: {error}") from None
             if result.returncode == 0 and result.stdout.strip():
-                return gres_report.parse(result.stdout)
+                return list(map(identify, gres_report.parse(result.stdout)))
             failure = failure or (result.stdout.strip().splitlines() or ["it printed nothing"])[-1]
         raise SlurmError(f"slurmd -G failed: {quote(failure.partition('fatal: ')[2] or failure)}")
 
