@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from .errors import ShareError
-from .gpus.device import Device
+from .gpus.device import AMD, Device
 from .plan import Gpu
-from .slurm import gres
+from .slurm import dmem, gres
 from .slurm.variables import StepVariables
 
 TYPE_CHECKING = False
@@ -21,6 +21,8 @@ class HeldGpu(Gpu):
 
     index = 0  # Slurm's
     type = ""
+    vendor = ""  # unknown counts as NVIDIA
+    is_limited = False  # whether Slurm has the kernel limit the job's memory on it
     device = Device(0)  # the inventory's entry, where that describes it
 
 
@@ -30,8 +32,25 @@ class Allocation:
         self.job = job  # None where the controller did not answer
         self.gpus = gpus  # those that the task sees, in its order; empty without shards
         self.whole = False  # whether the step holds every shard of its GPUs
-        self.slurm_enforces = False
+        self.slurm_enforces = False  # whether it limits every one of them
         self.told_elsewhere = False  # whether another of the step's nodes announces the same cap
+
+    @property
+    def is_rocm(self) -> bool:
+        return bool(self.gpus) and all(gpu.vendor == AMD for gpu in self.gpus)
+
+    def note_limits(self, regions: Sequence[str]) -> None:
+        """`regions` name the job's limited GPUs by their PCI addresses.
+
+        A GPU whose address is unknown counts as limited only if all of the job's are. The region of a card
+        in MIG mode is all of its instances', so its limit says nothing of a share of one.
+        """
+        count = len(gres.job_shards(self.job.detail) if self.job and regions else self.gpus)
+        for gpu in self.gpus:
+            pci = gpu.device.pci
+            is_named = any(dmem.is_of(region, pci) for region in regions) if pci else len(regions) >= count
+            gpu.is_limited = is_named and not gpu.device.mig
+        self.slurm_enforces = bool(self.gpus) and all(gpu.is_limited for gpu in self.gpus)
 
     @property
     def step_name(self) -> str:
@@ -64,7 +83,7 @@ def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], se
     memory = given_memory(device, gpu_type, settings) or device.memory
     shards = min(held.held, total) if held else total
     gpu = HeldGpu("", device.uuid, memory, total, shards, shards, 1)
-    gpu.index, gpu.type, gpu.device = index, gpu_type, device
+    gpu.index, gpu.type, gpu.vendor, gpu.device = index, gpu_type, device.vendor, device
     return gpu
 
 
@@ -136,9 +155,12 @@ class _StepShares:
         return len(gpus) == self.gpu_count and is_each_full and self.shards >= sum(gpu.total for gpu in gpus)
 
 
-def _name_gpus(gpus: list[HeldGpu], cuda_entries: list[str]) -> None:
-    if len(cuda_entries) == len(gpus):
-        for gpu, entry in zip(gpus, cuda_entries):
+def _name_gpus(gpus: list[HeldGpu], variables: StepVariables) -> None:
+    """Slurm sets one of the two variables, or both to the same, as gres.conf's flags say."""
+    is_rocm = all(gpu.vendor == AMD for gpu in gpus) or not any(variables.cuda_entries)
+    entries = variables.rocr_entries if is_rocm and any(variables.rocr_entries) else variables.cuda_entries
+    if len(entries) == len(gpus):
+        for gpu, entry in zip(gpus, entries):
             is_plain = (
                 len(entry) < 100 and entry.isascii() and entry.replace("-", "").replace("/", "").isalnum()
             )
@@ -162,7 +184,7 @@ def resolve(
         held = {}  # the step's own variables are still right
     shares = _StepShares(step, variables, held, devices)
     gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
-    _name_gpus(gpus, variables.cuda_entries)
+    _name_gpus(gpus, variables)
     for gpu in gpus:
         shares.divide(gpu, is_tasks_only_gpu=len(gpus) == 1)
 
@@ -170,5 +192,5 @@ def resolve(
     allocation.whole = shares.fills(
         of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus
     )
-    allocation.slurm_enforces = variables.slurm_enforces
+    allocation.note_limits(variables.limited)  # the plugin replaces these with the kernel's
     return allocation

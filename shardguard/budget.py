@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from .decided import Decided
-from .layers.apply import adjust
+from .gpus.device import has_cuda
+from .layers.apply import adjust, suited
 from .plan import Gpu, Plan
 from .settings import choose_layers
 
@@ -37,6 +38,7 @@ class Decision:
         self.reason = reason  # a key of REASONS, or "" where the task is capped
         self.off_ignored = off_ignored
         self.layers = layers  # the job's; empty stands for the site's
+        self.defers = False  # whether the task would be capped if Slurm did not limit it
 
     def summary(self, settings: Settings) -> Decided:
         return Decided.of(self.plan, self.reason, self.layers or settings.layers, self.off_ignored)
@@ -57,8 +59,6 @@ def _reason(allocation: Allocation, settings: Settings, request: Request) -> str
     job = allocation.job  # without the controller's word, nobody is exempt
     if not allocation.gpus:
         return "no_shards"
-    if allocation.slurm_enforces:
-        return "slurm_enforces"
     if allocation.whole:
         return "whole_gpu"
     if job and (exemption := _exemption(job, settings)):
@@ -79,6 +79,10 @@ def _layers(settings: Settings, request: Request) -> tuple[str, ...]:
 
 def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
     reason = _reason(allocation, settings, request)
+    if allocation.slurm_enforces:
+        decision = Decision(None, "slurm_enforces")
+        decision.defers = not reason
+        return decision
     if reason and reason not in ONLY_REPORTED:
         return Decision(None, reason)
     gpus = [
@@ -86,7 +90,11 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         for gpu in allocation.gpus
     ]
     plan = Plan(allocation.step_name, settings.headroom, request.procs is not None, gpus)
-    layers = _layers(settings, request)
+    plan.rocm = allocation.is_rocm
+    plan.limited = [gpu for gpu, held in zip(gpus, allocation.gpus) if held.is_limited]
+    chosen = _layers(settings, request)
+    # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
+    layers = suited(chosen, [has_cuda(gpu.vendor) for gpu in allocation.gpus]) or chosen[:1]
     adjust(plan, layers)
     plan.quiet = settings.quiet or request.quiet
-    return Decision(plan, reason, request.off or request.layers not in ((), layers), layers)
+    return Decision(plan, reason, request.off or request.layers not in ((), chosen), layers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .gpus.device import has_cuda
 from .layers.apply import coverage
 from .sizes import describe
 from .text import word
@@ -73,6 +74,11 @@ def notice(
     covered = coverage(settings.layers)
     if procs > 1 and covered.per_process:
         source += f", divided among {procs} processes; {spelling}procs=N changes that"
+    with_cuda = [has_cuda(gpu.vendor) for gpu in allocation.gpus]
+    if not any(with_cuda) and not covered.per_process:
+        return f"nothing is capped, since the driver layer holds only NVIDIA's GPUs ({source})"
+    if not all(with_cuda):
+        source += "; other programs are held only on NVIDIA's GPUs"
     if decision.reason:
         limits = _limits(plan, covered, "would be held to", "would see")
         return f"report mode, nothing is capped yet: {limits} ({source})"
@@ -80,6 +86,13 @@ def notice(
     if decision.off_ignored:
         return f"{line}; {ignored}"
     return f"{line}; opt out with {spelling}off" if settings.allow_off else line
+
+
+def limited_by_slurm(allocation: Allocation) -> str:
+    least = min(allocation.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
+    source = "the least of " * (len(allocation.gpus) > 1) + " and ".join(map(_holding, allocation.gpus))
+    amount = _amount(least.step_budget, least.share)
+    return f"Slurm lets all programs use {amount} together ({source}); for more, ask for more shards"
 
 
 def outcome(decision: Decision, settings: Settings) -> str:

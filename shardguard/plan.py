@@ -5,6 +5,7 @@ The plan travels in `SHARDGUARD_PLAN` to the start-up hook and the driver layer:
     step=0 headroom=536870912 procs=auto gpu=0,GPU-8f6e…,17179869184,4,2,1,1
 
 Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are there only where they hold.
+So are `rocm=1`, where the GPUs are AMD's, and `limited=0,2` with the positions of those that Slurm limits.
 Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
@@ -30,7 +31,7 @@ class Gpu:
     """What a step holds of one GPU."""
 
     def __init__(self, id: str, uuid: str, memory: int, total: int, job: int, step: int, procs: int) -> None:
-        self.id = id  # its entry in CUDA_VISIBLE_DEVICES at launch, or ""
+        self.id = id  # its entry in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES at launch, or ""
         self.uuid = uuid  # or ""
         self.memory = memory  # bytes, or 0 where unknown
         self.total = total  # the GPU's shards
@@ -107,6 +108,8 @@ class Plan:
         self.gpus = gpus
         self.view = False  # whether processes see each GPU as a card of the step's budget
         self.quiet = False  # whether the user wants no notices
+        self.rocm = False  # whether ROCm numbers the GPUs, and not CUDA
+        self.limited: "list[Gpu]" = []  # those that Slurm limits, whose total may already be the limit
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
@@ -154,6 +157,8 @@ class Plan:
         procs = "given" if self.procs_given else "auto"
         gpus = " ".join("gpu=" + gpu.encode() for gpu in self.gpus)
         switches = "view=1 " * self.view + "quiet=1 " * self.quiet
+        limited = ",".join(str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited)
+        switches += "rocm=1 " * self.rocm + f"limited={limited} " * bool(limited)
         return f"step={self.step} headroom={self.headroom} procs={procs} {switches}{gpus}"
 
     @classmethod
@@ -167,4 +172,6 @@ class Plan:
         headroom = _count(values.get("headroom", "0"))
         plan = cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
         plan.view, plan.quiet = values.get("view") == "1", values.get("quiet") == "1"
+        plan.rocm, limited = values.get("rocm") == "1", values.get("limited", "").split(",")
+        plan.limited = [gpu for position, gpu in enumerate(gpus) if str(position) in limited]
         return plan

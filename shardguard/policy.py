@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import budget, decided, messages, option, ranks, record
 from .layers import apptainer
 from .layers.apply import apply as apply_layers
+from .layers.apply import avoid_preallocation
 from .plan import VARIABLE as PLAN
 from .plan import Plan
 from .text import quote
@@ -63,11 +64,16 @@ def run(
         apply_layers(edits, decision.plan, settings, files)
         outcome.lines += edits.warnings
         _copy_for_ranks(outcome.env, decision.plan, files)
-    elif decision.reason == "whole_gpu" and PLAN in env:  # ranks here must not obey the first node's plan
+    elif decision.reason in ("whole_gpu", "slurm_enforces") and PLAN in env:
+        # Ranks here must not obey the first node's plan.
         whole = Plan.of_shards(0, 1, 1, 0)
         whole.step = allocation.step_name
         _copy_for_ranks(outcome.env, whole, files)
     is_news = not summary.has_same_cap(decided.Decided.read(env))  # against the step around this one
+    if decision.defers:
+        avoid_preallocation(edits)
+        if is_news and not (settings.quiet or request.quiet or allocation.told_elsewhere):
+            outcome.lines.append(messages.limited_by_slurm(allocation))
     if decision.plan and decision.reason != "other_partition" and is_news and not allocation.told_elsewhere:
         ignored = messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT
         if not decision.plan.quiet:

@@ -11,6 +11,7 @@ from . import allocation, hook, option, plan, policy, ranks
 from .decided import Decided
 from .errors import SettingError, ShareError, SlurmError
 from .layers.apply import Files
+from .node import surroundings
 from .node.devices import DeviceFinder
 from .settings import Settings
 from .sizes import is_count
@@ -66,9 +67,11 @@ def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Alloca
         if not env.get(COUNT):
             raise ShareError(f"cannot find this job's share ({error}); {REMEDY}") from None
     try:
-        return allocation.resolve(step, env, job, devices, settings)
+        resolved = allocation.resolve(step, env, job, devices, settings)
     except ShareError:
         raise ShareError(f"Slurm does not say how many shards this GPU has; {REMEDY}") from None
+    surroundings.complete(resolved, None)  # Slurm's variable stands: a container may hide the job's cgroup
+    return resolved
 
 
 def _share(gpus: list[plan.Gpu] | list[allocation.HeldGpu], procs: int | None = None) -> float | None:

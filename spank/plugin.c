@@ -56,7 +56,6 @@ int slurm_spank_init(spank_t spank, int count, char **words)
 		spank_option_register(spank, &flag);
 		break;
 	case S_CTX_REMOTE:
-		step_init(spank);
 		spank_option_register(spank, &flag);
 		break;
 	case S_CTX_SLURMD:

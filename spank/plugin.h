@@ -69,7 +69,6 @@ struct step {
 	int policy_fd, lifeline_fd, page_fd, query_fd;
 	char fault[256]; /* why the policy process was not started */
 };
-void step_init(spank_t spank);
 void step_begin(struct step *step, spank_t spank, const char *option);
 void step_end(struct step *step);
 

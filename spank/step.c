@@ -17,13 +17,6 @@ static bool job_has(spank_t spank, const char *variable)
 	return spank_getenv(spank, variable, first, sizeof first) != ESPANK_ENV_NOEXIST;
 }
 
-void step_init(spank_t spank)
-{
-	/* An older Slurm never sets this, so it can only be the user's own. */
-	if (SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(26, 11, 0) && job_has(spank, SHARDS_VARIABLE))
-		spank_unsetenv(spank, SLURM_LIMIT_VARIABLE);
-}
-
 /* Gives the flag if it was inherited from this very job, which `srun --jobid` can leave; otherwise "". */
 static const char *if_own_jobs(spank_t spank, const char *flag)
 {

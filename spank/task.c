@@ -3,6 +3,7 @@
  * the changes that come back. shardguard/launch/wire.py describes the records.
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -110,11 +111,28 @@ static bool receive(struct exchange *exchange)
 	return true;
 }
 
+/* The policy process is in another cgroup, and hidepid= can keep it from reading this one's. */
+static bool send_cgroups(const struct exchange *exchange)
+{
+	char text[8192];
+	int fd = open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC);
+	ssize_t length = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
+
+	close_fd(&fd);
+	text[length < 0 ? 0 : length] = '\0';
+	return send_all(exchange, text, strlen(text) + 1);
+}
+
 static bool ask(struct exchange *exchange, const struct step *step, spank_t spank)
 {
 	if (!connect_to_policy(exchange, step->policy_fd) || !send_request(exchange, spank))
 		return false;
 	while (receive(exchange)) {
+		if (exchange->reply[0] == 'G') {
+			if (!send_cgroups(exchange))
+				return false;
+			continue;
+		}
 		if (exchange->reply[0] != '?')
 			return true;
 		/* Only the task is inside its own device cgroup. access() asks that without waking a GPU. */

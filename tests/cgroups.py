@@ -17,10 +17,10 @@ SLURM_CONF = {"TaskPlugin": "task/cgroup", "ProctrackType": "proctrack/cgroup", 
 
 
 @contextlib.contextmanager
-def constrained(cluster):
-    """Starts a cluster of two GPUs that has SLURM_CONF's settings."""
+def constrained(cluster, dev=None):
+    """Starts a cluster that has SLURM_CONF's settings, and two GPUs unless `dev` has its device files."""
     if cluster.gpus:
-        cluster.gpus.obey_device_cgroups(cluster.folder / "dev")
+        cluster.gpus.obey_device_cgroups(dev or cluster.folder / "dev")
     for minor in range(2):
         (cluster.folder / f"dev/nvidia{minor}").unlink()
         os.mknod(cluster.folder / f"dev/nvidia{minor}", stat.S_IFCHR | 0o644, os.makedev(UNUSED_MAJOR, minor))

@@ -60,7 +60,14 @@ class TestCluster(Cluster):
     __test__ = False
 
     def __init__(
-        self, installation, settings="", gpus=None, layouts=None, daemon_env=None, embedded=EMBEDDED, **options
+        self,
+        installation,
+        settings="",
+        gpus=None,
+        layouts=None,
+        daemon_env=None,
+        embedded=EMBEDDED,
+        **options,
     ):
         self.embedded = embedded
         self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()
@@ -83,7 +90,11 @@ class TestCluster(Cluster):
         super().__enter__()
         try:
             if self.gpus and self._has_plugin:
-                wait_for(lambda: all(any(gpu.uuid for gpu in self.devices(node)) for node in self.nodes))
+                wait_for(
+                    lambda: all(
+                        any(gpu.uuid or gpu.memory for gpu in self.devices(node)) for node in self.nodes
+                    )
+                )
             if self._has_plugin and self._has_agent:
                 self.wait_for_agents()
         except BaseException:

@@ -10,8 +10,9 @@ from pathlib import Path
 from .. import allocation
 from ..errors import ShardguardError
 from ..gpus.card import why_unmonitored, with_card
-from ..gpus.device import Device
+from ..gpus.device import Device, has_cuda
 from ..gpus.reader import CardReader
+from ..layers.apply import suited
 from ..node.inventory import Inventory
 from ..node.kinds import kinds
 from ..node.site import Site
@@ -89,7 +90,21 @@ def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, fi
         findings.ok("inventory", f"{node} has {len(kept.devices)} GPU{'s' * (len(kept.devices) != 1)}")
 
 
+def _without_cuda(settings: Settings, devices: list[Device], findings: Findings) -> None:
+    indices = [str(index) for index, gpu in enumerate(devices) if gpu.shards and not has_cuda(gpu.vendor)]
+    kept, which = suited(settings.layers, [False]), f"GPU {','.join(indices)} has no CUDA"
+    if indices and not kept:
+        findings.warn("layers", f"{which}, so nothing is capped there; add env,python to layers=")
+    elif indices:
+        findings.ok(
+            "layers",
+            f"{which}, so only {', '.join(kept)} can hold there: each process of a known framework has its "
+            "cap, and `watch` finds the rest",
+        )
+
+
 def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Findings) -> list[OneShard]:
+    _without_cuda(settings, devices, findings)
     reading = None
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):

@@ -1,7 +1,8 @@
 """Whether a job that obeys CUDA_VISIBLE_DEVICES lands on the card whose shards it holds.
 
 Slurm writes its own index there, and CUDA reads that in another order: the fastest model first, and then by
-PCI address, which is NVML's order. A device cgroup hides the other cards, so that the order does not matter.
+PCI address, which is NVML's order. ROCm reads it in the order of the kernel's topology.
+A device cgroup hides the other cards, so that the order does not matter.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import re
 from collections.abc import Sequence
 
 from ..gpus.card import Reading
-from ..gpus.device import Device
+from ..gpus.device import AMD, Device
 from ..slurm.conf import SlurmConf
 from .findings import Findings
 
@@ -32,8 +33,14 @@ def examine(conf: SlurmConf, devices: Sequence[Device], reading: Reading, findin
     if reading.problems or any(card.mig for card in reading.cards) or not _order_matters(conf):
         return
     cards = {index: reading.card_of(device) for index, device in enumerate(devices) if device.shards}
-    places = {index: reading.cards.index(card) for index, card in cards.items() if card}
-    moved = [f"its GPU {index} is CUDA's {place}" for index, place in places.items() if index != place]
+    vendors = {card.vendor for card in reading.cards}
+    runtime = "ROCm" if vendors == {AMD} else "CUDA" if AMD not in vendors else "CUDA or ROCm"
+    places = {
+        index: [other for other in reading.cards if other.vendor == card.vendor].index(card)
+        for index, card in cards.items()
+        if card
+    }
+    moved = [f"its GPU {index} is {runtime}'s {place}" for index, place in places.items() if index != place]
     sizes = [card.memory for card in reading.cards]
     is_mixed = len({device.type for device in devices}) > 1 or (
         min(sizes, default=0) < (1 - SAME_MODEL) * max(sizes, default=0)
@@ -42,10 +49,12 @@ def examine(conf: SlurmConf, devices: Sequence[Device], reading: Reading, findin
     if moved:
         findings.warn(
             "gpus",
-            f"Slurm numbers the cards in another order than CUDA ({', '.join(moved)}), {effect}; {REMEDY}. "
-            "Slurm follows gres.conf, but keeps the GPUs of one type together",
+            f"Slurm numbers the cards in another order than {runtime} ({', '.join(moved)}), {effect}; "
+            f"{REMEDY}. Slurm follows gres.conf, but keeps the GPUs of one type together",
         )
-    elif is_mixed and len(sizes) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+    elif (
+        is_mixed and len(sizes) > 1 and AMD not in vendors and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    ):
         findings.warn(
             "gpus",
             f"the node has several models, and CUDA numbers the fastest first, {effect}; {REMEDY}, "

@@ -14,11 +14,12 @@ from ..errors import SetupError, ShardguardError, SlurmError
 from ..gpus.device import Device
 from ..hook.caps import workers
 from ..layers.apply import Files
+from ..node import surroundings
 from ..node.owners import Owners
 from ..node.site import NotEnabled, Site
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
-from ..slurm import command, gres, listing, scontrol
+from ..slurm import command, dmem, gres, listing, scontrol
 from ..slurm.cgroups import Owner
 from ..slurm.job import Job
 from ..slurm.variables import step_of
@@ -99,6 +100,9 @@ def _load(site: Site, explained: ExplainedJob) -> None:
 
 
 def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
+    if explained.is_here:
+        is_in_job = explained.host_job == explained.job_id
+        surroundings.complete(held, dmem.own_cgroups if is_in_job else None)
     decision = budget.decide(held, explained.settings, option.parse(explained.flag) or option.Request())
     explained.held, explained.plan, explained.reason = held, decision.plan, decision.reason
     explained.layers = decision.layers or explained.layers
@@ -207,6 +211,7 @@ def of_login(args: argparse.Namespace) -> ExplainedJob | None:
     if not job_id or (explained.is_here and not any(device.shards for device in explained.devices)):
         return None
     explained.is_here = explained.is_inside = True
+    explained.host_job = job_id
     explained.job = _stored(site, settings, job_id, node)
     _whole_job(site, explained, site.job_folders(node, settings).options(job_id))
     return explained

@@ -14,8 +14,6 @@ from ..node.slurmd import sees_every_gpu
 from ..text import plain
 from .explained_job import REASONS, ExplainedJob
 
-DEVICES = "CUDA_VISIBLE_DEVICES"
-
 
 def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str | None]:
     """What gives this shell the job's GPUs and its cap. None unsets a variable."""
@@ -30,7 +28,8 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
     if all(gpu.uuid for gpu in gpus) or sees_every_gpu():
         for gpu in gpus:
             gpu.id = gpu.uuid or str(gpu.index)
-        changes[DEVICES] = ",".join(gpu.id for gpu in gpus)
+        name = "ROCR_VISIBLE_DEVICES" if explained.held.is_rocm else "CUDA_VISIBLE_DEVICES"
+        changes[name] = ",".join(gpu.id for gpu in gpus)
     own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
     outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
     explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]

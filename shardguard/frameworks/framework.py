@@ -29,6 +29,9 @@ class Framework:
         """Writes the cap into the framework's variables."""
         raise NotImplementedError
 
+    def avoid_preallocation(self, edits: Edits) -> None:
+        """Keeps it from taking most of the GPU as it starts. `apply` does that too."""
+
     def audit(self, env: "Mapping[str, str]", target: "Target") -> "str | None":
         """What has undone its variables' cap; "" if nothing has, and None if they never held it."""
         fresh, again = Edits({}), Edits(dict(env))

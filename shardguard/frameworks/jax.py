@@ -44,7 +44,7 @@ class Jax(Framework):
                 kept, dropped = dropped, kept
             edits.set(dropped, None)
         set_limit(edits, kept, target.cap.text, target.cap, number)
-        edits.set_default(PREALLOCATE, "false")
+        self.avoid_preallocation(edits)
         if wants_unified_memory(edits.env):
             edits.set(UNIFIED, "0")
             edits.warn(UNIFIED_IS_OFF)
@@ -53,6 +53,9 @@ class Jax(Framework):
         allocator = (edits.get(ALLOCATOR) or "").lower()
         if allocator in UNCAPPED_ALLOCATORS and not target.has_guard:
             edits.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")
+
+    def avoid_preallocation(self, edits: "Edits") -> None:
+        edits.set_default(PREALLOCATE, "false")
 
     def audit(self, env: "Mapping[str, str]", target: "Target") -> "str | None":
         if wants_unified_memory(env):

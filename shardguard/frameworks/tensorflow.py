@@ -20,6 +20,9 @@ class TensorFlow(Framework):
     }
 
     def apply(self, edits: "Edits", target: "Target") -> None:
+        self.avoid_preallocation(edits)
+
+    def avoid_preallocation(self, edits: "Edits") -> None:
         edits.set_default(VARIABLE, "true")
 
 

@@ -54,7 +54,10 @@ class Reading:
                 return found
             split = self.card_at(device.file)
             return split if split and split.mig else None
-        return self.card_at(device.file)
+        return self.card_at(device.file) or next(
+            (card for card in self.cards if device.pci and card.pci == device.pci and card.minor is None),
+            None,
+        )
 
     def _only_card(self, device: Device) -> Card | None:
         """A node's only GPU is its only card, unless the device file says otherwise."""

@@ -5,6 +5,10 @@ from __future__ import annotations
 NVIDIA, AMD, OTHER = "nvidia", "amd", "other"
 
 
+def has_cuda(vendor: str) -> bool:
+    return vendor in ("", NVIDIA)
+
+
 class Device:
     def __init__(
         self,

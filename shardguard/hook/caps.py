@@ -68,7 +68,23 @@ def workers(plan: "Plan", env: "Mapping[str, str]") -> int:
     return -(-count // len(plan.gpus))
 
 
+def _rocm_entries(plan: "Plan") -> "list[str]":
+    """Each device's entry in ROCR_VISIBLE_DEVICES, which ROCm applies first.
+
+    HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, then picks among those by position or by UUID.
+    """
+    first = os.environ.get("ROCR_VISIBLE_DEVICES")
+    second = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = [entry.strip() for entry in (first or "").split(",") if entry]
+    if not second:
+        return entries or [str(ordinal) for ordinal in range(len(plan.gpus))]
+    by_position = {str(position): entry for position, entry in enumerate(entries)}
+    return [by_position.get(entry.strip(), entry.strip()) for entry in second.split(",")]
+
+
 def share_of(plan: "Plan", ordinal: int) -> "Gpu":
+    if plan.rocm:
+        return plan.match("", "".join(_rocm_entries(plan)[ordinal : ordinal + 1]))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     entry = str(ordinal) if visible is None else "".join(visible.split(",")[ordinal : ordinal + 1]).strip()
     # Asking for the UUID starts the driver, which a plan of one GPU does not need.
@@ -77,6 +93,10 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
 
 def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
+    if plan.rocm:  # CUDA, if the node has it too, would answer for another GPU
+        return Cap(1, 1, seen or None) if gpu in plan.limited else plan.cap(gpu, seen, count)
+    if gpu in plan.limited:
+        return Cap(1, 1, seen or driver.memory(ordinal) or None)
     if not plan.view:
         return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
     # The process sees the budget as the total, unless a script has dropped the library from LD_PRELOAD.
@@ -103,4 +123,6 @@ def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
 
 def ordinals(plan: "Plan") -> "list[int]":
     """The devices that this process sees. With one GPU in the plan, the first stands for any others."""
-    return list(range(driver.count() or len(plan.gpus))) if len(plan.gpus) > 1 else [0]
+    if len(plan.gpus) == 1:
+        return [0]
+    return list(range(len(_rocm_entries(plan)) if plan.rocm else driver.count() or len(plan.gpus)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .. import allocation, messages, policy
 from ..errors import ShardguardError, ShareError
 from ..layers.apply import Files
-from ..node import launches, records
+from ..node import launches, records, surroundings
 from ..node.devices import DeviceFinder
 from ..settings import LAYERS, Settings
 from ..slurm import gres
@@ -64,6 +64,7 @@ class Server:
             return task.fail(self._fault)
         settings, job = self._settings, self._job
         held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open)
+        surroundings.complete(held, task.cgroups)
         if task.local_id == 0:
             held.told_elsewhere = neighbours.previous_has_same_cap(
                 self._facts["node"], task.env, held, self._finder

@@ -5,6 +5,7 @@ The task sends its local id, then its environment. The first byte of each record
     +NAME=value   set          Utext   tell the user      !text   a fault: change nothing
     -NAME         unset        Atext   tell the admin     ?path   answer y or n: can you read this?
     Cslot         count the launch; see node/launches.py
+    G             answer with your /proc/self/cgroup, and a NUL
 """
 
 from __future__ import annotations
@@ -45,6 +46,13 @@ class Task:
     def can_open(self, path: str) -> bool:
         self._send(["?" + path])
         return self._read(1) == b"y"
+
+    def cgroups(self) -> str:
+        self._send(["G"])
+        data = b""
+        while not data.endswith(b"\0"):
+            data += self._read(1 << 16)
+        return data[:-1].decode("utf-8", "surrogateescape")
 
     def fail(self, cause: str) -> None:
         self._send(["!" + cause.replace("\0", "?")])

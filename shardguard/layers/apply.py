@@ -22,6 +22,16 @@ BY_NAME: dict[str, Layer] = {
 }
 
 
+def suited(layers: Sequence[str], has_cuda: Sequence[bool]) -> tuple[str, ...]:
+    return tuple(name for name in layers if BY_NAME[name].suits(has_cuda))
+
+
+def avoid_preallocation(edits: Edits) -> None:
+    """For a task that gets no cap here, and whose memory Slurm limits."""
+    for framework in FRAMEWORKS:
+        framework.avoid_preallocation(edits)
+
+
 def adjust(plan: plans.Plan, layers: Sequence[str]) -> None:
     for name in layers:
         BY_NAME[name].adjust(plan)

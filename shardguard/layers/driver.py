@@ -8,7 +8,7 @@ from .layer import Layer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from ..frameworks.target import Target
     from ..record import Edits
@@ -18,6 +18,9 @@ PROGRAMS = [*(framework.name for framework in FRAMEWORKS), "other CUDA programs"
 
 
 class Driver(Layer):
+    def suits(self, has_cuda: Sequence[bool]) -> bool:
+        return any(has_cuda)
+
     def announce(self, target: Target) -> None:
         target.has_guard = True
 

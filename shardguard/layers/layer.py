@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from ..frameworks.target import Target
     from ..plan import Plan
@@ -40,6 +40,10 @@ class Coverage:
 
 
 class Layer:
+    def suits(self, has_cuda: Sequence[bool]) -> bool:
+        """False where it must stand aside. `has_cuda` has an entry for each of a task's GPUs."""
+        return True
+
     def adjust(self, plan: Plan) -> None:
         """Notes in the plan whatever this layer changes in its arithmetic."""
 

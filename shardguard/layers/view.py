@@ -11,7 +11,7 @@ from .layer import Layer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from ..plan import Plan
     from ..record import Edits
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 
 class View(Layer):
+    def suits(self, has_cuda: Sequence[bool]) -> bool:
+        """The fractions apply to every GPU, so every one must look smaller."""
+        return all(has_cuda)
+
     def adjust(self, plan: Plan) -> None:
         plan.view = True
 

@@ -43,7 +43,7 @@ def encode(inventory: Inventory) -> bytes:
     lines = [HEADER, *(f"stamp\t{path}\t{then}" for path, then in inventory.stamps.items())]
     for gpu in inventory.devices:
         fields = (gpu.shards, gpu.type, gpu.file, int(gpu.mig), gpu.uuid, gpu.memory, gpu.vendor, gpu.pci)
-        lines.append("\t".join(map(str, ("gpu", *fields))))
+        lines.append("\t".join(map(str, ("gpu", *fields))).rstrip("\t"))
     lines += [f"alike\t{inventory.alike}"] if inventory.alike else []
     return "\n".join([*lines, "end\n"]).encode("utf-8", "surrogateescape")
 

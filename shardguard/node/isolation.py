@@ -26,6 +26,8 @@ NODE_LINE = re.compile(r"(?:^|\s)(NodeName\s*=.*)", re.IGNORECASE)
 DEFAULT_LINE = re.compile(r'NodeName\s*=\s*"?DEFAULT"?\s', re.IGNORECASE)
 TOPOLOGY = re.compile(r"(CPUs|Boards|SocketsPerBoard|CoresPerSocket|ThreadsPerCore)=", re.IGNORECASE)
 HUGE_TOPOLOGY = "CPUs=8192 Boards=1 SocketsPerBoard=1 CoresPerSocket=8192 ThreadsPerCore=1"
+# Without cgroup v2 it finds no dmem region, and Slurm 26.11 stops at one that is named and missing.
+DMEM_REGION = re.compile(r'\bDmemRegion\s*=\s*("[^"]*"|\S*)', re.IGNORECASE)
 # These hand over the live daemon's descriptors, keys and systemd unit.
 LIVE_DAEMONS_VARIABLES = ("SLURM", "SACK_", "NOTIFY_SOCKET", "LISTEN_", "RUNTIME_DIRECTORY")
 
@@ -59,7 +61,7 @@ def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup
     lines = [f'{key}="{value}"' for key, value in settings.items() if value]
     files = {
         "slurm.conf": lines + _node_lines(site, dynamic_line),
-        "gres.conf": gres,
+        "gres.conf": gres and [DMEM_REGION.sub("", line) for line in gres],
         "cgroup.conf": [f"CgroupPlugin={cgroup_plugin}"],
         "slurm.key": [os.urandom(64).hex()],  # auth/slurm needs one to start; this one opens nothing
     }

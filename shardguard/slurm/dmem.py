@@ -1,0 +1,61 @@
+"""The GPUs whose memory the kernel limits for a job, as Slurm 26.11 has it do under ConstrainDeviceMemory.
+
+Slurm announces that in SLURM_SHARD_MEM_PER_GPU, but a user can set that variable too. Only root can write
+`dmem.max` in the job's cgroup:
+
+    nvidia/0000:01:00/vidmem 3148288512
+    drm/0000:79:00.0/vram max
+"""
+
+from __future__ import annotations
+
+import posix
+
+from ..sizes import is_count
+
+ROOT = "/sys/fs/cgroup"
+
+
+def _read(path: str) -> str:
+    try:
+        fd = posix.open(path, posix.O_RDONLY | posix.O_NONBLOCK)
+        try:
+            return posix.read(fd, 1 << 16).decode("utf-8", "surrogateescape")
+        finally:
+            posix.close(fd)
+    except OSError:
+        return ""
+
+
+def is_possible() -> bool:
+    """Whether a driver has registered a GPU with the kernel's dmem controller."""
+    return bool(_read(ROOT + "/dmem.capacity"))
+
+
+def own_cgroups() -> str:
+    return _read("/proc/self/cgroup")
+
+
+def limited_regions(cgroups: str) -> list[str]:
+    """`cgroups` is /proc/PID/cgroup of a process in a step. A limit above the job's cgroup is not its own."""
+    for line in cgroups.split("\n"):
+        job, is_in_step, _ = line.split(":", 2)[-1].partition("/step_")
+        if is_in_step and (limits := _read(f"{ROOT}{job}/dmem.max")):
+            entries = (entry.rpartition(" ") for entry in limits.split("\n"))
+            return [region for region, _, size in entries if is_count(size)]
+    return []
+
+
+def _address(text: str) -> tuple[int, ...]:
+    """NVIDIA's regions leave out the function, and a domain has four digits or eight."""
+    slot, _, function = text.partition(".")
+    try:
+        numbers = tuple(int(digits, 16) for digits in (*slot.split(":"), function or "0"))
+    except ValueError:
+        return ()
+    return numbers if len(numbers) == 4 else ()
+
+
+def is_of(region: str, pci: str) -> bool:
+    """Whether a region's name has that PCI address in it."""
+    return bool(_address(pci)) and _address(pci) in map(_address, region.split("/"))

@@ -1,0 +1,41 @@
+"""Slurm's gpu/nvml and gpu/rsmi plugins, and AMD's library for the second, unpacked into the tests' cache.
+
+Nothing is installed: the first one's package would bring NVIDIA's driver.
+"""
+
+import subprocess
+from pathlib import Path
+
+from tests.prepared import prepared
+
+OWN = {"nvml": "slurm-wlm-nvml-plugin", "rsmi": "slurm-wlm-rsmi-plugin"}
+
+
+def _output(*command):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
+
+
+def _unpack(folder, plugin):
+    folder.mkdir()
+    if plugin == "nvml":  # it is in contrib
+        from tests.accounting.programs import _apt
+
+        release = _output("sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME").strip()
+        _apt(folder, f"{release} main contrib", "download", OWN[plugin])
+    else:
+        needed = [word for word in _output("apt-cache", "depends", OWN[plugin]).split() if "librocm" in word]
+        download = ["apt-get", "-qq", "-oAPT::Sandbox::User=root", "download", OWN[plugin], *needed]
+        subprocess.run(download, cwd=folder, check=True)
+    for package in folder.glob("*.deb"):
+        subprocess.run(["dpkg", "-x", package, folder], check=True)
+    for library in list(folder.glob("usr/lib/**/librocm_smi64.so.?")):
+        for name in (library.name, "librocm_smi64.so"):  # Slurm opens the second
+            (folder / name).symlink_to(library)
+
+
+def unpacked(plugin):
+    """A folder for LD_LIBRARY_PATH, and the value for PluginDir."""
+    version = _output("dpkg-query", "-W", "-f", "${Version}", "slurmd")
+    folder = prepared(f"gpu-{plugin}-{version}", lambda folder: _unpack(folder, plugin))
+    (own,) = folder.glob("usr/lib/*/slurm-wlm")
+    return folder, f"{Path('/', own.relative_to(folder))}:{own}"

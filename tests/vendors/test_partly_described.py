@@ -1,0 +1,83 @@
+"""Cards of which NVML tells only a part, and cards that gres.conf names by another file than nvidiaN."""
+
+import subprocess
+
+import pytest
+
+from shardguard.sandbox.simgpu import build
+from tests import cgroups
+from tests.clusters import wait_for
+from tests.monitor.actors import Holder
+from tests.simgpu import SimulatedGpus
+from tests.vendors.nodes import MIB, SHIPPED, Node
+
+pytestmark = cgroups.MARKS
+
+
+def one_gpu(installation, kernel, gpus, file="nvidia0", settings=SHIPPED):
+    kernel.device_file(file)
+    lines = [f"Name=gpu File=/dev/{file}", "Name=shard Count=4"]
+    return Node(installation, "gpu:1,shard:4", lines, gpus, settings=settings)
+
+
+def test_gpu_memory_gives_the_size_that_nvml_does_not(installation, kernel, public_path):
+    """As on a GB10, which shares the host's memory."""
+    gpus = SimulatedGpus(public_path, [20480])
+    gpus.set_nvml_faults("no_memory")
+    with one_gpu(installation, kernel, gpus) as cluster:
+        holder = Holder(cluster, 100, "--gres=shard:1")
+        assert cluster.uses() == {holder.id: (0, 100, None, None)}
+        assert "cannot size GPU 0" in cluster.findings()
+        holder.release()
+        take = ["srun", "--gres=shard:1", gpus.take_gpu_memory]
+        assert "5120 MiB" in cluster.run(*take).stdout  # of CUDA's total
+
+        cluster.configure(f"{SHIPPED} gpu_memory=16G")
+        assert "4096 MiB" in cluster.run(*take).stdout
+        holder = Holder(cluster, 6144, "--gres=shard:1")
+        assert cluster.uses() == {holder.id: (0, 6144, 4096, True)}
+        assert cluster.devices()[0].uuid == gpus.uuids[0] and "warning" not in cluster.findings()
+
+
+def test_an_nvml_without_the_third_revision_of_its_process_lists_is_read(installation, kernel, public_path):
+    """As before driver 510. For a missing revision pynvml raises an error that is no NVMLError."""
+    gpus = SimulatedGpus(public_path)
+    (public_path / "old.map").write_text("{ local: nvmlDeviceGet*RunningProcesses_v3; };")
+    sources = [build.SOURCES / "card.c", *build.SOURCES.glob("nvml*.c")]
+    build.link(public_path, "libnvidia-ml.so.1", *sources, "-Wl,--version-script=old.map")
+    exported = subprocess.check_output(["nm", "-D", public_path / "libnvidia-ml.so.1"], text=True)
+    assert "RunningProcesses_v2" in exported and "RunningProcesses_v3" not in exported
+    with one_gpu(installation, kernel, gpus) as cluster:
+        holder = Holder(cluster, 5000, "--gres=shard:1")
+        assert cluster.uses() == {holder.id: (0, 5000, 4096, True)}
+
+
+@pytest.mark.parametrize("faults", [["no_minor"], ["no_minor", "no_uuid"]])
+def test_a_nodes_only_card_is_its_only_gpu_whatever_the_file(installation, kernel, public_path, faults):
+    """Under WSL the file is /dev/dxg, and NVML gives no minor number."""
+    gpus = SimulatedGpus(public_path)
+    gpus.set_nvml_faults(*faults)
+    with one_gpu(installation, kernel, gpus, "dxg") as cluster:
+        assert cluster.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == "3584"
+        holder = Holder(cluster, 5000, "--gres=shard:1")
+        assert cluster.uses() == {holder.id: (0, 5000, 4096, True)}
+
+
+def test_render_nodes_lead_to_their_cards_and_another_vendors_gets_the_given_size(
+    installation, kernel, public_path
+):
+    gpus = SimulatedGpus(public_path, [16384, 40960])
+    kernel.drm_device(128, "0000:02:00.0", vendor="0x10de")  # the simulated card 1
+    kernel.drm_device(129, "0000:01:00.0", vendor="0x10de")
+    kernel.drm_device(130, "0000:79:00.0", vendor="0x8086")
+    lines = [f"Name=gpu Type=t{n} File=/dev/dri/renderD{128 + n}" for n in range(3)]
+    gres, settings = "gpu:t0:1,gpu:t1:1,gpu:t2:1,shard:12", f"{SHIPPED} gpu_memory=t2:48G"
+    with Node(installation, gres, [*lines, "Name=shard Count=12"], gpus, settings=settings) as cluster:
+        found = wait_for(lambda: [(gpu.uuid, gpu.memory // MIB) for gpu in cluster.devices()])
+        assert found == [(gpus.uuids[1], 40960), (gpus.uuids[0], 16384), ("", 0)]
+        assert "cannot monitor GPU 2: it is neither NVIDIA's nor AMD's" in cluster.findings()
+        fractions = []
+        for _ in range(3):
+            fractions.append(cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"])
+            cluster.hold("--gres=shard:4")
+        assert fractions == ["0.95", "0.875", "0.239583"]  # under `view`, but for the last
