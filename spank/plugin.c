@@ -57,7 +57,6 @@ int slurm_spank_init(spank_t spank, int count, char **words)
 		shard_mem_register(spank);
 		break;
 	case S_CTX_REMOTE:
-		step_init(spank);
 		spank_option_register(spank, &flag);
 		shard_mem_register(spank); /* srun sends it along, and slurmstepd would log it as unknown */
 		break;

@@ -90,7 +90,11 @@ class TestCluster(Cluster):
         super().__enter__()
         try:
             if self.gpus and self._has_plugin:
-                wait_for(lambda: all(any(gpu.uuid for gpu in self.devices(node)) for node in self.nodes))
+                wait_for(
+                    lambda: all(
+                        any(gpu.uuid or gpu.memory for gpu in self.devices(node)) for node in self.nodes
+                    )
+                )
             if self._has_plugin and self._has_agent:
                 self.wait_for_agents()
         except BaseException:
