@@ -80,6 +80,10 @@ test-prometheus: .venv/ready $(BUILD)/prometheus/usr/bin/promtool
 test-login: .venv/ready
 	$(PYTEST) -rs tests/login
 
+.PHONY: test-vendors
+test-vendors: .venv/ready
+	$(PYTEST) -rs tests/vendors
+
 RELEASES ?= bookworm trixie sid
 test-matrix: .venv/ready
 	@tools/setup.sh debootstrap

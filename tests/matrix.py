@@ -11,7 +11,7 @@ from tests import chroots
 RELEASES = ("bookworm", "trixie", "sid")  # Slurm 22.05, 24.11 and 26.05
 TESTS = (
     "tests/unit tests/cluster tests/commands tests/monitor --ignore=tests/monitor/test_prometheus.py "
-    "tests/login "
+    "tests/login tests/vendors "
     # Slurm 22.05, on which the other framework tests run, cannot give one job shards of two GPUs.
     "tests/frameworks/test_driver_layer.py::"
     "test_unequal_shares_stay_with_their_gpus_when_a_script_reorders_them"

@@ -9,6 +9,7 @@ from shardguard.sandbox.simgpu.cards import Instance
 from tests import cgroups
 from tests.cluster.shorthand import slurm_release
 from tests.clusters import PYTHON, wait_for
+from tests.hardware.each_gpu import check_cuda_jobs
 from tests.monitor.actors import Holder
 from tests.simgpu import SimulatedGpus
 from tests.vendors.nodes import MIB, SHIPPED, Node
@@ -89,6 +90,10 @@ def test_a_job_sees_and_is_held_to_its_share_of_its_own_gpu(cluster, index):
     assert result.stdout.splitlines()[0] == str(budget), result.stderr
     assert f"{budget} MiB" in result.stdout.splitlines()[1]
     assert budget - 256 < cluster.gpus.peak(number) / MIB <= budget
+
+
+def test_the_checks_for_real_hardware_pass_on_the_simulated(cluster):
+    assert check_cuda_jobs(cluster) == [size // 2 for size in SIZES]
 
 
 def test_status_and_watch_judge_each_instance_by_itself(cluster, watch):

@@ -7,6 +7,7 @@ import pytest
 from shardguard.sandbox.simgpu import build
 from tests import cgroups
 from tests.clusters import wait_for
+from tests.hardware.each_gpu import check_cuda_jobs
 from tests.monitor.actors import Holder
 from tests.simgpu import SimulatedGpus
 from tests.vendors.nodes import MIB, SHIPPED, Node
@@ -37,6 +38,8 @@ def test_gpu_memory_gives_the_size_that_nvml_does_not(installation, kernel, publ
         holder = Holder(cluster, 6144, "--gres=shard:1")
         assert cluster.uses() == {holder.id: (0, 6144, 4096, True)}
         assert cluster.devices()[0].uuid == gpus.uuids[0] and "warning" not in cluster.findings()
+        holder.release()
+        assert check_cuda_jobs(cluster) == [8192]
 
 
 def test_an_nvml_without_the_third_revision_of_its_process_lists_is_read(installation, kernel, public_path):

@@ -1,0 +1,84 @@
+"""MIG instances, AMD's cards and unified memory, through a sandbox's srun with the site's own AutoDetect."""
+
+import contextlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from shardguard.gpus.card import DriverError
+from shardguard.gpus.device import AMD, NVIDIA
+from shardguard.gpus.reader import CardReader
+from shardguard.sandbox.config import Layout
+from shardguard.settings import SHIPPED_LAYERS
+from tests.clusters import wait_for
+from tests.hardware.each_gpu import MIB, TORCH_TAKER, check_cuda_jobs, each_gpu, greedy_job
+
+pytestmark = pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed")
+
+JAX_LIMIT = "import jax; print(jax.devices('gpu')[0].memory_stats()['bytes_limit'] >> 20)"
+
+
+@pytest.fixture(scope="module")
+def cards():
+    """Those that Slurm can give out. A card in MIG mode is there as its instances."""
+    with contextlib.suppress(DriverError):
+        return [card for card in CardReader(120).read().cards if card.uuid or not card.mig]
+    return []
+
+
+def need(found, what):
+    if not found:
+        pytest.skip(f"no {what} here")
+    return found
+
+
+def detected(start_cluster, cards, plugin, settings=""):
+    lines = (f"AutoDetect={plugin}", f"Name=shard Count={4 * len(cards)}")
+    layout = Layout(f"gpu:{len(cards)},shard:{4 * len(cards)}", lines)
+    cluster = start_cluster(f"{SHIPPED_LAYERS} on_error=fail {settings}", layouts=[layout])
+    expected = sorted((card.uuid, card.memory) for card in cards)
+    wait_for(lambda: sorted((gpu.uuid, gpu.memory) for gpu in cluster.devices()) == expected, timeout=120)
+    return cluster
+
+
+def test_each_mig_instance_and_whole_card_holds_its_job(cards, request):
+    need([card for card in cards if card.mig], "MIG instance")
+    listing = subprocess.check_output(["nvidia-smi", "-L"], text=True)
+    own = [card for card in cards if card.vendor == NVIDIA]
+    assert all(card.uuid in listing for card in own)
+    cluster = detected(request.getfixturevalue("start_cluster"), own, "nvml")
+    assert len(check_cuda_jobs(cluster)) == len(own)
+
+
+def test_a_gpu_with_unified_memory_holds_its_job_to_a_share_of_gpu_memory(cards, request):
+    own = need([card for card in cards if card.vendor == NVIDIA and not card.memory], "GPU without a size")
+    cluster = detected(request.getfixturevalue("start_cluster"), own, "nvml", "gpu_memory=16G")
+    assert check_cuda_jobs(cluster) == [8192] * len(own)
+
+
+@pytest.fixture
+def amd(cards, request):
+    own = need([card for card in cards if card.vendor == AMD], "AMD GPU")
+    return detected(request.getfixturevalue("start_cluster"), own, "rsmi")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+def test_pytorch_for_rocm_sees_the_true_card_and_is_capped(amd):
+    for gpu in each_gpu(amd):
+        budget = gpu.memory // 2 // MIB
+        with greedy_job(amd, budget, sys.executable, TORCH_TAKER) as (seen, taken, used):
+            print(f"{gpu.uuid}: budget {budget} MiB, seen {seen}, taken {taken}, used {used}")
+            assert seen == pytest.approx(2 * budget, rel=0.01)
+            assert budget - 1024 < taken <= budget - 512
+            assert taken <= used < taken + 2048
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
+def test_jax_for_rocm_is_capped(amd):
+    for gpu in each_gpu(amd):
+        result = amd.run("srun", "--gres=shard:2", sys.executable, "-c", JAX_LIMIT)
+        assert result.returncode == 0, result.stderr
+        assert int(result.stdout) == pytest.approx(gpu.memory // 2 // MIB - 512, rel=0.01)
