@@ -1,6 +1,8 @@
 """Builds the checkout and runs its cluster tests on other Slurm releases, each in a Debian chroot.
 
-python -m tests.matrix [RELEASE...]        as root; TESTS replaces the choice of tests
+python -m tests.matrix [RELEASE...]        as root
+
+TESTS replaces the choice of tests, and MODULE replaces pytest.
 """
 
 import os
@@ -22,12 +24,13 @@ def passes(release):
     root = chroots.make(release)
     checkout = chroots.copy_checkout(root)
     flags = f"{os.environ.get('PYTEST_FLAGS', '-q')} {os.environ.get('TESTS', TESTS)}".replace("'", "'\\''")
+    module = os.environ.get("MODULE") or f"pytest '{flags}'"
     script = f"""
         command -v make >/dev/null || apt-get install -y -qq make >/dev/null
         cd {checkout}
         make -s setup .venv/ready
         echo "== {release}: $(slurmd -V), $(python3 -V)"
-        eval .venv/bin/python -m pytest '{flags}'
+        eval .venv/bin/python -m {module}
     """
     return chroots.run(root, script).returncode == 0
 
