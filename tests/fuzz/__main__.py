@@ -12,6 +12,7 @@ from tests.fuzz import seeds
 
 C_SOURCES = {
     "c_readers": ["tests/fuzz/c_readers.c", "spank/option.c", "spank/config.c"],
+    "handoff": ["tests/fuzz/handoff.c", "spank/handoff.c"],
     "plans": ["tests/fuzz/plan_fuzzer.c", "-Iguard", "guard/plan.c", "guard/ledger.c", "guard/message.c"],
 }
 
@@ -22,12 +23,9 @@ def command(name):
     program = cache_dir("fuzzers") / name
     flags = ["-g", "-O1", "-D_GNU_SOURCE", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
     subprocess.run(["clang", *flags, "-o", program, *C_SOURCES[name]], cwd=CHECKOUT, check=True)
-    corpus = (
-        [seeds.folder(name)]
-        if name in seeds.SEEDS
-        else [cache_dir(f"fuzz-{name}"), CHECKOUT / "tests/fuzz" / name]
-    )
-    return [program, *corpus]
+    if name in seeds.SEEDS:
+        return [program, seeds.folder(name)]
+    return [program, cache_dir(f"fuzz-{name}"), CHECKOUT / "tests/fuzz" / name]
 
 
 def main(seconds, names):

@@ -12,7 +12,7 @@ int LLVMFuzzerTestOneInput(const char *data, size_t size)
 	struct config config;
 	int count = 0;
 
-	assert(!option_is_valid(text) || strlen(text) <= strlen("procs=65535"));
+	assert(!option_is_valid(text) || strlen(text) <= OPTION_LONGEST);
 	for (char *word = strtok_r(text, " ", &rest); word && count < 8; word = strtok_r(NULL, " ", &rest))
 		words[count++] = word;
 	config_read(&config, count, words);

@@ -4,24 +4,32 @@ Each target may refuse its input in the way that it documents, and in no other. 
 """
 
 import contextlib
+import ctypes
+import functools
 import io
+import os
+import subprocess
 import sys
 
 import atheris
 
 with atheris.instrument_imports(include=["shardguard"]):
-    from shardguard import allocation, option, policy
+    from shardguard import allocation, ledger, option, policy
+    from shardguard import receipt as receipts
     from shardguard.commands.setup_sizes import parse_probe
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
     from shardguard.gpus.device import Device
-    from shardguard.node import gres_report, inventory, slurmd
+    from shardguard.launch.server import Server
+    from shardguard.node import gres_report, inventory, records, slurmd
     from shardguard.plan import Plan
-    from shardguard.settings import Settings
+    from shardguard.settings import SHIPPED_LAYERS, Settings
     from shardguard.slurm import gres, sacct, scontrol
     from shardguard.slurm.job import Step
     from shardguard.usage import page, prometheus, rows
     from shardguard.usage.report import Report
+    from tests.cache import cache_dir
+    from tests.clusters import CHECKOUT
     from tests.fuzz import seeds
     from tests.unit.helpers import decide, job
     from tests.unit.test_usage import run_of
@@ -30,7 +38,57 @@ with atheris.instrument_imports(include=["shardguard"]):
 def settings(text):
     with contextlib.suppress(SettingError):
         Settings(text.split(" "))
-    option.parse(text)
+
+
+@functools.cache
+def _option_in_c():
+    library = cache_dir("fuzzers") / "option.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, CHECKOUT / "spank/option.c"], check=True)
+    loaded = ctypes.CDLL(library)
+    for name in ("option_is_valid", "option_needs_ledger"):
+        getattr(loaded, name).restype = ctypes.c_bool
+    return loaded
+
+
+def option_values(text):
+    """C and Python must agree."""
+    text = text.partition("\0")[0]
+    request, in_c, data = option.parse(text), _option_in_c(), text.encode("utf-8", "surrogateescape")
+    assert in_c.option_is_valid(data) == bool(request)
+    assert in_c.option_needs_ledger(data) == bool(request and "driver" in request.layers)
+
+
+def _launch(record, variables):
+    """A step's whole policy. It must answer, with a cap or a fault, in lines that are safe to print."""
+    facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
+    words = [SHIPPED_LAYERS, "gpu_memory=16G", "shards_per_gpu=4", "state_dir=/dev/null"]
+    request = "\0".join(["0", *filter(None, variables), "\0"]).encode("utf-8", "surrogateescape")
+    with open(os.memfd_create("task"), "r+b") as task:
+        os.pwrite(task.fileno(), request, 0)
+        Server("/lib", [*facts.split(), "record=" + record], words).answer(task.fileno())
+        reply = os.pread(task.fileno(), 1 << 20, len(request))
+    assert reply.endswith(b"\0\0")
+    for line in reply.decode("utf-8", "surrogateescape").split("\0"):
+        assert line.isprintable() or not line.startswith(("U", "A", "!"))
+
+
+def job_record(text):
+    _launch(text, ["SLURM_SHARDS_ON_NODE=1", "SLURM_STEP_GPUS=0"])
+
+
+def task_message(text):
+    _launch(records.EXAMPLE, text.split("\0"))
+
+
+def receipt(text):
+    """A job can write anything into the summaries of its ledger."""
+    data = (bytes(8 * ledger.FIRST_SUMMARY) + text.encode("utf-8", "surrogateescape")).ljust(
+        ledger.SIZE, b"\0"
+    )
+    held = allocation.Allocation(Step(7, "0", 1), records.decode(records.EXAMPLE), [])
+    assert all(
+        line.isprintable() for line in receipts.lines(ledger.summaries(data), held, "n", 1 << 29, True)
+    )
 
 
 def slurm_strings(text):
