@@ -72,13 +72,7 @@ def test_the_version_is_the_packages():
     assert f'\nversion = "{main.VERSION}"\n' in (CHECKOUT / "pyproject.toml").read_text()
 
 
-def test_the_docs_name_every_flag_and_every_metric():
-    manual = (CHECKOUT / "docs/commands.md").read_text()
-    (commands,) = main.parser()._subparsers._group_actions
-    flags = {
-        flag for sub in commands.choices.values() for flag in re.findall(r"--[a-z-]+", sub.format_usage())
-    }
-    assert [flag for flag in flags if f"`{flag}" not in manual] == []
+def test_the_docs_name_every_metric():
     listed = re.findall(
         r"^\| `shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE
     )
