@@ -39,3 +39,12 @@ test-packages: .venv/ready
 test-compat: .venv/ready
 	@tools/setup.sh git
 	$(PYTEST) tests/compat
+
+# For the Ansible role. The first prints all that a build depends on, but for the sources.
+.PHONY: build-key check-settings
+build-key:
+	@release=$$($(INSTALLER) --slurm-release) && python=$$($(SYSTEM_PYTHON) -V) && \
+		echo "Slurm $$release, $${python%.*} of $(SYSTEM_PYTHON), $(PACKAGES) packages, in $(PREFIX)"
+
+check-settings:
+	@$(INSTALLER) --check-settings

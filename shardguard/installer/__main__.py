@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import ShardguardError
 from ..installation import Installation
+from ..settings import Settings
 from .recipe import Options, install, uninstall
 from .toolchain import Slurm
 
@@ -39,6 +40,11 @@ def _slurm_release(args: argparse.Namespace) -> None:
     print(Slurm.find(args.slurm_prefix).version.rpartition(".")[0])
 
 
+def _check_settings(args: argparse.Namespace) -> None:
+    """The words of a plugstack line, on standard input."""
+    Settings(sys.stdin.read().split())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make install")
     for name in ("--prefix", "--work", "--destdir", "--slurm-prefix"):
@@ -46,7 +52,12 @@ def main() -> int:
     parser.add_argument("--python")
     parser.add_argument("--packages", choices=("pip", "system"), default="pip")
     parser.add_argument("--strict", action="store_true")
-    for name, action in (("--uninstall", _uninstall), ("--slurm-release", _slurm_release)):
+    actions = {
+        "--uninstall": _uninstall,
+        "--slurm-release": _slurm_release,
+        "--check-settings": _check_settings,
+    }
+    for name, action in actions.items():
         parser.add_argument(name, dest="action", action="store_const", const=action, default=_install)
     args = parser.parse_args()
     if (args.action is not _slurm_release and not args.prefix) or (args.action is _install and not args.work):
