@@ -2,6 +2,18 @@
 
 What a test expects comes from those facts, never from shardguard. A test that takes GPU memory holds a whole
 GPU's shards and runs steps on some of them, so it harms no other job where the cap fails.
+
+A test is skipped, with the reason, where no environment lists its framework, where Python cannot find the
+framework on the node, or where the site's layers do not promise what it checks. Its tags are `shardguard`,
+its framework, and one of `smoke`, `single`, `ranks`, `optout` and `neighbour`.
+
+ReFrame's stage folder has a failed test's script and output. What to look at:
+
+    0 of 2 steps had a cap       `shardguard check` on the node; mode=, partitions= and the exemptions
+    the fraction is ...          the site's facts, against `shardguard explain` in a shard job
+    a task took ... MiB          too much: a module replaces PYTHONPATH; too little: the GPU has another user
+    0 of 1 tasks finished        the job's error file; the submitting host may lack the plugin
+    the neighbour was refused    greedy.out
 """
 
 import re

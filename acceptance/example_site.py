@@ -12,7 +12,7 @@ site_configuration = {
                     "name": "a100",
                     "scheduler": "slurm",  # or "squeue", where Slurm keeps no accounting
                     "launcher": "srun",
-                    "access": ["--partition=gpu", "--mem=16G"],
+                    "access": ["--partition=gpu", "--mem=16G"],  # room for two tasks with a framework each
                     "environs": ["pytorch", "jax", "tensorflow"],
                     "max_jobs": 2,  # each takes a whole GPU
                     "features": ["shard"],  # the suite runs on the partitions that have this
@@ -21,8 +21,9 @@ site_configuration = {
                         "shardguard": {
                             "gpu_memory_mib": 81920,  # as nvidia-smi prints it
                             "shards_per_gpu": 8,
-                            # The rest may be left out. These are the defaults.
-                            "shards": 1,  # for each capped step; make it 2 GiB or more
+                            # The rest may be left out. These are the defaults, but `layers` is then
+                            # "env,python", as on a bare line.
+                            "shards": 1,  # for each capped step; 2 GiB or more, and at most half of the GPU
                             "headroom_mib": 512,  # this and the next two as in plugstack.conf
                             "layers": "env,python,driver,view",
                             "allow_off": True,

@@ -145,7 +145,9 @@ class Settings:
     )
     timeout = _setting("5", _seconds, "Seconds for the whole policy.")
     quiet = _setting("no", _switch, "`yes` drops the user's notice and receipt.")
-    state_dir = _setting("/run/shardguard", _folder, "Holds the inventory and the ledgers. Made on demand.")
+    state_dir = _setting(
+        "/run/shardguard", _folder, "Holds the inventory, job records and ledgers. Made on demand."
+    )
 
     def __init__(self, words: Iterable[str] = ()) -> None:
         """Raises SettingError, naming the word, for an unknown key or a bad value."""
