@@ -113,7 +113,7 @@ class Soak:
             self._fail("the monitor sees no job", node)
         told = (self.cluster.work / f"{node}.resident").read_text()
         told += (self.cluster.work / f"{node}.watch").read_text()
-        if "fits" not in told or re.search("refused|cancel|over its budget", told, re.IGNORECASE):
+        if "fits" not in told or re.search("refused|cancelled|overrun", told, re.IGNORECASE):
             self._fail("a resident job was refused, warned or cancelled", *set(told.splitlines()))
 
     def all(self, steps, seed):

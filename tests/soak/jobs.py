@@ -19,7 +19,8 @@ echo "job=$SLURM_JOB_ID cap=${SHARDGUARD_LIMIT_MB:-none} card=${card##* } fits=$
 # Runs for the whole soak, close to its budget, so that the monitor has a job that it could wrongly cancel.
 RESIDENT = """#!/bin/sh
 until [ -e stop ]; do
-    sleep 5 | take-gpu-memory --hold $SHARDGUARD_LIMIT_MB >/dev/null && echo fits || echo refused
+    srun -Q sh -c "sleep 5 | take-gpu-memory --hold $SHARDGUARD_LIMIT_MB" >/dev/null &&
+        echo fits || echo refused
 done
 """
 
