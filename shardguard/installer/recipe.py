@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -53,6 +54,19 @@ def _write(path: Path, text: str, mode: int = 0o644) -> Path:
     return path
 
 
+def _drop_stale_objects(out: Path) -> None:
+    """make goes by dates, but new sources can be older than the objects: an sdist has one fixed date."""
+    digest = hashlib.sha256()
+    for folder in ("spank", "guard"):
+        for path in tree.files_in(SOURCES / folder).values():
+            digest.update(path.read_bytes())
+    stamp = out / f"sources-{digest.hexdigest()}"
+    if not stamp.exists():
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        stamp.touch()
+
+
 def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Path) -> None:
     paths = {
         "LIBRARY_DIR": str(Installation(options.prefix).library),
@@ -95,7 +109,7 @@ def _files(options: Options) -> dict[Path, Path]:
     """Builds each file, and gives it by the place where it will be used. The plugin comes last."""
     python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
-    out.mkdir(exist_ok=True)
+    _drop_stale_objects(out)
     cffi = packages.system_cffi(python) if options.system_packages else packages.fetch(python, options.work)
     _compile(options, python, slurm, cffi, out)
 

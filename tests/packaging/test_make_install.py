@@ -33,6 +33,18 @@ def test_an_installation_rebuilds_itself_with_no_network(disposable_checkout, pu
     assert_caps_a_job(public_path)
 
 
+@slow
+def test_changed_sources_are_compiled_even_if_they_are_older_than_the_objects(
+    disposable_checkout, public_path
+):
+    disposable_checkout.make("install", f"PREFIX={public_path}")
+    source = disposable_checkout.path / "guard/view.c"
+    source.write_text(source.read_text() + "EXPORT int shardguard_next_release;\n")
+    os.utime(source, (0, 0))
+    disposable_checkout.make("install", f"PREFIX={public_path}")
+    assert b"shardguard_next_release" in (public_path / "lib/shardguard/libshardguard.so").read_bytes()
+
+
 def test_destdir_stages_files_that_work_at_the_prefix(checkout, public_path, tmp_path):
     prefix = public_path / "prefix"
     checkout.make("install", f"PREFIX={prefix}", f"DESTDIR={tmp_path}/stage")
