@@ -268,7 +268,7 @@ def own_hardware():
 def test_a_future_node_finds_its_name_where_slurm_has_a_prefix_of_its_own(tmp_path, monkeypatch, mocker):
     for folder in ("bin", "sbin"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "bin/sinfo").write_text("#!/bin/sh\necho future7 gpuhost gpu shard:8\n")
+    (tmp_path / "bin/sinfo").write_text("#!/bin/sh\necho future7 gpuhost gpu shard:8 ib\n")
     (tmp_path / "bin/sinfo").chmod(0o755)
     monkeypatch.setenv("PATH", "/nonexistent")
     mocker.patch("socket.gethostname", return_value="gpuhost.example")

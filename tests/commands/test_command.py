@@ -76,7 +76,7 @@ def test_the_docs_name_every_metric():
     listed = re.findall(
         r"^\| `shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE
     )
-    assert listed == [*metrics.GAUGES, *metrics.COUNTERS]
+    assert listed == [*metrics.GAUGES, *metrics.COUNTERS, *metrics.LAUNCH_COUNTERS]
 
 
 def test_the_demo_caps_real_jobs_and_leaves_nothing_behind(installation, public_path):

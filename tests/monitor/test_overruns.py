@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from shardguard.commands import output, status
 from shardguard.errors import SlurmError
 from shardguard.gpus.card import Card, Reading
-from shardguard.gpus.device import Device
+from shardguard.gpus.device import NVIDIA, Device
 from shardguard.gpus.helper import NoAnswer
 from shardguard.monitor import metrics
 from shardguard.monitor.overruns import Overruns
@@ -46,7 +46,7 @@ def snapshot(poll, detail="shard:1(1/4)", jobs=(7,), text="plain"):
     pids = {job + 1000 * (poll == "p"): job for job in jobs}
     state = {"suspended": poll == "s", "restarts": int(poll == "q")}
     used = {"u": GIB, "?": None}.get(poll, 5 * GIB)
-    reading = Reading([Card("GPU-a", 0, 16 * GIB, False, dict.fromkeys(pids, used))])
+    reading = Reading([Card(NVIDIA, "GPU-a", 0, 16 * GIB, processes=dict.fromkeys(pids, used))])
     gpus = account(
         [Device(4, text, uuid="GPU-a")],
         reading,
@@ -180,7 +180,11 @@ def on_two_cards(detail, first, second):
     """Job 7, whose processes hold so many MiB of each card."""
     cards = [
         Card(
-            f"GPU-{n}", n, 16 * GIB, False, {100 * n + i + 1: mib and mib << 20 for i, mib in enumerate(held)}
+            NVIDIA,
+            f"GPU-{n}",
+            n,
+            16 * GIB,
+            processes={100 * n + i + 1: mib and mib << 20 for i, mib in enumerate(held)},
         )
         for n, held in enumerate((first, second))
     ]

@@ -56,12 +56,13 @@ def test_a_slurmstepds_title_counts_only_on_a_process_of_slurmds_user(public_pat
 def test_the_controllers_sluid_is_the_one_that_slurm_prints(cluster, monkeypatch):
     """From 26.05 it names the job's cgroup. Before, no job has one."""
     job = Holder(cluster, 1, "--gres=shard:1")
-    expected = {}
+    owner = Owner(job.id)
     if cluster.release >= (26, 5):
         sluid = cluster.run("squeue", "-h", "-j", str(job.id), "-O", "sluid").stdout.strip()
-        expected = {from_cgroups(f"{V2}/{sluid}/step_0".encode()).sluid: job.id}
+        owner = from_cgroups(f"{V2}/{sluid}/step_0".encode())
     monkeypatch.setenv("SLURM_CONF", f"{cluster.etc}/slurm.conf")
-    assert Controller(cluster.installation, "n1", 20).jobs().ids_by_sluid == expected
+    (found,) = Controller(cluster.installation, "n1", 20).find([owner])
+    assert (found.id, found.sluid) == (job.id, owner.sluid)
 
 
 @pytest.mark.root

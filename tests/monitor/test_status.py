@@ -191,7 +191,7 @@ def test_uneven_gpus_are_joined_by_device_file_and_mig_is_left_unknown(start_clu
     by_type = {gpu["type"]: gpu for gpu in found["gpus"]}
     assert (by_type["a100"]["uuid"], by_type["h100"]["problem"]) == (
         gpus.uuids[1],
-        "MIG instances are not monitored",
+        "MIG is on, but gres.conf names the whole card; use AutoDetect=nvml or MultipleFiles=",
     )
     assert uses(found) == {(by_type["a100"]["index"], job.id): (100, 15360, False, "enforced")}
 
