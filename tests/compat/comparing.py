@@ -4,6 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+NEW_LINES = ("peak ", "PYTORCH_CUDA_ALLOC_CONF is set, so only the hook")
+
 
 class Words(str):
     """A line of words, such as a log line. Words with new keys may be added."""
@@ -56,7 +58,13 @@ def portable(cluster, text):
     return text
 
 
+def as_released(line):
+    """Without the advice that the notice and a refusal have gained. A list of valid values may grow too."""
+    line = line.replace("for more, ask for more shards, or opt out", "opt out")
+    return re.sub(r"(: expected |; for more, ask for more shards$|; it needed at least ).*", "", line)
+
+
 def said(cluster, text):
-    """shardguard's lines in `text`. The list of valid values in a refusal may grow, so it is cut off."""
+    """shardguard's lines in `text`, but for the kinds that the release does not have."""
     lines = re.findall(r"shardguard: (.*)", portable(cluster, text))
-    return [line.partition(": expected ")[0] for line in lines]
+    return [as_released(line) for line in lines if not line.startswith(NEW_LINES)]

@@ -1,6 +1,7 @@
 """What the tests read from a task, and tasks that they talk to."""
 
 import subprocess
+from urllib.parse import unquote
 
 from tests.clusters import PYTHON, parse_env
 from tests.compat.comparing import Words, portable
@@ -16,8 +17,16 @@ WORDS = ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE", "SLURM_SHARDGUARD_DECISION")
 
 
 def with_words(env):
+    def as_compared(word):
+        """The copy of the plan is compared as the plan is, to which words may be added."""
+        return (
+            "SHARDGUARD_PLAN=same"
+            if unquote(word) == f"SHARDGUARD_PLAN={env.get('SHARDGUARD_PLAN')}"
+            else word
+        )
+
     if wrote := env.get("SHARDGUARD_WROTE"):  # the order of its words means nothing
-        env = {**env, "SHARDGUARD_WROTE": " ".join(sorted(wrote.split()))}
+        env = {**env, "SHARDGUARD_WROTE": " ".join(sorted(map(as_compared, wrote.split())))}
     return {name: Words(value) if value and name in WORDS else value for name, value in env.items()}
 
 

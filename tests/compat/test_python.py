@@ -5,7 +5,7 @@ import json
 import subprocess
 
 from tests.clusters import PYTHON
-from tests.compat.comparing import Growing, Words
+from tests.compat.comparing import Growing, Words, as_released
 from tests.compat.tasks import with_words
 
 TOP = "budget errors installation messages option plan policy record settings sizes standalone text".split()
@@ -74,6 +74,7 @@ def test_every_released_call_still_binds_the_same_parameters(installations, fold
 def test_a_program_that_calls_the_policy_gets_the_same_results(installations, folder):
     def decide(installed):
         results = run(folder / "programs/decide.py", installed)
+        results["outcome"]["lines"] = list(map(as_released, results["outcome"]["lines"]))
         return {**results, "log": Words(results["log"]), "undone": sorted(results["undone"].items())}
 
     old = installations.agree(decide)
