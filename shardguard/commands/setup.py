@@ -31,8 +31,9 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
         own = [batch.sizes for batch in batches if batch.type.lower() == name]
         found, which = set().union(*own), f"the type {name}" if name else "the GPUs without a type"
         if not all(own):
+            why = next(batch.origin for batch in batches if batch.type.lower() == name and not batch.sizes)
             notes.append(
-                f"The size of {which} is unknown. Run this again, or add it to gpu_memory= yourself."
+                f"The size of {which} is unknown ({why}). Run this again, or add it to gpu_memory= yourself."
             )
         elif max(found) > min(found) * (1 + ALIKE):
             notes.append(

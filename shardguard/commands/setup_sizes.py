@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 
 from ..errors import SlurmError
+from ..node.kinds import request_name
 from ..node.site import Site
 from ..plan import MIB
 from ..settings import Settings
@@ -63,7 +64,8 @@ def parse_probe(output: str) -> int:
     return sizes.pop()
 
 
-def _probe(batch: Batch, nodes: list[Node], timeout: float) -> int:
+def _probe(batch: Batch, nodes: list[Node], site: Site) -> int:
+    timeout = site.timeout
     own = {node.name for node in batch.nodes}
     partitions = batch.nodes[0].partitions
     others = [
@@ -73,8 +75,9 @@ def _probe(batch: Batch, nodes: list[Node], timeout: float) -> int:
         and f"gpu:{batch.type}" in node.gres
         and set(node.partitions) & set(partitions)
     ]
-    # A shard is free sooner than a GPU. Slurm may list shards without their type.
-    as_shard = batch.is_sharded and (not batch.type or f"shard:{batch.type}:" in batch.nodes[0].gres)
+    # A shard is free sooner than a GPU. sinfo may list a type that a job cannot ask for, or list none.
+    typed = f"shard:{batch.type}:" in batch.nodes[0].gres and request_name(site, batch.type) != "shard"
+    as_shard = batch.is_sharded and (typed or not batch.type)
     request = ":".join(filter(None, ("shard" if as_shard else "gpu", batch.type, "1")))
     flags = [f"--gres={request}", f"--partition={','.join(partitions)}", "--time=1"]
     flags += [f"--exclude={','.join(others)}"] * bool(others)
@@ -115,6 +118,6 @@ def measure(batch: Batch, site: Site, settings: Settings, nodes: list[Node], may
         batch.origin = "it takes a job, and --no-jobs was given"
     else:
         try:
-            batch.sizes, batch.origin = {_probe(batch, nodes, site.timeout)}, "nvidia-smi in a job"
+            batch.sizes, batch.origin = {_probe(batch, nodes, site)}, "nvidia-smi in a job"
         except SlurmError as error:
             batch.origin = str(error)

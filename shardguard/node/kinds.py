@@ -36,7 +36,7 @@ class Kind:
         return advice.fewest_shards(size, self.gpu(1, procs), settings.headroom)
 
 
-def _request(site: Site, gpu_type: str) -> str:
+def request_name(site: Site, gpu_type: str) -> str:
     """Where slurm.conf lists shards without a type, a job that names one gets no step."""
     listed = ",".join(site.conf.every("Gres")).lower() if site.conf else ""
     typeless = re.search(r"\bshard:\d+[kmg]?(,|$)", listed) and f"shard:{gpu_type.lower()}:" not in listed
@@ -51,7 +51,7 @@ def kinds(site: Site, settings: Settings, nodes: list[listing.Node]) -> list[Kin
             gpu = allocation.held_gpu(index, None, devices, settings)
             key = (gpu.type, gpu.total, gpu.memory)
             if key not in found:
-                found[key] = Kind(*key, _request(site, gpu.type))
+                found[key] = Kind(*key, request_name(site, gpu.type))
             found[key].nodes += [node.name] * (node.name not in found[key].nodes[-1:])
             found[key].partitions.update(node.partitions)
     return [found[key] for key in sorted(found)]

@@ -107,3 +107,11 @@ def test_usage_names_the_settings_to_turn_on(bare):
     error = report(bare, "usage", status=3)["error"]
     needs = ("accounting_storage/slurmdbd", "gres/gpu,gres/shard", "JobAcctGatherType", "AutoDetect=nvml")
     assert all(need in error for need in (*needs, "--prometheus URL"))
+
+
+def test_where_slurm_conf_lists_shards_without_a_type_the_job_asks_for_a_gpu(start_cluster, public_path):
+    """sinfo shows them with their GPU's type, but a job that names it gets no step."""
+    layout = Layout("gpu:a100:1,shard:4", ("Name=gpu Type=a100 File=/dev/nvidia0", "Name=shard Count=4"))
+    cluster = start_cluster(plugin=False, gpus=SimulatedGpus(public_path, [40000]), layouts=[layout])
+    result = shardguard(cluster, "setup", env=with_smi(cluster))
+    assert "gpu_memory=a100:40000M" in result.stdout and "--gres=gpu:a100:1" in result.stderr
