@@ -93,6 +93,15 @@ test-matrix: .venv/ready
 test-accounting:
 	TESTS="$${TESTS:-tests/accounting}" $(MAKE) test-matrix RELEASES=trixie
 
+.PHONY: test-node test-ansible
+test-node: .venv/ready
+	@tools/setup.sh debootstrap e2fsprogs git qemu-system-x86
+	$(PYTEST) --exitfirst tests/node
+
+test-ansible: .venv/ready
+	@tools/setup.sh debootstrap
+	$(PYTEST) --exitfirst tests/ansible
+
 # With the Python on PATH, which should have pytest and the frameworks to check.
 test-gpu:
 	python3 -m pytest -rs $(PYTEST_FLAGS) tests/hardware
@@ -101,8 +110,14 @@ BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py)))
 bench: .venv/ready
 	@missed=0; for name in $(BENCHMARKS); do $(VENV)/python -m tests.bench.$$name || missed=1; done; exit $$missed
 
+STEPS ?= 10000
+SEED ?= 1
 soak: .venv/ready
-	$(VENV)/python -m tests.soak
+	$(VENV)/python -m tests.soak $(STEPS) $(SEED)
+
+.PHONY: soak-matrix
+soak-matrix:
+	MODULE='tests.soak $(STEPS) $(SEED)' $(MAKE) test-matrix
 
 SECONDS ?= 600
 fuzz: .venv/ready
