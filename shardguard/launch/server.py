@@ -51,11 +51,11 @@ class Server:
         held = gres.job_shards(self._job.detail).values()
         return not all(shards.total or given.get(shards.type) for shards in held)
 
-    def answer(self, fd: int) -> None:
+    def answer(self, fd: int, kind: type[Task] = Task) -> None:
         if "receipt" in self._facts:
             return ending.write_receipt(fd, self._step, self._facts, self._words)
         try:
-            task = Task(fd)
+            task = kind(fd)
             try:
                 self._decide(task)
             except ShardguardError as error:
@@ -83,6 +83,16 @@ class Server:
         task.reply(outcome.env, outcome.lines, [logged], launches.slots(outcome.decision.reason, bool(job)))
 
 
+class InventedTask(Task):
+    """One with no process behind it, which could answer questions."""
+
+    def can_open(self, path: str) -> bool:
+        return True
+
+    def cgroups(self) -> str:
+        return ""
+
+
 def rehearse(library: str) -> None:
     """Takes an invented step the whole way that a real one goes. The agent does so, as root, beforehand."""
     facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
@@ -94,7 +104,7 @@ def rehearse(library: str) -> None:
     fd = posix.memfd_create("rehearsal")  # in place of the task's socket: the reply follows the request
     try:
         posix.pwrite(fd, request, 0)
-        server.answer(fd)
+        server.answer(fd, InventedTask)
         reply = posix.pread(fd, 1 << 16, len(request))
     finally:
         posix.close(fd)

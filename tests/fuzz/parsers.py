@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
     from shardguard.gpus.device import Device
-    from shardguard.launch.server import Server
+    from shardguard.launch.server import InventedTask, Server
     from shardguard.node import gres_report, inventory, records, slurmd
     from shardguard.plan import Plan
     from shardguard.settings import SHIPPED_LAYERS, Settings
@@ -65,7 +65,7 @@ def _launch(record, variables):
     request = "\0".join(["0", *filter(None, variables), "\0"]).encode("utf-8", "surrogateescape")
     with open(os.memfd_create("task"), "r+b") as task:
         os.pwrite(task.fileno(), request, 0)
-        Server("/lib", [*facts.split(), "record=" + record], words).answer(task.fileno())
+        Server("/lib", [*facts.split(), "record=" + record], words).answer(task.fileno(), InventedTask)
         reply = os.pread(task.fileno(), 1 << 20, len(request))
     assert reply.endswith(b"\0\0")
     for line in reply.decode("utf-8", "surrogateescape").split("\0"):

@@ -23,7 +23,8 @@ def _unpack(folder, plugin):
         release = _output("sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME").strip()
         _apt(folder, f"{release} main contrib", "download", OWN[plugin])
     else:
-        needed = [word for word in _output("apt-cache", "depends", OWN[plugin]).split() if "librocm" in word]
+        listed = _output("apt-cache", "depends", "--recurse", "--important", OWN[plugin]).splitlines()
+        needed = [name for name in listed if name.startswith(("librocm", "liboam"))]
         download = ["apt-get", "-qq", "-oAPT::Sandbox::User=root", "download", OWN[plugin], *needed]
         subprocess.run(download, cwd=folder, check=True)
     for package in folder.glob("*.deb"):

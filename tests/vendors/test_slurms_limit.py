@@ -56,6 +56,11 @@ def test_the_variable_alone_frees_no_job(cluster, forged):
     assert "SLURM_SHARD_MEM_PER_GPU" in env and env["SHARDGUARD_LIMIT_MB"] == "3584"
 
 
+def test_the_health_check_passes_on_a_kernel_that_can_limit_gpu_memory(cluster):
+    result = cluster.run(cluster.installation.command, "check", "--health", user="root")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
 def test_where_slurm_limits_a_job_it_gets_no_cap_but_the_advice_and_no_preallocation(cluster, module_kernel):
     step, _ = limited_job(cluster, module_kernel, 1, {FIRST: 4 * GIB})
     result = cluster.srun(*step)
