@@ -47,4 +47,4 @@ build-key:
 		echo "Slurm $$release, $${python%.*} of $(SYSTEM_PYTHON), $(PACKAGES) packages, in $(PREFIX)"
 
 check-settings:
-	@$(INSTALLER) --check-settings
+	@$(INSTALLER) --check-settings --prefix '$(PREFIX)'

@@ -19,4 +19,4 @@
     name: shardguard-watch
     state: restarted
     daemon_reload: true
-  when: shardguard_gpu_node and shardguard_enabled
+  when: shardguard_gpu_node and shardguard_enabled and not ansible_check_mode # where the unit may be missing
