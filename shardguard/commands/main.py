@@ -14,7 +14,7 @@ from ..errors import ShardguardError
 from . import arguments, usage_arguments
 from .exits import FAILED, INTERRUPTED
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def _reads_cluster(command: argparse.ArgumentParser, report: bool = True, node: bool = True) -> None:
