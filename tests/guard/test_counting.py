@@ -39,7 +39,7 @@ def test_the_first_refusal_tells_the_budget_and_later_ones_are_silent(job):
     assert process.messages == [
         "shardguard: refused 256 MiB on GPU 0: this job's budget there is 1 GiB (1 of 4 shards), "
         "and its processes hold 896 MiB, counting 128 MiB for each CUDA context; "
-        "it needed at least 1.12 GiB; ask for 2 shards of this GPU"
+        "it needed at least 1.1 GiB; ask for 2 shards of this GPU"
     ]
 
 

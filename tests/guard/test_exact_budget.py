@@ -76,7 +76,7 @@ def test_a_framework_at_its_cap_gets_the_drivers_usual_error_and_can_go_on(exact
     assert process.messages == [
         "shardguard: refused 3.5 GiB on GPU 0: this job's budget there is 4 GiB (1 of 4 shards), "
         "and its processes hold 700 MiB, counting 700 MiB for each CUDA context; "
-        "it needed at least 4.18 GiB; ask for 2 shards of this GPU"
+        "it needed at least 4.1 GiB; ask for 2 shards of this GPU"
     ]
 
 
