@@ -1,5 +1,6 @@
 """Whatever becomes of the agent, a step has its cap, and the agent comes back beside the same slurmd."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -101,7 +102,8 @@ def test_a_step_whose_warm_policy_is_killed_or_crashes_embeds_its_own(start_clus
         wait_for(lambda: cluster.named("shardguard-wait"))
         was_warm.append(cluster.launches()["warm"])
         for pid in cluster.running("warm-policy") * was_warm[-1]:
-            os.kill(pid, how)
+            with contextlib.suppress(ProcessLookupError):  # the waiting child ends with its parent
+                os.kill(pid, how)
         os.kill(controller, signal.SIGCONT)
 
     was_warm = []

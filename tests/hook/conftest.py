@@ -12,7 +12,7 @@ from shardguard.layers.apply import Files, apply
 from shardguard.plan import MIB, Gpu, Plan
 from shardguard.record import Edits
 from shardguard.settings import Settings
-from tests.cache import cache_dir
+from tests.prepared import prepared
 
 PACKAGE = Path(shardguard.__file__).parent
 VERSIONS = os.environ.get("SHARDGUARD_TEST_PYTHONS", "").split()
@@ -34,11 +34,8 @@ def make_c_api_client(plugin_name, options=None):
 def _interpreter(version):
     if version == "this":
         return sys.executable
-    prefix = cache_dir("pythons") / version
-    if not (prefix / "ready").exists():
-        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={version}"]
-        subprocess.run(create, check=True)
-        (prefix / "ready").touch()
+    create = ["micromamba", "create", "-qy", "-c", "conda-forge", f"python={version}", "-p"]
+    prefix = prepared(f"python-{version}", lambda folder: subprocess.run([*create, folder], check=True))
     return str(prefix / "bin/python")
 
 
