@@ -24,7 +24,7 @@ mkdir /srv/control && tar -xf /srv/shardguard.tar.gz -C /srv/control --strip-com
 UPGRADE_SLURM = f"""
 echo "deb $(cut -d' ' -f2 /etc/apt/sources.list | head -1) trixie main" >>/etc/apt/sources.list
 echo 'APT::Default-Release "bookworm";' >/etc/apt/apt.conf.d/release
-apt-get update -qq && {INSTALL} -t trixie slurmd slurmctld slurm-client libslurm-dev >/dev/null
+apt-get update -qq && {INSTALL} -t trixie systemd slurmd slurmctld slurm-client libslurm-dev >/dev/null
 """
 
 

@@ -1,14 +1,14 @@
 - name: Look for the monitor's unit
   ansible.builtin.stat:
     path: "{{ shardguard_unit }}"
-  register: shardguard_linked
+  register: shardguard_copied
 
 - name: Stop the monitor
   ansible.builtin.systemd:
     name: shardguard-watch
     enabled: false
     state: stopped
-  when: shardguard_linked.stat.exists
+  when: shardguard_copied.stat.exists
   notify: Restart slurmd to end the agent
 
 - name: Remove the monitor's unit and options, and the script for ssh logins

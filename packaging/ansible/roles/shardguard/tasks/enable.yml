@@ -27,13 +27,14 @@
         mode: "644"
       notify: Restart shardguard-watch
 
-    # This changes once, when the node is first enabled, which is when slurmd must start the agent.
-    - name: Link the monitor's unit
-      ansible.builtin.file:
+    # This changes when the node is first enabled, which is when slurmd must start the agent.
+    - name: Copy the monitor's unit
+      ansible.builtin.copy:
         src: "{{ shardguard_prefix }}/lib/systemd/system/shardguard-watch.service"
         dest: "{{ shardguard_unit }}"
-        state: link
-        force: "{{ ansible_check_mode }}"
+        remote_src: true
+        mode: "644"
+      ignore_errors: "{{ ansible_check_mode }}" # in which nothing was installed
       notify: [Restart slurmd, Restart shardguard-watch]
 
     - name: Run the monitor

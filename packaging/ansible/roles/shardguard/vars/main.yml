@@ -11,5 +11,5 @@ shardguard_make_variables:
   - SLURM_PREFIX={{ shardguard_slurm_prefix }}
   - PYTHON={{ shardguard_python }}
   - PACKAGES={{ shardguard_packages }}
-# A link in /etc/systemd/system makes the unit known under any prefix.
+# A copy in /etc/systemd/system makes the unit known under any prefix.
 shardguard_unit: /etc/systemd/system/shardguard-watch.service
