@@ -12,6 +12,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from prometheus_client import generate_latest
@@ -56,11 +57,15 @@ def cpu_ms():
 
 
 def fill(cluster, stepd, jobs, processes, stack):
-    """Jobs of one shard each, with the processes spread over them."""
-    script = f"seq {jobs} | xargs -P4 -n1 salloc --no-shell --quiet --gres=shard:1 --mem=1 --job-name"
-    allocated = cluster.run("sh", "-c", script, timeout=1800)
-    assert allocated.returncode == 0, allocated.stderr
-    held = [(job, gpu.index) for gpu in Poller(Site(None, 60), "n1").poll().gpus for job in gpu.jobs]
+    """Running batch jobs of one shard each, with the processes spread over them."""
+    submit = "sbatch --quiet --gres=shard:1 --mem=1 --output=/dev/null --wrap='exec sleep 1h' --job-name"
+    submitted = cluster.run("sh", "-c", f"seq {jobs} | xargs -P4 -n1 {submit}", timeout=1800)
+    assert submitted.returncode == 0, submitted.stderr
+    poller, held, deadline = Poller(Site(None, 60), "n1"), [], time.monotonic() + 1800
+    while len(held) < jobs:
+        assert time.monotonic() < deadline, f"only {len(held)} of {jobs} jobs have started"
+        time.sleep(2)
+        held = [(job, gpu.index) for gpu in poller.poll().gpus for job in gpu.jobs]
     reading, writing = os.pipe()
     stack.callback(os.close, reading)
     started = []
@@ -89,10 +94,7 @@ def measure(installation, stepd, scale):
         os.environ["SLURM_CONF"] = f"{cluster.etc}/slurm.conf"
         fill(cluster, stepd, jobs, processes, stack)
 
-        service, times = (
-            Service(Poller(Site(None, 60), "n1"), None, None),
-            [],
-        )  # it asks for the jobs each time
+        service, times = Service(Poller(Site(None, 60), "n1"), None, None), []
         for _ in range(POLLS):
             start = cpu_ms()
             service.step()
