@@ -4,7 +4,6 @@
  *
  * The request can block for many seconds, so it runs in a process of its own. slurmstepd never waits for it.
  */
-#include <dlfcn.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <pwd.h>
@@ -123,8 +122,11 @@ static bool ask(const struct step *step)
 	return false;
 }
 
-/* Under PrivateData=jobs an ACL admits the job's user, who could rewrite a file that was given away. */
-static void admit_readers(int fd, uid_t uid)
+/*
+ * Newer releases do not tell slurmstepd of PrivateData, so the agent says when jobs are public. Otherwise an
+ * ACL admits the job's user, who could rewrite a file that was given away.
+ */
+static void admit_readers(const struct step *step, int fd)
 {
 	enum { OWNER = 1, USER = 2, GROUP = 4, MASK = 16, OTHERS = 32 };
 #define ENTRY(who, rights, id) { htole16(who), htole16(rights), htole32(id) }
@@ -135,11 +137,10 @@ static void admit_readers(int fd, uid_t uid)
 			uint32_t id;
 		} entries[5];
 	} acl = { htole32(2),
-		  { ENTRY(OWNER, R_OK | W_OK, 0), ENTRY(USER, R_OK, uid), ENTRY(GROUP, 0, 0), ENTRY(MASK, R_OK, 0),
-		    ENTRY(OTHERS, 0, 0) } };
-	const slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
+		  { ENTRY(OWNER, R_OK | W_OK, 0), ENTRY(USER, R_OK, step->uid), ENTRY(GROUP, 0, 0),
+		    ENTRY(MASK, R_OK, 0), ENTRY(OTHERS, 0, 0) } };
 
-	if (conf && !(conf->private_data & PRIVATE_DATA_JOBS))
+	if (faccessat(step->state.node_fd, "public", F_OK, 0) == 0)
 		fchmod(fd, 0644);
 	else
 		fsetxattr(fd, "system.posix_acl_access", &acl, sizeof acl, 0);
@@ -152,7 +153,7 @@ static void store(const struct step *step)
 
 	if (fd < 0)
 		return;
-	admit_readers(fd, step->uid);
+	admit_readers(step, fd);
 	if (write(fd, record, strlen(record)) == (ssize_t)strlen(record))
 		renameat(folder, "record.new", folder, RECORD_FILE);
 }
@@ -161,7 +162,7 @@ static _Noreturn void run_query(const struct step *step, int step_end)
 {
 	int folder = step->state.dir_fd;
 
-	leave_slurm((int[]){ step_end, folder }, 2);
+	leave_slurm((int[]){ step_end, folder, step->state.node_fd }, 3);
 	end_with(step_end);
 	prctl(PR_SET_NAME, "shardguard-ask");
 	set_alarm(step->config.timeout_ms);

@@ -5,6 +5,7 @@ One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `st
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
 FIRST_RETRY, LAST_RETRY = 5.0, 600.0
 SETTLING = 1.5  # after a change of partitions, since more follow and NVML would be in their way
+PUBLIC = "public"  # an empty file; only while it exists does spank/query.c let everyone read a new record
 NO_SIZE = "the driver gave no memory size"
 
 
@@ -55,11 +57,14 @@ class Keeper:
         self._reader = CardReader(NVML_TIMEOUT)
         self.listing: Call[Reading] | None = None  # NVML's, while it is under way
         self._say = say
+        self._shows_jobs = False
         self._layouts = layouts()
 
     def _count_shards(self) -> None:
         stamps = self._slurmd.stamps()
         self._seen = inventory.Inventory([], stamps)
+        self._shows_jobs = self._slurmd.shows_jobs()
+        self._publish_privacy()  # slurmd -G may take long
         try:
             if not self._slurmd.node:
                 self._slurmd.find_name(SLURMD_TIMEOUT)
@@ -76,7 +81,18 @@ class Keeper:
         if any(device.shards for device in devices):
             self._sizes.now()
 
+    def _publish_privacy(self) -> None:
+        node_dir = f"{self._state_dir}/{self._slurmd.node}"
+        if not self._slurmd.node or os.path.exists(f"{node_dir}/{PUBLIC}") == self._shows_jobs:
+            return
+        with contextlib.suppress(OSError), state.own_folder(node_dir) as folder:  # `_publish` reports it
+            if self._shows_jobs:
+                state.replace_file(folder, PUBLIC, b"")
+            else:
+                os.unlink(PUBLIC, dir_fd=folder)
+
     def _publish(self) -> None:
+        self._publish_privacy()
         if not self._inventory:
             return
         node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(self._inventory)

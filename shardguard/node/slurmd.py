@@ -112,6 +112,12 @@ class Slurmd:
             self._read(files).lines_of("gres.conf")
         return files.stamps
 
+    def shows_jobs(self) -> bool:
+        """Whether slurm.conf is known to let every user see every job."""
+        with contextlib.suppress(SlurmError):  # `devices` reports it
+            return not self._read(conf.Files()).hides_jobs
+        return False
+
     def alike(self) -> str:
         """The nodes that slurm.conf gives the same GPUs as this one, as a host list.
 

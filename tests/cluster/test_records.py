@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from shardguard.node.job_folders import JobFolders
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
-from tests.cluster.shorthand import ONE, SHOW, SRUN, THREE, TWO, caps, said
+from tests.cluster.shorthand import ONE, SHOW, SRUN, THREE, TWO, caps, said, slurm_release
 from tests.clusters import OTHER_USER, wait_for
 from tests.monitor.actors import Watch, as_sites_run_it
 from tests.quick import slow
@@ -176,6 +177,18 @@ def test_watch_and_status_never_load_the_queue_nor_ask_about_a_job_that_has_a_re
         assert requests_of(cluster, run) == (1, 0)  # which shows whether the controller is up
 
 
+def test_a_record_follows_a_change_of_private_data(start_cluster):
+    site = start_cluster()
+    conf, marker = site.etc / "slurm.conf", site.state_dir / "n1/public"
+    public = conf.read_text()
+    for text, is_public in ((public, True), (public + "PrivateData=jobs\n", False), (public, True)):
+        conf.write_text(text)
+        wait_for(lambda expected=is_public: marker.exists() == expected)
+        record = site.state_dir / f"n1/jobs/{site.hold('--gres=shard:1')}/record"
+        wait_for(record.exists)
+        assert bool(record.stat().st_mode & stat.S_IROTH) == is_public
+
+
 def notices(cluster, *flags):
     result = cluster.run("srun", *flags, "true", user="root", stdout=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
@@ -190,9 +203,11 @@ def test_a_step_on_many_nodes_tells_each_cap_once(cluster):
     assert len(notices(cluster, "--gres=shard:2", "-wn[1-2]", "-n3")) == 2  # two tasks, and one
 
 
-def test_like_gpus_are_named_once(cluster):
-    if cluster.release < (23, 11):
+def test_like_gpus_are_named_once(start_cluster):
+    if slurm_release() < (23, 11):
         pytest.skip("this Slurm gives a job shards of only one GPU of a node")
+    spread = {"SelectTypeParameters": "CR_Core,MULTIPLE_SHARING_GRES_PJ"}
+    cluster = start_cluster("gpu_memory=16G", layouts=LAYOUTS[:1], slurm_conf=spread)
     for _ in range(4):
         cluster.hold("--gres=shard:3", "-wn1")
     [notice] = notices(cluster, "-wn1", "-n4", "--tres-per-task=gres/shard:1", "--tres-bind=gres/shard:none")
