@@ -22,7 +22,11 @@ class Layout:
             lines += [f"Name=shard Type={name} Count={shards} File=/dev/nvidia{n}"] if shards else []
         counts = {name: [shards for other, shards in gpus if other == name] for name, _ in gpus}
         gres = [f"gpu:{name}:{len(shards)}" for name, shards in counts.items()]
-        gres += [f"shard:{name}:{sum(shards)}" for name, shards in counts.items() if sum(shards)]
+        totals = {name: sum(shards) for name, shards in counts.items()}
+        if all(totals.values()):
+            gres += [f"shard:{name}:{total}" for name, total in totals.items()]
+        elif any(totals.values()):  # Slurm 24.11 refuses typed shards beside a type of GPU that has none
+            gres.append(f"shard:{sum(totals.values())}")
         return cls(",".join(gres), tuple(lines))
 
 

@@ -19,7 +19,8 @@ def shared(start_module_cluster):
     """Each node's simulated card 0 has 40,000 MiB for CUDA, and its card 1 has 15,000."""
     folder = public_folder("shardguard-gpus-")
     gpus = SimulatedGpus(folder, [40000, 15000], reserved_mib=500)
-    yield start_module_cluster(plugin=False, gpus=gpus, layouts=[Layout.of([("a100", 8), ("t4", 0)])] * 2)
+    layouts = [Layout.of([("a100", 8)])] * 2 + [Layout.of([("a100", 0), ("t4", 0)])]
+    yield start_module_cluster(plugin=False, gpus=gpus, layouts=layouts)
     shutil.rmtree(folder)
 
 
@@ -39,6 +40,7 @@ def test_it_announces_a_job_for_each_type_and_prints_a_line_that_lets_fit_answer
     assert result.returncode == 0 and line in rows(result.stdout), result.stdout
     assert [said.split()[9] for said in result.stderr.splitlines()] == [
         "--gres=shard:a100:1",
+        "--gres=gpu:a100:1",  # on the node without shards
         "--gres=gpu:t4:1",
     ]
     assert (bare.etc / "plugstack.conf").read_text() == "\n"
