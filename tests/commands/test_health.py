@@ -43,7 +43,12 @@ def without_libpython(at):
         (build_for_another_release, "optional {}", "it was built for Slurm 21.08, but"),
         (without_libpython, "optional {}", "cannot load the policy: libabsent3"),
         (lambda at: at.plugin.unlink(), "optional {}", "which is not a file here"),
-        (lambda at: at.library.chmod(0o700), "optional {}", "is closed to other users"),
+        pytest.param(
+            lambda at: at.library.chmod(0o700),
+            "optional {}",
+            "is closed to other users",
+            marks=pytest.mark.root,
+        ),
         (lambda at: None, "optional {} headrom=1G", "unknown setting 'headrom'"),
         (lambda at: None, "{}", "Slurm ignores"),
     ],

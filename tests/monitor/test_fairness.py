@@ -75,6 +75,7 @@ def test_check_names_why_a_job_can_land_on_another_card_and_the_remedy(cluster, 
     assert cause in warnings and "set ConstrainDevices=yes" in warnings
 
 
+@pytest.mark.root
 def test_check_is_silent_on_the_order_where_it_is_right_or_does_not_matter(cluster, public_path):
     assert found(cluster, "warning", "--node=n1", user="root") == ""
     assert found(cluster, "warning", "--node=n4", user="root", env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == ""

@@ -85,6 +85,7 @@ def test_a_list_that_starts_badly_hides_every_card(hold, visible):
     assert hold(1, visible)[1] == NO_DEVICE
 
 
+@pytest.mark.root
 def test_nvml_describes_each_card(gpus):
     calls = "nvmlDeviceGetMinorNumber(h), nvmlDeviceGetUUID(h), nvmlDeviceGetMemoryInfo(h).total"
     answer = nvml(gpus, f"[({calls}, nvmlDeviceGetMigMode(h)[0]) for h in map(card, range(2))]")
