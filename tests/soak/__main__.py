@@ -7,6 +7,7 @@ within its budget, a drained node, or anything left over.
 """
 
 import collections
+import contextlib
 import itertools
 import os
 import re
@@ -107,14 +108,30 @@ class Soak:
     def _end(self, node, monitor):
         if monitor.poll() is not None:
             self._fail("the monitor ended", node)
+        told = (self.cluster.work / f"{node}.resident").read_text()
+        try:  # once state_dir has been emptied, a job is unseen between two of its steps
+            wait_for(lambda: "\nshardguard_job_" in (self.cluster.work / f"{node}.prom").read_text())
+        except AssertionError:
+            self._fail("the monitor sees no job", node, *told.splitlines()[-10:], self._processes())
         monitor.terminate()
         monitor.wait()
-        if not re.search(r"^shardguard_job_", (self.cluster.work / f"{node}.prom").read_text(), re.MULTILINE):
-            self._fail("the monitor sees no job", node)
-        told = (self.cluster.work / f"{node}.resident").read_text()
         told += (self.cluster.work / f"{node}.watch").read_text()
         if "fits" not in told or re.search("refused|cancelled|overrun", told, re.IGNORECASE):
             self._fail("a resident job was refused, warned or cancelled", *set(told.splitlines()))
+
+    def _processes(self):
+        pids = ",".join(map(str, self.cluster.processes()))
+        return subprocess.getoutput(f"ps -o pid,ppid,etime,stat,wchan,args -p {pids}")
+
+    def _end_stuck_jobs(self):
+        cluster = self.cluster
+        with contextlib.suppress(AssertionError):
+            return cluster.wait_until_empty()
+        logs = [line for name in ("slurmctld", *cluster.nodes) for line in cluster.log(name).splitlines()]
+        for job in cluster.run("squeue", "-h", "-o%i %T %N %r %j", user="root").stdout.splitlines():
+            about = re.compile(rf"(JobId=|job[ =]|\[){job.split()[0]}\b")
+            self._fail("a job did not end", job, *list(filter(about.search, logs))[-30:], self._processes())
+            cluster.run("scancel", job.split()[0], user="root")
 
     def all(self, steps, seed):
         cluster = self.cluster
@@ -144,6 +161,7 @@ class Soak:
         for node, monitor in monitors.items():
             self._end(node, monitor)
         (cluster.work / "stop").touch()
+        self._end_stuck_jobs()
         after = footprint(cluster, self.machines)
         for name in before:
             if before[name] != after[name]:
