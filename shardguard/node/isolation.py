@@ -4,6 +4,7 @@ Given the site's own files, that second slurmd would, before it lists anything:
 
 - remove and rebind /run/slurm/sack.socket under auth/slurm, which breaks every Slurm client on the node;
 - set up cgroup v2, and move into the live daemon's scope;
+- under cgroup v1, from Slurm 25.05, lift the live daemon's memory and CPU limits (MemSpecLimit);
 - send a reconfigure request to every slurmstepd in SlurmdSpoolDir, and rewrite the hwloc file there.
 
 So it gets a new slurm.conf with only the settings that decide which GPUs a node has. Every Include is already
@@ -62,7 +63,7 @@ def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup
     files = {
         "slurm.conf": lines + _node_lines(site, dynamic_line),
         "gres.conf": gres and [DMEM_REGION.sub("", line) for line in gres],
-        "cgroup.conf": [f"CgroupPlugin={cgroup_plugin}"],
+        "cgroup.conf": [f"CgroupPlugin={cgroup_plugin}", f'CgroupMountpoint="{folder}"'],
         "slurm.key": [os.urandom(64).hex()],  # auth/slurm needs one to start; this one opens nothing
     }
     for name, content in files.items():

@@ -22,8 +22,6 @@ from ..slurm import conf, hostlist, listing
 from ..text import quote
 from . import gres_report, inventory, isolation
 
-# cgroup/v1 does nothing until it is used. "disabled" exists only in newer releases.
-CGROUP_PLUGINS = ("cgroup/v1", "disabled")
 VERSION_TIMEOUT = 2  # seconds
 
 
@@ -135,10 +133,16 @@ class Slurmd:
             return own[0] if own else ""
         return ",".join(names for names, gres in defined if gres == own[1])
 
+    def _cgroup_plugins(self) -> tuple[str, ...]:
+        """Those to try. "disabled" came with Slurm 24.05; before it, cgroup/v1 does nothing at the start."""
+        if self._release is None:
+            return ("disabled", "cgroup/v1")
+        return ("disabled",) if self._release >= (24, 5) else ("cgroup/v1",)
+
     def devices(self, timeout: float) -> list[Device]:
         deadline = time.monotonic() + timeout
         failure = ""
-        for cgroup_plugin in CGROUP_PLUGINS:
+        for cgroup_plugin in self._cgroup_plugins():
             try:
                 result = self._run(cgroup_plugin, deadline - time.monotonic())
             except subprocess.TimeoutExpired:

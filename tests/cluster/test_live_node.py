@@ -14,6 +14,7 @@ from shardguard.node import inventory
 from shardguard.node.slurmd import Slurmd
 from shardguard.sandbox.cluster import find_program
 from shardguard.sandbox.config import Layout
+from tests.cgroups import CGROUPS
 from tests.cluster.shorthand import SHOW, caps, slurm_release
 from tests.clusters import TestCluster, wait_for
 from tests.simgpu import SimulatedGpus
@@ -113,6 +114,28 @@ def test_the_second_slurmd_writes_only_to_its_own_folder_and_reaches_no_slurm_da
     services = ("/dev/log", "nscd", "/munge/socket", "/run/systemd/", "/sss/", ".X11-unix", "htons(60")
     assert [call for call in calls if "connect(" in call and not any(map(call.__contains__, services))] == []
     assert [call for call in calls if "/spool/n1" in call and "conf-cache" not in call] == []
+
+
+@pytest.mark.root
+@pytest.mark.skipif(not (CGROUPS / "memory").is_dir(), reason="the sandbox has cgroups under v1 only")
+@pytest.mark.parametrize("forced", ["", "Slurmd._cgroup_plugins = lambda _: ['cgroup/v1']"], ids=["", "v1"])
+def test_the_second_slurmd_keeps_the_memory_limit_of_the_cgroup_that_it_starts_in(start_cluster, forced):
+    """From Slurm 25.05 a slurmd with the cgroup/v1 plugin lifts it, and the agent shares slurmd's cgroup."""
+    cluster = start_cluster(plugin=False)
+    parent = re.search(r":memory:/(.*)", Path("/proc/self/cgroup").read_text())[1]
+    own = CGROUPS / "memory" / parent / cluster.folder.name
+    own.mkdir()
+    try:
+        (own / "memory.limit_in_bytes").write_text(str(1 << 30))
+        enter = ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', own]
+        program = ["/usr/bin/python3", "-IBc", LIST_GPUS.replace("print(", f"{forced}\nprint(")]
+        result = cluster.run(
+            *enter, *program, cluster.installation.packages, find_program("slurmd"), user="root"
+        )
+        assert result.stdout == "[4, 4]\n", result.stderr
+        assert int((own / "memory.limit_in_bytes").read_text()) == 1 << 30
+    finally:
+        own.rmdir()
 
 
 @pytest.mark.parametrize("mode", MODES)
