@@ -28,8 +28,8 @@ def _unpack(folder):
     folder.mkdir()
     apt = ["apt-get", "-qq", "-oAPT::Sandbox::User=root"]
     plan = subprocess.check_output([*apt, "-s", "install", "--no-install-recommends", *PACKAGES], text=True)
-    libraries = re.findall(r"^Inst (lib\S+) \(", plan, re.MULTILINE)  # those that the machine lacks
-    subprocess.run([*apt, "download", *{*PACKAGES, *libraries}], cwd=folder, check=True)
+    lacking = re.findall(r"^Inst ((?:lib|openssh-)\S+) \(", plan, re.MULTILINE)
+    subprocess.run([*apt, "download", *{*PACKAGES, *lacking}], cwd=folder, check=True)
     for package in folder.glob("*.deb"):
         subprocess.run(["dpkg", "-x", package, folder], check=True)
         package.unlink()

@@ -20,7 +20,8 @@ def _unpack(folder, plugin):
     if plugin == "nvml":  # it is in contrib
         from tests.accounting.programs import _apt
 
-        release = _output("sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME").strip()
+        named = ". /etc/os-release; case $PRETTY_NAME in */sid) echo sid;; *) echo $VERSION_CODENAME; esac"
+        release = _output("sh", "-c", named).strip()
         _apt(folder, f"{release} main contrib", "download", OWN[plugin])
     else:
         listed = _output("apt-cache", "depends", "--recurse", "--important", OWN[plugin]).splitlines()
