@@ -54,7 +54,9 @@ def shell(cluster, line, **options):
 def test_srun_salloc_sbatch_and_an_sbatch_line_each_get_the_size(cluster):
     assert caps(shell(cluster, f"{SRUN} --shard-mem=10G {SHOW}")) == [TWO]
     assert caps(shell(cluster, f"salloc --shard-mem 10G {SRUN} {SHOW}")) == [TWO]
-    assert caps(cluster.sbatch(f"{SHOW}; {SRUN} {SHOW}", "--shard-mem=10G", "--export=NONE")) == [TWO] * 2
+    # NONE loads the login environment. The sandbox's user has none, and a newer Slurm holds such a job.
+    nothing = "--export=NONE" if cluster.release < (25, 5) else "--export=NIL"
+    assert caps(cluster.sbatch(f"{SHOW}; {SRUN} {SHOW}", "--shard-mem=10G", nothing)) == [TWO] * 2
     assert caps(cluster.sbatch(f"#SBATCH --shard-mem=10G\n{SHOW}; {SRUN} {SHOW}")) == [TWO] * 2
     assert "shard-mem" not in cluster.log("n1")
 
