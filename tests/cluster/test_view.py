@@ -123,21 +123,27 @@ def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, f
 
 
 def _unpack_mpich(folder):
-    """mpiexec needs no more than hwloc and Slurm's library, which slurmd has brought."""
+    """slurmd has brought hwloc and Slurm's library. MPICH 5 also needs the Level Zero loader."""
     folder.mkdir()
-    subprocess.run("apt-get download -qq mpich && dpkg -x mpich*.deb .", shell=True, cwd=folder, check=True)
+    download = "apt-get download -qq mpich $(apt-cache depends mpich | grep -ow libze1)"
+    unpack = 'for deb in *.deb; do dpkg -x "$deb" .; done'
+    subprocess.run(f"{download} && {unpack}", shell=True, cwd=folder, check=True)
 
 
 def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public_path):
     """mpiexec starts a proxy on each node with srun, and then gives every rank the first node's variables."""
-    mpiexec = prepared("mpich", _unpack_mpich) / "usr/bin/mpiexec.hydra"
+    mpich = prepared("mpich", _unpack_mpich)
+    mpiexec, libraries = (
+        mpich / "usr/bin/mpiexec.hydra",
+        ":".join(map(str, mpich.glob("usr/lib/*-linux-gnu"))),
+    )
     gpus = SimulatedGpus(public_path / "gpus", [16384], context_mib=700)
     layouts = [Layout.of([("a100", 8)]), Layout.of([("a100", 2)])]
     cluster = start_cluster(SHIPPED_LAYERS, gpus=gpus, layouts=layouts)
     rank = f"{gpus.take_gpu_memory} --block=4 | xargs echo rank $PMI_RANK"
     script = f"{mpiexec} -launcher slurm -localhost 127.0.0.1 -ppn 1 -n 2 sh -c '{rank}'"
     env = {"LD_PRELOAD": str(cluster.installation.loopback)}
-    output = cluster.sbatch(script, "-N2", SHARD, env=env)
+    output = cluster.sbatch(f"export LD_LIBRARY_PATH+=:{libraries}; {script}", "-N2", SHARD, env=env)
     assert sorted(re.findall(r"rank (\d) .*: (\d+) MiB .* (\d+) MiB", output)) == [
         ("0", "2048", str(2048 - 700)),
         ("1", "8192", str(8192 - 700)),
