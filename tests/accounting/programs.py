@@ -7,6 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
+from tests import debs
 from tests.prepared import prepared
 
 WITH_DEPENDENCIES = ("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server-core", "mariadb-client-core")
@@ -41,9 +42,7 @@ def _unpack(folder):
     for package in folder.glob("libmariadb3_*.deb"):  # slurmdbd crashes with Debian 13's 11.8.9
         package.unlink()
     _apt(folder, "bookworm main", "download", "libmariadb3")
-    for package in folder.glob("*.deb"):
-        subprocess.run(["dpkg", "-x", package, folder], check=True)
-        package.unlink()
+    debs.extract(folder)
 
 
 def are_for_this_system():

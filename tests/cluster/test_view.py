@@ -7,6 +7,7 @@ import pytest
 
 from shardguard.sandbox.config import Layout
 from shardguard.settings import SHIPPED_LAYERS
+from tests import debs
 from tests.cluster.shorthand import ONE, SRUN, said
 from tests.clusters import CHECKOUT
 from tests.prepared import prepared
@@ -126,17 +127,14 @@ def _unpack_mpich(folder):
     """slurmd has brought hwloc and Slurm's library. MPICH 5 also needs the Level Zero loader."""
     folder.mkdir()
     download = "apt-get download -qq mpich $(apt-cache depends mpich | grep -ow libze1)"
-    unpack = 'for deb in *.deb; do dpkg -x "$deb" .; done'
-    subprocess.run(f"{download} && {unpack}", shell=True, cwd=folder, check=True)
+    subprocess.run(download, shell=True, cwd=folder, check=True)
+    debs.extract(folder)
 
 
 def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public_path):
     """mpiexec starts a proxy on each node with srun, and then gives every rank the first node's variables."""
     mpich = prepared("mpich", _unpack_mpich)
-    mpiexec, libraries = (
-        mpich / "usr/bin/mpiexec.hydra",
-        ":".join(map(str, mpich.glob("usr/lib/*-linux-gnu"))),
-    )
+    mpiexec, libraries = mpich / "usr/bin/mpiexec.hydra", debs.library_path(mpich)
     gpus = SimulatedGpus(public_path / "gpus", [16384], context_mib=700)
     layouts = [Layout.of([("a100", 8)]), Layout.of([("a100", 2)])]
     cluster = start_cluster(SHIPPED_LAYERS, gpus=gpus, layouts=layouts)

@@ -9,6 +9,7 @@ import re
 import subprocess
 
 from shardguard.sandbox.cluster import free_ports
+from tests import debs
 from tests.cluster.shorthand import slurm_release
 from tests.clusters import wait_for
 from tests.prepared import prepared
@@ -30,9 +31,7 @@ def _unpack(folder):
     plan = subprocess.check_output([*apt, "-s", "install", "--no-install-recommends", *PACKAGES], text=True)
     lacking = re.findall(r"^Inst ((?:lib|openssh-)\S+) \(", plan, re.MULTILINE)
     subprocess.run([*apt, "download", *{*PACKAGES, *lacking}], cwd=folder, check=True)
-    for package in folder.glob("*.deb"):
-        subprocess.run(["dpkg", "-x", package, folder], check=True)
-        package.unlink()
+    debs.extract(folder)
 
 
 class Sshd:
@@ -46,7 +45,7 @@ class Sshd:
         self._folder = cluster.folder / "sshd"
         self.bashrc = self._folder / "home/.bashrc"
         (self._port,) = free_ports(1)
-        self._env = {"LD_LIBRARY_PATH": ":".join(map(str, self._root.glob("**/lib/*-linux-gnu")))}
+        self._env = {"LD_LIBRARY_PATH": debs.library_path(self._root)}
 
     def _find(self, name):
         return next(self._root.glob(f"**/{name}"))

@@ -3,9 +3,11 @@
 Nothing is installed: the first one's package would bring NVIDIA's driver.
 """
 
+import platform
 import subprocess
 from pathlib import Path
 
+from tests import debs
 from tests.prepared import prepared
 
 OWN = {"nvml": "slurm-wlm-nvml-plugin", "rsmi": "slurm-wlm-rsmi-plugin"}
@@ -20,16 +22,15 @@ def _unpack(folder, plugin):
     if plugin == "nvml":  # it is in contrib
         from tests.accounting.programs import _apt
 
-        named = ". /etc/os-release; case $PRETTY_NAME in */sid) echo sid;; *) echo $VERSION_CODENAME; esac"
-        release = _output("sh", "-c", named).strip()
+        system = platform.freedesktop_os_release()
+        release = "sid" if system["PRETTY_NAME"].endswith("/sid") else system["VERSION_CODENAME"]
         _apt(folder, f"{release} main contrib", "download", OWN[plugin])
     else:
         listed = _output("apt-cache", "depends", "--recurse", "--important", OWN[plugin]).splitlines()
         needed = [name for name in listed if name.startswith(("librocm", "liboam"))]
         download = ["apt-get", "-qq", "-oAPT::Sandbox::User=root", "download", OWN[plugin], *needed]
         subprocess.run(download, cwd=folder, check=True)
-    for package in folder.glob("*.deb"):
-        subprocess.run(["dpkg", "-x", package, folder], check=True)
+    debs.extract(folder)
     for library in list(folder.glob("usr/lib/**/librocm_smi64.so.?")):
         for name in (library.name, "librocm_smi64.so"):  # Slurm opens the second
             (folder / name).symlink_to(library)
