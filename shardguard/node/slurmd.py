@@ -134,10 +134,10 @@ class Slurmd:
         return ",".join(names for names, gres in defined if gres == own[1])
 
     def _cgroup_plugins(self) -> tuple[str, ...]:
-        """Those to try. "disabled" came with Slurm 24.05; before it, cgroup/v1 does nothing at the start."""
+        """Those to try."""
         if self._release is None:
             return ("disabled", "cgroup/v1")
-        return ("disabled",) if self._release >= (24, 5) else ("cgroup/v1",)
+        return (conf.idle_cgroup_plugin(self._release),)
 
     def devices(self, timeout: float) -> list[Device]:
         deadline = time.monotonic() + timeout

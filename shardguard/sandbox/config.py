@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..slurm.conf import idle_cgroup_plugin
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -96,5 +98,5 @@ def gres_conf(folder: Path, nodes: Mapping[str, Layout]) -> str:
 
 
 def cgroup_conf(release: tuple[int, int]) -> str:
-    """Left to itself, slurmd would set up cgroup v2 on the machine. The v1 plugin is idle until used."""
-    return f"CgroupPlugin={'disabled' if release >= (24, 5) else 'cgroup/v1'}\n"
+    """Left to itself, slurmd would set up cgroup v2 on the machine."""
+    return f"CgroupPlugin={idle_cgroup_plugin(release)}\n"

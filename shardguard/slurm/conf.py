@@ -22,6 +22,11 @@ PAIR = re.compile(r'(?:^|\s)(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 BARE_RETURN = re.compile(r"\r[ \t]*(?:\w+\s*=|include\s)", re.IGNORECASE)  # Slurm ends lines only at \n
 
 
+def idle_cgroup_plugin(release: tuple[int, int]) -> str:
+    """The CgroupPlugin under which slurmd starts without touching a cgroup. "disabled" came with 24.05."""
+    return "disabled" if release >= (24, 5) else "cgroup/v1"
+
+
 class Files:
     """The disk, and the files that a configless client has fetched."""
 
