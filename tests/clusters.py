@@ -21,6 +21,8 @@ PYTHON = "/usr/bin/python3"  # for what jobs run: their user may not be able to 
 OTHER_USER = "daemon"  # under root; the first is nobody
 # `make test-embedded` sets this, and every cluster's steps then embed the interpreter.
 EMBEDDED = bool(os.environ.get("SHARDGUARD_TEST_EMBEDDED"))
+# srun returns before its job has left the node, so by chance the next one has to wait, and says so.
+QUEUED = re.compile(r"^srun: job \d+ (queued and waiting for|has been allocated) resources\n", re.M)
 
 
 def make_install(*variables, **options):
@@ -147,6 +149,12 @@ class TestCluster(Cluster):
     def devices(self, node="n1"):
         kept = inventory.load(str(self.state_dir), node)
         return kept.devices if kept else []
+
+    def run(self, *command, **options):
+        """stderr is left without srun's two lines about a wait in the queue. `popen` keeps them."""
+        result = super().run(*command, **options)
+        result.stderr = result.stderr and QUEUED.sub("", result.stderr)
+        return result
 
     def srun(self, *arguments, **options):
         """Runs `env` as a step of one task. The result has the task's environment as `env`."""

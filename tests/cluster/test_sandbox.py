@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,19 @@ def test_an_ordinary_user_can_run_it_and_nothing_outlives_a_killed_owner(install
 def test_a_layout_that_slurm_refuses_is_an_error_that_says_why(start_cluster):
     with pytest.raises(SetupError, match=r"(?i)gres"):
         start_cluster(layouts=[Layout("gpu:4,shard:8", ("Name=gpu File=/dev/nvidia0", "Name=shard Count=8"))])
+
+
+def test_a_wait_for_the_job_before_is_all_that_tests_do_not_see_of_stderr(start_cluster, public_path):
+    epilog, go = public_path / "epilog", public_path / "go"
+    epilog.write_text(f"#!/bin/sh\nuntil rm {go}; do sleep 0.02; done\n")
+    epilog.chmod(0o755)
+    cluster = start_cluster(plugin=False, slurm_conf={"Epilog": str(epilog)})
+    failing = ("srun", "--exclusive", "sh", "-c", "exit 3")
+    at_once = cluster.run(*failing)
+    assert "srun: error: n1: task 0: Exited with exit code 3\n" in at_once.stderr
+
+    with ThreadPoolExecutor() as pool:
+        queued = pool.submit(cluster.run, *failing)
+        wait_for(lambda: cluster.run("squeue", "-h", "-t", "PD").stdout)
+        go.touch()
+    assert queued.result().stderr == at_once.stderr
