@@ -51,7 +51,8 @@ def _limits(plan: Plan, covered: Coverage, may: str, see: str) -> str:
     cap = plan.smallest_cap()
     least = min(plan.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
     together = _amount(least.step_budget, least.share)
-    amount = _amount(cap.size, cap.fraction)
+    on_view = plan.view and not cap.size
+    amount = f"{cap.fraction * 100:.4g}% of that" if on_view else _amount(cap.size, cap.fraction)
     limits = f"{_listed(covered.per_process)} {may} {amount} per process" if covered.per_process else ""
     if covered.sees_budget:
         card = f"{_article(together)} {together} GPU" if least.memory else f"{together} as the whole GPU"

@@ -135,6 +135,10 @@ class Plan:
         size = max(part - self.headroom, part // 2, 1)
         return Cap(size, max(gpu.step_budget, size) if self.view else memory, size)
 
+    def percentage(self, cap: Cap) -> str:
+        """A cap of unknown size, in words. Under `view` its percent is not of the real card."""
+        return cap.percent + (" of the step's share" if self.view else " of the GPU's memory")
+
     def smallest_cap(self) -> Cap:
         return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
 

@@ -90,8 +90,9 @@ def _in_use(use: JobUse, found: OnGpu | None) -> tuple[str, str, str]:
 
 
 def _verdict(explained: ExplainedJob) -> str:
-    cap = explained.plan.smallest_cap() if explained.plan else None
-    amount = (mib(cap.size) if cap.size else f"{cap.percent} of the GPU's memory") if cap else ""
+    plan = explained.plan
+    cap = plan.smallest_cap() if plan else None
+    amount = (mib(cap.size) if cap.size else plan.percentage(cap)) if plan and cap else ""
     if explained.reason:
         return f"No cap: {REASONS[explained.reason]}." + (
             f" It would be {amount} per process." if cap else ""

@@ -37,6 +37,14 @@ def test_an_unknown_size_gives_percentages(cluster):
     assert "25% of the GPU's memory per process (1 of 4 shards of one a100)" in result.stderr
 
 
+def test_under_view_a_percentage_is_said_to_be_of_the_share(cluster):
+    cluster.configure("layers=env,python,driver,view")
+    result = cluster.run("srun", "--gres=shard:1", "--shardguard=procs=2", "shardguard", "explain")
+    assert "see 25% of the GPU's memory as the whole GPU" in result.stderr
+    assert "may use 50% of that per process" in result.stderr
+    assert "The cap is 50% of the step's share per process" in result.stdout
+
+
 def test_report_mode_tells_and_logs_but_caps_nothing(cluster):
     cluster.configure("gpu_memory=16G mode=report")
     result = cluster.srun("--gres=shard:1")
