@@ -63,7 +63,7 @@ class Site:
             now = self.conf and conf.SlurmConf(self.conf.path, self._files)
         except SlurmError:
             return True
-        return bool(now and (now.hides_jobs or now.flaws))
+        return bool(now and now.may_hide_jobs)
 
     def line(self) -> Line:
         for line in self.plugstack.ours:

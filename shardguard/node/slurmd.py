@@ -113,7 +113,7 @@ class Slurmd:
     def shows_jobs(self) -> bool:
         """Whether slurm.conf is known to let every user see every job."""
         with contextlib.suppress(SlurmError):  # `devices` reports it
-            return not self._read(conf.Files()).hides_jobs
+            return not self._read(conf.Files()).may_hide_jobs
         return False
 
     def alike(self) -> str:

@@ -124,6 +124,11 @@ class SlurmConf:
         return any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 
     @property
+    def may_hide_jobs(self) -> bool:
+        """PrivateData could be in the part that is missing or garbled."""
+        return self.hides_jobs or bool(self.flaws)
+
+    @property
     def daemon_uid(self) -> int:
         """Whose slurmd is, and so whose the files in `state_dir` are. Root's, outside a sandbox."""
         name = self.get("SlurmdUser").partition("(")[0]  # scontrol prints root(0)

@@ -189,6 +189,18 @@ def test_a_record_follows_a_change_of_private_data(start_cluster):
         assert bool(record.stat().st_mode & stat.S_IROTH) == is_public
 
 
+@pytest.mark.parametrize("flawed", ["", "ClusterName=sandbox\nInclude gone.conf\n"], ids=["empty", "include"])
+def test_records_are_private_while_slurm_conf_cannot_be_read_whole(start_cluster, flawed):
+    site = start_cluster()
+    conf, marker = site.etc / "slurm.conf", site.state_dir / "n1/public"
+    whole = conf.read_text()
+    wait_for(marker.exists)
+    conf.write_text(flawed)
+    wait_for(lambda: not marker.exists())
+    conf.write_text(whole)
+    wait_for(marker.exists)
+
+
 def notices(cluster, *flags):
     result = cluster.run("srun", *flags, "true", user="root", stdout=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr
