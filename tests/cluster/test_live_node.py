@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -158,10 +157,12 @@ def test_no_command_starts_a_second_slurmd(start_cluster, gpus, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_launch_runs_slurmd_only_where_slurm_gives_no_counts(start_cluster, mode):
-    cluster = start_cluster("state_dir=/proc/none gpu_memory=16G on_error=fail", **mode)
-    (keeper,) = wait_for(lambda: len(found := cluster.running("agent.main()")) == 1 and found)
-    os.kill(keeper, signal.SIGKILL)
-    wait_for(lambda: not cluster.running("\0-G\0") and keeper not in cluster.processes())
+    cluster = start_cluster("gpu_memory=16G on_error=fail", **mode)
+    wait_for(cluster.devices)  # so the agent's own run is over
+    # Steps now find no inventory. A configless node reads its own copy of the line.
+    conf = Path(cluster.run("sh", "-c", "realpath $SLURM_CONF").stdout.strip())
+    line = conf.with_name("plugstack.conf")
+    line.write_text(line.read_text().replace(str(cluster.state_dir), "/proc/none"))
     # `work` is slurmd's TMPDIR, so making the private folder would change its time.
     before, time_of_folder = daemons_files(cluster), cluster.work.stat().st_mtime_ns
     assert limit(cluster) == "3584"
