@@ -102,7 +102,7 @@ test-ansible: .venv/ready
 	@tools/setup.sh debootstrap
 	$(PYTEST) --exitfirst tests/ansible
 
-# With the Python on PATH, which should have pytest and the frameworks to check.
+# With the Python on PATH, which should have pytest, nvidia-ml-py and the frameworks to check.
 test-gpu:
 	python3 -m pytest -rs $(PYTEST_FLAGS) tests/hardware
 

@@ -1,16 +1,43 @@
 """Checks on a real NVIDIA GPU, with the frameworks of the Python that runs them, and without Slurm."""
 
+import contextlib
 import shutil
 import subprocess
 from typing import NamedTuple
 
 import pytest
 
+from shardguard.gpus.card import DriverError
+from shardguard.gpus.reader import CardReader
+
 
 class RealGpu(NamedTuple):
     uuid: str
     memory_mib: int
     name: str
+
+
+@pytest.fixture(scope="session")
+def all_cards():
+    with contextlib.suppress(DriverError):
+        return CardReader(120).read().cards
+    return []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def idle_node(all_cards):
+    """The checks fill cards without asking the site's Slurm, which would crash the jobs on them."""
+    if pids := sorted({pid for card in all_cards for pid in card.processes or ()}):
+        pytest.exit(f"these checks fill the GPUs, which the processes {pids} use; drain the node first", 1)
+
+
+def pytest_sessionfinish(session, exitstatus):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if exitstatus == pytest.ExitCode.OK and not (
+        reporter.stats.get("passed") or session.config.option.collectonly
+    ):
+        reporter.write_line("\nNo check ran, so nothing is known of this machine's GPUs.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """MIG instances, AMD's cards and unified memory, through a sandbox's srun with the site's own AutoDetect."""
 
-import contextlib
 import importlib.util
 import shutil
 import subprocess
@@ -8,9 +7,7 @@ import sys
 
 import pytest
 
-from shardguard.gpus.card import DriverError
 from shardguard.gpus.device import AMD, NVIDIA
-from shardguard.gpus.reader import CardReader
 from shardguard.sandbox.config import Layout
 from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import wait_for
@@ -22,11 +19,9 @@ JAX_LIMIT = "import jax; print(jax.devices('gpu')[0].memory_stats()['bytes_limit
 
 
 @pytest.fixture(scope="module")
-def cards():
+def cards(all_cards):
     """Those that Slurm can give out. A card in MIG mode is there as its instances."""
-    with contextlib.suppress(DriverError):
-        return [card for card in CardReader(120).read().cards if card.uuid or not card.mig]
-    return []
+    return [card for card in all_cards if card.uuid or not card.mig]
 
 
 def need(found, what):
