@@ -10,7 +10,7 @@ MIB, HEADROOM = 16384, 512
 TASK = """#!/bin/sh
 card=$(take-gpu-memory $1) && fits=yes || fits=no
 card=${card%% MiB*} more=untried
-if [ -n "$2" ] && [ -n "$SHARDGUARD_LIMIT_MB" ]; then
+if [ -n "$2" ] && [ -n "$SHARDGUARD_PLAN" ]; then
     take-gpu-memory $2 >/dev/null 2>&1
     [ $? = 1 ] && more=refused || more=granted
 fi
