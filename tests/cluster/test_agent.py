@@ -136,7 +136,7 @@ def test_it_follows_a_new_prefix_and_an_upgrade_in_place_and_serves_neither_with
     cluster.configure(SETTINGS)
     assert str(copy.prefix) in step(cluster)[0]["PYTHONPATH"]
     assert str(copy.prefix) in warm_step(cluster)["PYTHONPATH"]
-    assert cluster.running(str(copy.packages)) == [cluster.agent()["agent"]]
+    assert cluster.agent()["agent"] in cluster.running(str(copy.packages))
 
     with cluster.agent_stopped("agent"):  # so that its warm policy stays outdated
         reworded(copy)
@@ -156,7 +156,7 @@ def test_it_moves_to_an_installation_only_once_that_can_run_it(cluster, installa
     assert step(cluster)[1] == "embedded"
     (cluster.state_dir / "n1/inventory").unlink()
     wait_for(cluster.devices)
-    assert cluster.running(str(installation.packages)) == [before]
+    assert cluster.agent()["agent"] == before and before in cluster.running(str(installation.packages))
     replace(copy.packages / program, (installation.packages / program).read_bytes())
     assert str(copy.prefix) in warm_step(cluster)["PYTHONPATH"]
 

@@ -1,5 +1,6 @@
 """What root keeps for a job: the ledger, and the record of the option."""
 
+import contextlib
 import os
 import signal
 import stat
@@ -44,7 +45,8 @@ def test_the_ledger_goes_after_a_crash_of_slurmstepd(start_cluster):
     _, folder = started(cluster, cluster.state_dir / "n1/jobs")
     assert (folder / "ledger").exists()
     for pid in cluster.named("slurmstepd"):
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not folder.exists())
 
 
