@@ -19,8 +19,8 @@ OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
 LAYERS_KEPT = "this site does not let a job drop a layer (allow_off=no)"
 
 
-def _amount(size: int | None, fraction: float) -> str:
-    return describe(size) if size else f"{fraction * 100:.4g}% of the GPU's memory"
+def _amount(size: int | None, fraction: float, whole: str = "the GPU's memory") -> str:
+    return describe(size) if size else f"{fraction * 100:.4g}% of {whole}"
 
 
 def _article(size: str) -> str:
@@ -51,8 +51,7 @@ def _limits(plan: Plan, covered: Coverage, may: str, see: str) -> str:
     cap = plan.smallest_cap()
     least = min(plan.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
     together = _amount(least.step_budget, least.share)
-    on_view = plan.view and not cap.size
-    amount = f"{cap.fraction * 100:.4g}% of that" if on_view else _amount(cap.size, cap.fraction)
+    amount = _amount(cap.size, cap.fraction, "that") if plan.view else _amount(cap.size, cap.fraction)
     limits = f"{_listed(covered.per_process)} {may} {amount} per process" if covered.per_process else ""
     if covered.sees_budget:
         card = f"{_article(together)} {together} GPU" if least.memory else f"{together} as the whole GPU"

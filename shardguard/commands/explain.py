@@ -89,18 +89,20 @@ def _in_use(use: JobUse, found: OnGpu | None) -> tuple[str, str, str]:
     return "in use", mib(used), words
 
 
+def _amount(plan: Plan) -> str:
+    cap = plan.smallest_cap()
+    return mib(cap.size) if cap.size else plan.percentage(cap)
+
+
 def _verdict(explained: ExplainedJob) -> str:
     plan = explained.plan
-    cap = plan.smallest_cap() if plan else None
-    amount = (mib(cap.size) if cap.size else plan.percentage(cap)) if plan and cap else ""
     if explained.reason:
-        return f"No cap: {REASONS[explained.reason]}." + (
-            f" It would be {amount} per process." if cap else ""
-        )
-    if not cap:
+        would = f" It would be {_amount(plan)} per process." if plan else ""
+        return f"No cap: {REASONS[explained.reason]}.{would}"
+    if not plan:
         return "The step was capped, but its plan is no longer in the environment."
     more = "`shardguard fit SIZE` tells how to get more."
-    return f"The cap is {amount} per process (layers: {', '.join(explained.layers)}). {more}"
+    return f"The cap is {_amount(plan)} per process (layers: {', '.join(explained.layers)}). {more}"
 
 
 def _print(explained: ExplainedJob, held: list[Audit] | None, use: JobUse) -> None:

@@ -45,10 +45,14 @@ def daemons_files(cluster):
     return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in paths}
 
 
+def nodes_conf(cluster, name):
+    """The configuration file that the node reads. A configless node has its own copy."""
+    return Path(cluster.run("sh", "-c", "realpath $SLURM_CONF").stdout.strip()).with_name(name)
+
+
 def renew_inventory(cluster):
     """Makes the keeper run `slurmd -G` again, and waits for the result."""
-    conf = Path(cluster.run("sh", "-c", "realpath $SLURM_CONF").stdout.strip())
-    os.utime(conf.with_name("gres.conf"))
+    os.utime(nodes_conf(cluster, "gres.conf"))
     wait_for(lambda: inventory.load(str(cluster.state_dir), "n1").is_current())
 
 
@@ -159,10 +163,8 @@ def test_no_command_starts_a_second_slurmd(start_cluster, gpus, mode):
 def test_a_launch_runs_slurmd_only_where_slurm_gives_no_counts(start_cluster, mode):
     cluster = start_cluster("gpu_memory=16G on_error=fail", **mode)
     wait_for(cluster.devices)  # so the agent's own run is over
-    # Steps now find no inventory. A configless node reads its own copy of the line.
-    conf = Path(cluster.run("sh", "-c", "realpath $SLURM_CONF").stdout.strip())
-    line = conf.with_name("plugstack.conf")
-    line.write_text(line.read_text().replace(str(cluster.state_dir), "/proc/none"))
+    line = nodes_conf(cluster, "plugstack.conf")
+    line.write_text(line.read_text().replace(str(cluster.state_dir), "/proc/none"))  # which has no inventory
     # `work` is slurmd's TMPDIR, so making the private folder would change its time.
     before, time_of_folder = daemons_files(cluster), cluster.work.stat().st_mtime_ns
     assert limit(cluster) == "3584"
