@@ -111,7 +111,9 @@ def test_the_second_slurmd_writes_only_to_its_own_folder_and_reaches_no_slurm_da
     result, calls = traced(cluster, *program, *flags)
     assert result.stdout == "[4, 4]\n", result.stderr
     (slurmd, *_) = (call.split()[0] for call in calls if '["slurmd", "-G"' in call)
-    calls = [call for call in calls if int(call.split()[0]) >= int(slurmd) and "resumed>" not in call]
+    pids = [call.split()[0] for call in calls]
+    older = set(pids[: pids.index(slurmd)])  # not by their numbers, which wrap around
+    calls = [call for pid, call in zip(pids, calls) if pid not in older and "resumed>" not in call]
     harmless = ("shardguard-gres-", '"/dev/null"', "AF_NETLINK")
     assert [call for call in calls if WRITES.search(call) and not any(map(call.__contains__, harmless))] == []
     services = ("/dev/log", "nscd", "/munge/socket", "/run/systemd/", "/sss/", ".X11-unix", "htons(60")
