@@ -33,7 +33,7 @@ _shardguard() {
 	--node | --timeout | --procs | --partition | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
 		return
 		;;
-	--since | --prometheus | --shards) return ;;
+	--since | --prometheus | --shards | --gres) return ;;
 	--by) words="user account partition job" ;;
 	--packages) words="pip system" ;;
 	--auth) words="munge slurm" ;;
@@ -47,7 +47,7 @@ _shardguard() {
 		1:*) words="setup usage check explain exec login fit status watch demo sandbox build --version" ;;
 		*:setup) words="--plugstack --timeout --json --write --no-jobs" ;;
 		*:usage) words="--plugstack --timeout --json --csv --html --since --by --prometheus --shards" ;;
-		*:check) words="$cluster --json --health" ;;
+		*:check) words="$cluster --json --health --job --gres --partition" ;;
 		*:explain) words="$cluster --json --exports" ;;
 		*:exec | *:login) words=$cluster ;;
 		*:fit) words="$cluster --json --procs --partition --flags" ;;

@@ -24,6 +24,12 @@ class StandIn(NamedTuple):
 
 
 def _without_clashes(parser: ArgumentParser, args: Namespace) -> Namespace:
+    if args.command == "check" and args.job and args.health:
+        parser.error("check takes --job or --health, not both")
+    if args.command == "check" and args.job and args.plugstack:
+        parser.error("a job runs under the cluster's own line, so check --job takes no --plugstack")
+    if args.command == "check" and not args.job and (args.gres or args.partition):
+        parser.error("check takes --gres and --partition only with --job")
     if args.command == "fit" and args.flags and args.json:
         parser.error("fit takes --flags or --json, not both")
     if args.command == "status" and args.job and args.me:
@@ -101,6 +107,14 @@ def job(text: str) -> str:
     """As squeue prints it: '123', '123_4' of an array, or '123+1' of a heterogeneous job."""
     if not re.fullmatch(r"[1-9][0-9]{0,9}([_+][0-9]{1,10})?", text):
         raise ArgumentTypeError(f"expected a job's id, such as 123, 123_4 or 123+1, not {quote(text)}")
+    return text
+
+
+def shards(text: str) -> str:
+    if not re.fullmatch(r"shard(:[\w.+-]+)?:[1-9][0-9]{0,8}", text):
+        raise ArgumentTypeError(
+            f"expected shard[:TYPE]:N, such as shard:2 or shard:a100:1, not {quote(text)}"
+        )
     return text
 
 

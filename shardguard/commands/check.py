@@ -6,13 +6,16 @@ import argparse
 from dataclasses import asdict
 
 from ..node.site import Site
-from . import check_accounts, check_gpus, check_layers, check_plugin
+from . import check_accounts, check_gpus, check_job, check_layers, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
 
 
 def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.OneShard]:
+    if args.job:
+        check_job.examine(args, findings)
+        return []
     with findings.about("plugstack"):
         site = Site(args.plugstack, args.timeout)
         flaws = site.conf.flaws if site.conf else []

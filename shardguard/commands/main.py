@@ -106,6 +106,10 @@ def parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--health", action="store_true", help="test only that an enabled plugin caps; silent if it does"
     )
+    add = check.add_argument
+    add("--job", action="store_true", help="test the driver and view layers in a job, on --node or any other")
+    add("--gres", type=arguments.shards, metavar="shard[:TYPE]:N", help="for --job (default: shard:1)")
+    add("--partition", type=arguments.names, metavar="NAMES", help="for --job (default: one with shards)")
     _reads_cluster(check)
 
     explain = command("explain", "show how a job's cap came about, or why it has none")

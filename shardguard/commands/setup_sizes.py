@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import sys
@@ -13,13 +12,11 @@ from ..node.kinds import request_name
 from ..node.site import Site
 from ..plan import MIB
 from ..settings import Settings
-from ..slurm import command, gres
+from ..slurm import command, gres, new_job
 from ..slurm.listing import Node
 from ..text import plain, quote
 
 MIG_TYPE = re.compile(r"\d+g\.\d+gb", re.IGNORECASE)
-# Inside a job, the rest of Slurm's variables would make srun start a step of that job.
-KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_ACCOUNT", "SLURM_QOS", "SLURM_RESERVATION", "SLURM_JWT")
 # Without LD_PRELOAD it sees the true card. An old driver has no memory.reserved.
 PROBE = (
     'unset LD_PRELOAD; echo "gpu=$CUDA_VISIBLE_DEVICES"; q="nvidia-smi --format=csv,noheader,nounits '
@@ -87,16 +84,9 @@ def _probe(batch: Batch, nodes: list[Node], site: Site) -> int:
         file=sys.stderr,
         flush=True,
     )
-    for key in [key for key in os.environ if key.startswith(("SLURM_", "SRUN_")) and key not in KEPT]:
-        del os.environ[key]
-    flags += [
-        "--job-name=shardguard-setup",
-        "--nodes=1",
-        "--ntasks=1",
-        "--chdir=/",
-        f"--immediate={timeout + 1:.0f}",
-    ]
-    return parse_probe(command.run(2 * timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE))
+    flags += ["--job-name=shardguard-setup", *new_job.ONE_TASK, f"--immediate={timeout + 1:.0f}"]
+    env = new_job.environment()
+    return parse_probe(command.run(2 * timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env))
 
 
 def measure(batch: Batch, site: Site, settings: Settings, nodes: list[Node], may_run_jobs: bool) -> None:

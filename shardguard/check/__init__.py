@@ -1,0 +1,1 @@
+"""What `shardguard check --job` runs inside its job."""

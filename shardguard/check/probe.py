@@ -1,0 +1,180 @@
+"""The checks of `shardguard check --job`. Each gives what it saw, or raises Failed or NotChecked."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from ..budget import REASONS
+from ..decided import Decided
+from ..errors import ShardguardError
+from ..plan import MIB, VARIABLE, Plan
+from ..sizes import describe, is_count
+from ..text import quote
+from .job import Failed, Hung, Job, NotChecked, counted
+
+MARK = "shardguard-result "  # a task prolog may print too
+PASSED, FAILED, SKIPPED, ABOUT, STOPPED, DONE = "passed", "failed", "skipped", "about", "stopped", "done"
+
+PAGE = 2 * MIB
+CHANNELS = 10 * MIB  # what the library adds to NVML's figure for a process with a context
+BLOCK = 16 * MIB
+ROOM = 8 * BLOCK  # what a trial budget has beyond its contexts
+
+
+class Result(NamedTuple):
+    outcome: str
+    message: str = ""
+    topic: str = "job"
+    layer: str = ""
+
+
+def cuda_total(budget: int) -> int:
+    """What CUDA should report under `view`."""
+    return budget
+
+
+def _compare(program: str, shown: int, expected: int) -> str:
+    if abs(shown - expected) > PAGE:
+        raise Failed(f"{program} shows a GPU of {shown // MIB} MiB instead of {expected // MIB} MiB")
+    return f"{program} shows a GPU of {shown // MIB} MiB"
+
+
+def total_memory(job: Job) -> str:
+    with job.worker(has_context=False) as worker:
+        return _compare("CUDA", worker.ask("total"), cuda_total(job.budget))
+
+
+def nvidia_smi(job: Job) -> str:
+    query = ["nvidia-smi", "-i", job.uuid, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, errors="replace", timeout=job.witness.patience())
+    except OSError as error:
+        raise NotChecked(f"cannot run nvidia-smi: {error.strerror}") from None
+    except subprocess.TimeoutExpired as error:
+        raise Hung(f"nvidia-smi did not answer within {error.timeout:.0f} s") from None
+    if not is_count(answer.stdout.strip()):  # as for unified memory, or a MIG instance
+        raise NotChecked(f"nvidia-smi gives no size: {quote((answer.stdout or answer.stderr).strip())}")
+    return _compare("nvidia-smi", int(answer.stdout) * MIB, job.budget)
+
+
+def free_memory(job: Job) -> str:
+    job.require(1)
+    with job.worker() as worker:
+        free, on_card = worker.ask("free_memory"), job.witness.ask("nvml_card", job.uuid)[1]
+    if free > job.budget:
+        raise Failed(f"CUDA shows {free // MIB} MiB free, which is more than the budget")
+    if on_card is not None and on_card <= job.budget:
+        raise NotChecked("the card itself has no more free than the budget now")
+    return f"CUDA shows {free // MIB} MiB free beside a context"
+
+
+def count(job: Job) -> str:
+    """It also measures a context, for the checks after it."""
+    job.require(1, ROOM)
+    with job.worker(job.budget) as worker:
+        if listed := job.witness.ask("nvml_use", worker.pid):
+            job.context = job.context_charge = listed + CHANNELS
+        if not (charge := counted()):
+            raise Failed("the library counted none of a CUDA context's memory")
+        job.context, job.context_charge = max(job.context, charge), charge
+        job.require(1, ROOM)
+        if not worker.ask("take", ROOM):
+            raise NotChecked(f"there is no room for {describe(ROOM)} now")
+        charge, listed = counted(), job.witness.ask("nvml_use", worker.pid)
+    if not listed:
+        raise NotChecked("NVML does not tell this process's memory")
+    said = f"the library counts {charge // MIB} MiB for a process, and NVML {listed // MIB} MiB"
+    if not -PAGE <= charge - listed <= CHANNELS + PAGE:
+        raise Failed(said)
+    return said
+
+
+def _fill(job: Job, processes: int) -> str:
+    """The processes take turns to fill a trial budget. One block past that is still within the share."""
+    job.require(processes, ROOM + BLOCK)
+    if not job.context_charge:
+        raise NotChecked("neither the ledger nor NVML has told a context's size")
+    limit, taken = processes * job.context_charge + ROOM, 0
+    with contextlib.ExitStack() as running:
+        workers = itertools.cycle([running.enter_context(job.worker(limit)) for _ in range(processes)])
+        while taken <= ROOM and (last := next(workers)).ask("take", BLOCK):
+            taken += BLOCK
+    amounts = f"{(limit - ROOM + taken) // MIB} MiB of a trial budget of {limit // MIB} MiB"
+    if taken > ROOM:
+        raise Failed(f"got {amounts}, with no refusal")
+    if not last.was_refused():
+        raise NotChecked("the card ran out of memory before the trial budget did")
+    if taken < ROOM - BLOCK:
+        raise Failed(f"refused at only {amounts}")
+    return f"refused at {amounts}"
+
+
+class Check(NamedTuple):
+    topic: str
+    layer: str
+    run: Callable[[Job], str]
+
+
+CHECKS = (
+    Check("total memory", "view", total_memory),
+    Check("nvidia-smi", "view", nvidia_smi),
+    Check("free memory", "driver", free_memory),
+    Check("count", "driver", count),
+    Check("one process", "driver", lambda job: _fill(job, 1)),
+    Check("two processes", "driver", lambda job: _fill(job, 2)),
+)
+
+
+def require_cap(reason: str) -> None:
+    if reason:
+        raise NotChecked(f"the job is not capped, because {REASONS.get(reason, reason)}")
+
+
+def _make(check: Check, job: Job, layers: Collection[str]) -> tuple[str, str]:
+    try:
+        if check.layer not in layers:
+            raise NotChecked(f"the job does not have the {check.layer} layer")
+        return PASSED, check.run(job)
+    except NotChecked as error:
+        return SKIPPED, str(error)
+    except Failed as error:
+        return FAILED, str(error)
+
+
+def results(timeout: float) -> Iterator[Result]:
+    decided = Decided.read(os.environ)
+    if decided.job is None:
+        raise NotChecked("the plugin did not act on the job; run `shardguard check` on its node")
+    require_cap(decided.reason)
+    plan = Plan.decode(os.environ.get(VARIABLE, ""))
+    if plan.rocm or "driver" not in decided.layers:
+        raise NotChecked("the driver layer stands aside on this GPU; choose another with --gres or --node")
+    job = Job(plan, timeout)
+    version = job.witness.ask("nvml_card", job.uuid)[0] or "unknown"
+    share = f"{job.gpu.step} of {job.gpu.total} shards, a budget of {job.budget // MIB} MiB"
+    yield Result(ABOUT, f"{job.card}, driver {version}; {share}")
+    for check in CHECKS:
+        yield Result(*_make(check, job, decided.layers), check.topic, check.layer)
+    job.witness.end()
+
+
+def main() -> None:
+    place = f"job {os.environ.get('SLURM_JOB_ID')} on {os.environ.get('SLURMD_NODENAME')}: "
+
+    def tell(result: Result) -> None:
+        message = result.message if result.layer else place + result.message
+        print(MARK + json.dumps(result._replace(message=message)), flush=True)
+
+    try:
+        for result in results(float(sys.argv[1])):
+            tell(result)
+        tell(Result(DONE))
+    except (ShardguardError, OSError, ValueError) as error:
+        tell(Result(STOPPED, str(error)))
