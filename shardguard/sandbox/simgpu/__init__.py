@@ -2,8 +2,8 @@
 
 The cards are one file that every process and user maps. Memory is shared as a card's is, and comes back
 when a process dies. The folder holds libcuda.so.1, libnvidia-ml.so.1, `nvidia-smi` and `take-gpu-memory`;
-each one's C file says what it covers. A context takes `context_mib` and a module `module_mib`. With
-contexts of no size, the driver layer charges its flat headroom.
+each one's C file says what it covers. The libraries get memory and sizes from a simulated kernel driver,
+through libc's `ioctl`.
 
 tests/simgpu adds a simulated CUDA runtime, and tests/vendors/kernel.py the files of MIG and AMD.
 """

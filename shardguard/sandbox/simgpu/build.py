@@ -10,7 +10,17 @@ from pathlib import Path
 from ...errors import SetupError
 
 SOURCES = Path(__file__).parent
-FLAGS = ("-O2", "-g", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden", f"-I{SOURCES}")
+FLAGS = (
+    "-O2",
+    "-g",
+    "-Wall",
+    "-Wextra",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    f"-I{SOURCES}",
+)
+COMMON = (SOURCES / "card.c", *sorted(SOURCES.glob("kernel*.c")))  # each library has its own copy
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 PROGRAMS = {"nvidia-smi": "nvidia_smi.c", "take-gpu-memory": "take_gpu_memory.c"}
 
@@ -31,7 +41,7 @@ def _compile(folder: Path, cc: Sequence[str], *arguments: str | Path) -> None:
 
 def link(folder: Path, soname: str, *arguments: str | Path, cc: Sequence[str] = ("cc",)) -> None:
     """Like NVIDIA's, such a library calls its own functions directly, past anything that is preloaded."""
-    _compile(folder, cc, "-shared", f"-Wl,-Bsymbolic,-soname,{soname}", "-o", soname, *arguments)
+    _compile(folder, cc, "-shared", f"-Wl,-Bsymbolic,-z,nodelete,-soname,{soname}", "-o", soname, *arguments)
 
 
 def _entry_points(folder: Path, objects: Sequence[Path]) -> str:
@@ -46,12 +56,13 @@ def _entry_points(folder: Path, objects: Sequence[Path]) -> str:
 def build(folder: Path, cc: Sequence[str] = ("cc",)) -> None:
     """Writes LIBRARIES and PROGRAMS into a folder. `cc` is the compiler, with any flags of its own."""
     folder = folder.absolute()
-    _run(folder, *cc, *FLAGS, "-c", SOURCES / "card.c", *SOURCES.glob("driver_*.c"))
-    objects = [folder / "card.o", *sorted(folder.glob("driver_*.o"))]
+    _run(folder, *cc, *FLAGS, "-c", *COMMON, *SOURCES.glob("driver_*.c"))
+    common = [folder / f"{source.stem}.o" for source in COMMON]
+    objects = [*common, *sorted(folder.glob("driver_*.o"))]
     table = folder / "entry_points.c"
     table.write_text(_entry_points(folder, objects))
     link(folder, "libcuda.so.1", *objects, table, cc=cc)
-    link(folder, "libnvidia-ml.so.1", "card.o", *sorted(SOURCES.glob("nvml*.c")), cc=cc)
+    link(folder, "libnvidia-ml.so.1", *common, *sorted(SOURCES.glob("nvml*.c")), cc=cc)
     for path in (*objects, table):
         path.unlink()
     for program, source in PROGRAMS.items():

@@ -88,7 +88,7 @@ static bool lock(int fd, uint32_t index, short type)
 static void clear(struct client *client)
 {
 	for (uint32_t card = 0; card < MAX_CARDS; card++) {
-		client->used[card] = 0;
+		client->used[card] = client->unlisted[card] = 0;
 		client->listed[card] = 0;
 	}
 	mapped->frees++;
@@ -171,18 +171,36 @@ uint64_t card_used(int card)
 	}
 }
 
-bool card_take(int index, uint64_t bytes)
+uint64_t card_used_with_instances(int card)
+{
+	uint64_t used = card_used(card);
+	for (int i = 0; i < MAX_CARDS; i++)
+		used += mapped->cards[i].parent == (uint32_t)card + 1 ? card_used(i) : 0;
+	return used;
+}
+
+void card_uuid(int card, unsigned char uuid[16])
+{
+	const char *text = mapped->cards[card].uuid + strlen("GPU");
+	for (int i = 0; i < 16; i++, text += 2) {
+		text += *text == '-';
+		sscanf(text, "%2hhx", &uuid[i]);
+	}
+}
+
+bool card_take(int index, uint64_t bytes, enum visibility visibility)
 {
 	struct card *card = &mapped->cards[index];
 	if (bytes > card->total)
 		return false;
 	join()->used[index] += bytes;
+	join()->unlisted[index] += visibility == UNLISTED ? bytes : 0;
 	uint64_t peak = card->peak;
 	if (sum(index) <= peak)
 		return true;
 	uint64_t used = card_used(index);
 	if (used > card->total) {
-		card_give(index, bytes);
+		card_give(index, bytes, visibility);
 		return false;
 	}
 	while (peak < used && !atomic_compare_exchange_weak(&card->peak, &peak, used))
@@ -190,8 +208,9 @@ bool card_take(int index, uint64_t bytes)
 	return true;
 }
 
-void card_give(int card, uint64_t bytes)
+void card_give(int card, uint64_t bytes, enum visibility visibility)
 {
+	join()->unlisted[card] -= visibility == UNLISTED ? bytes : 0;
 	join()->used[card] -= bytes;
 	mapped->frees++;
 }

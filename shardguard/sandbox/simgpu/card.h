@@ -22,6 +22,7 @@ struct card {
 	_Atomic uint32_t nvml_faults;
 	uint32_t parent; /* for an instance, its card's index plus 1; else 0 */
 	uint32_t gpu_instance, compute_instance;
+	uint32_t is_unified; /* its memory is the host's */
 	uint32_t capability; /* the number of the compute instance's file in nvidia-caps */
 	char uuid[48];
 	char name[96];
@@ -33,6 +34,7 @@ struct client {
 	_Atomic uint32_t pretended; /* entered by a test, and alive until the test removes it */
 	_Atomic uint8_t listed[MAX_CARDS];
 	_Atomic uint64_t used[MAX_CARDS];
+	_Atomic uint64_t unlisted[MAX_CARDS]; /* the part of that which NVML charges to no process */
 };
 
 struct machine {
@@ -40,7 +42,8 @@ struct machine {
 	_Atomic uint32_t clients_seen; /* no client at or past this index was ever used */
 	_Atomic uint64_t frees;
 	_Atomic uint64_t nvml_calls;
-	uint64_t context_bytes, module_bytes, reserved_bytes;
+	uint64_t context_bytes, module_bytes, reserved_bytes, channel_bytes;
+	uint32_t has_device, alloc_size, status_offset, video_class; /* how the kernel driver is asked for memory */
 	char device_folder[256]; /* stands for /dev; empty where device cgroups do not count */
 	struct card cards[MAX_CARDS];
 	struct client clients[MAX_CLIENTS];
@@ -57,9 +60,12 @@ bool may_open(const char *format, unsigned number);
 unsigned open_cards(uint32_t parent, int cards[MAX_CARDS]);
 
 /* `card` is an index into machine()->cards, not a CUDA ordinal. None of these waits for another process. */
-bool card_take(int card, uint64_t bytes);
-void card_give(int card, uint64_t bytes);
+enum visibility { LISTED, UNLISTED };
+bool card_take(int card, uint64_t bytes, enum visibility visibility);
+void card_give(int card, uint64_t bytes, enum visibility visibility);
 uint64_t card_used(int card);
+uint64_t card_used_with_instances(int card);
+void card_uuid(int card, unsigned char uuid[16]);
 /* Whether NVML lists this process on the card. */
 void card_list_process(int card, bool listed);
 

@@ -31,6 +31,15 @@ class Instance(NamedTuple):
     compute_instance: int = 0
 
 
+class Kernel(NamedTuple):
+    """How the libraries ask the kernel driver for memory. The defaults are those of driver 535 and later."""
+
+    alloc_size: int = 48
+    status_offset: int = 40
+    video_class: int = 0x40
+    has_device: bool = True  # False as under WSL, where no request goes through /dev/nvidiactl
+
+
 def capability(minor: int, gpu_instance: int, compute_instance: int = -1) -> int:
     """The number of a file in /dev/nvidia-caps. Each card has 15 GPU instances of 8 compute instances."""
     return 3 + 135 * minor + 9 * gpu_instance + 1 + compute_instance
@@ -45,6 +54,7 @@ class _Card(ctypes.Structure):
         ("parent", ctypes.c_uint32),
         ("gpu_instance", ctypes.c_uint32),
         ("compute_instance", ctypes.c_uint32),
+        ("is_unified", ctypes.c_uint32),
         ("capability", ctypes.c_uint32),
         ("uuid", ctypes.c_char * 48),
         ("name", ctypes.c_char * 96),
@@ -57,6 +67,7 @@ class _Client(ctypes.Structure):
         ("pretended", ctypes.c_uint32),
         ("listed", ctypes.c_uint8 * MAX_CARDS),
         ("used", ctypes.c_uint64 * MAX_CARDS),
+        ("unlisted", ctypes.c_uint64 * MAX_CARDS),
     )
 
 
@@ -69,6 +80,11 @@ class _Machine(ctypes.Structure):
         ("context_bytes", ctypes.c_uint64),
         ("module_bytes", ctypes.c_uint64),
         ("reserved_bytes", ctypes.c_uint64),
+        ("channel_bytes", ctypes.c_uint64),
+        ("has_device", ctypes.c_uint32),
+        ("alloc_size", ctypes.c_uint32),
+        ("status_offset", ctypes.c_uint32),
+        ("video_class", ctypes.c_uint32),
         ("device_folder", ctypes.c_char * 256),
         ("cards", _Card * MAX_CARDS),
         ("clients", _Client * MAX_CLIENTS),
@@ -89,7 +105,9 @@ class SimulatedGpus:
 
     Card i has NVML index i, minor number i, and the same UUID in every such machine.
     Each context takes `context_mib` of its card, and each module that is loaded takes `module_mib`. NVML
-    adds `reserved_mib` to each card's size, as the driver's own. `mig` lists the cards in MIG mode.
+    adds `reserved_mib` to each card's size, as the driver's own. With `channel_mib`, contexts open
+    channels, for which each process takes that much beyond NVML's figure. `mig` lists the cards in MIG mode,
+    and `unified` those whose memory stands for the host's.
     The simulator is compiled into the folder with `cc`, unless `built` is a folder that `build.build` filled.
     """
 
@@ -101,6 +119,9 @@ class SimulatedGpus:
         context_mib: int = 0,
         module_mib: int = 0,
         reserved_mib: int = 0,
+        channel_mib: int = 0,
+        kernel: Kernel | None = None,
+        unified: Collection[int] = (),
         names: Sequence[str] | None = None,
         mig: Collection[int] = (),
         cc: Sequence[str] = ("cc",),
@@ -122,10 +143,14 @@ class SimulatedGpus:
         self._machine.context_bytes = context_mib * MIB
         self._machine.module_bytes = module_mib * MIB
         self._machine.reserved_bytes = reserved_mib * MIB
+        self._machine.channel_bytes = channel_mib * MIB
+        for field, value in (kernel or Kernel())._asdict().items():
+            setattr(self._machine, field, value)
         self._cards = list(self._machine.cards)
         for i, card in enumerate(self._cards[: len(self.uuids)]):
             card.total, card.mig, card.uuid = self.memory_mib[i] * MIB, i in mig, self.uuids[i].encode()
             card.name = (names[i] if names else "Simulated GPU").encode()
+            card.is_unified = i in unified
 
     def _install(self, cc: Sequence[str], built: Path | None) -> None:
         """The libraries find the cards beside themselves, so one variable is enough to use them."""
@@ -162,19 +187,22 @@ class SimulatedGpus:
             card.total, numbers[name] = instance.memory_mib * MIB, number
         return numbers
 
-    def processes(self, gpu: int = 0) -> dict[int, int]:
-        """Bytes by process id, for the live processes that have a context or memory on this card."""
+    def _holders(self, gpu: int) -> list[_Client]:
         with self._path.open("r+b") as file:
-            return {
-                client.pid: client.used[gpu]
+            return [
+                client
                 for i, client in enumerate(self._machine.clients[: self._machine.clients_seen])
                 if (client.listed[gpu] or client.used[gpu])
                 and (client.pretended or not _lock(file, i, fcntl.F_RDLCK))
-            }
+            ]
+
+    def processes(self, gpu: int = 0) -> dict[int, int]:
+        """NVML's bytes by process id, for the live processes that have a context or memory on this card."""
+        return {client.pid: client.used[gpu] - client.unlisted[gpu] for client in self._holders(gpu)}
 
     def used(self, gpu: int = 0) -> int:
-        """The bytes that live processes hold now."""
-        return sum(self.processes(gpu).values())
+        """The bytes that live processes hold now, managed memory and channels included."""
+        return sum(client.used[gpu] for client in self._holders(gpu))
 
     def peak(self, gpu: int = 0) -> int:
         """The most bytes that were held at once, since `reset_peaks`."""

@@ -2,9 +2,7 @@
 #ifndef SIMGPU_DRIVER_H
 #define SIMGPU_DRIVER_H
 
-#include <stddef.h>
-
-#include "card.h"
+#include "kernel.h"
 
 typedef enum {
 	CUDA_SUCCESS = 0,
@@ -15,6 +13,7 @@ typedef enum {
 	CUDA_ERROR_INVALID_DEVICE = 101,
 	CUDA_ERROR_INVALID_CONTEXT = 201,
 	CUDA_ERROR_NOT_FOUND = 500,
+	CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701,
 	CUDA_ERROR_NOT_SUPPORTED = 801,
 } CUresult;
 
@@ -26,7 +25,7 @@ typedef void *CUstream;
 typedef struct pool *CUmemoryPool;
 
 enum { DRIVER_VERSION = 13020 };
-enum { LOCATION_DEVICE = 1, LOCATION_LOCALITY_DOMAIN = 6 };
+enum { MANAGED_TYPE = 2, LOCATION_NONE = 0, LOCATION_DEVICE = 1, LOCATION_LOCALITY_DOMAIN = 6 };
 
 struct location {
 	int type, id;
@@ -48,6 +47,16 @@ struct properties {
 struct context {
 	CUdevice device;
 	int users; /* 0: destroyed, or a primary context that is not active */
+	uint32_t handles[24], stack, heap; /* the kernel's, for what it holds itself */
+	uint64_t heap_bytes;
+	struct page *pages; /* which small allocations share */
+};
+
+/* Pieces of 32 MiB, in which a pool or a device's graphs hold memory. */
+enum { PIECE = 32 << 20 };
+struct pieces {
+	uint32_t *handles;
+	uint64_t bytes;
 };
 
 #define TRY(call)                            \
@@ -58,7 +67,7 @@ struct context {
 	} while (0)
 
 /* Opens each call that a test may fail, delay or stop through simgpu_interfere. */
-#define ENTER() TRY(interference ? interference(__func__) : CUDA_SUCCESS)
+#define ENTER() TRY(interference ? (CUresult)interference(__func__) : CUDA_SUCCESS)
 
 /* A second exported name for a function. */
 #define ALIAS(name, target) API extern __typeof__(target) name __attribute__((alias(#target)))
@@ -67,12 +76,14 @@ struct context {
 CUresult check_started(void);
 CUresult check_device(CUdevice device);
 int card_of(CUdevice device);
+void device_sizes(CUdevice device, size_t *free_bytes, size_t *total_bytes);
 
 /* driver_context.c */
-extern CUresult (*interference)(const char *call);
 CUresult current_context(CUcontext *context);
 
 /* driver_memory.c */
+/* The kernel's handle for so much of a device's memory, or 0. */
+uint32_t take_memory(CUdevice device, uint64_t bytes);
 /* Memory that belongs to the current context. */
 CUresult allocate(CUdeviceptr *address, size_t bytes);
 /* An address for memory that a pool, or with NULL a graph, accounts for. */
@@ -83,6 +94,9 @@ void free_memory_of(CUcontext context);
 /* driver_memory_pools.c. `stream` is NULL where the memory is free at once. */
 void pool_take_back(CUmemoryPool pool, size_t bytes, CUstream stream);
 void pools_synchronize(void);
+void pools_trim(void);
+/* Grows or shrinks to hold these bytes. False, and no change, where the kernel refuses. */
+bool resize_pieces(struct pieces *pieces, CUdevice device, uint64_t bytes);
 
 /* driver_memory_virtual.c */
 bool find_mapping(CUdeviceptr address, CUdeviceptr *start, size_t *bytes);

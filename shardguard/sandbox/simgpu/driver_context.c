@@ -12,29 +12,71 @@ static int live_contexts[MAX_CARDS];
 static __thread CUcontext stack[STACK_DEPTH];
 static __thread int depth;
 
-CUresult (*interference)(const char *call);
-
-/* `hook` runs first in the calls about contexts and memory. Its answer, unless 0, is the call's. */
-API void simgpu_interfere(CUresult (*hook)(const char *call))
+/* `hook` runs first in the calls about contexts and memory. Its answer, unless 0, is the call's.
+ * The kernel driver asks it too, as "kernel allocates" and "kernel frees", and takes the answer for an errno. */
+API void simgpu_interfere(int (*hook)(const char *call))
 {
 	interference = hook;
 }
 
+/* An H200's context asks for these, in this order, and then for its threads' stacks. 0 stands for a channel group. */
+static const uint64_t first_requests[] = {4325376, PAGE, PAGE, PAGE, 0,	   PAGE, 0,    0,    0,	       PAGE,
+					  PAGE,	   PAGE, PAGE, PAGE, PAGE, PAGE, PAGE, PAGE, 72116352, PAGE};
+enum { FIRST_BYTES = 104 << 20, STACK_SLACK = 3 << 19, USUAL_STACK = 1024, THREADS = 132 * 2048 };
+
+static bool is_whole(void)
+{
+	return machine()->context_bytes > FIRST_BYTES;
+}
+
+/* The stacks make up the rest of the context's size. The old ones are freed before the new are asked for. */
+static bool resize_stack(CUcontext context, uint64_t per_thread)
+{
+	uint64_t usual = machine()->context_bytes - (is_whole() ? FIRST_BYTES + STACK_SLACK : 0);
+	uint64_t more = per_thread > USUAL_STACK ? (per_thread - USUAL_STACK) * THREADS : 0;
+	free_handle(card_of(context->device), context->stack);
+	return (context->stack = take_memory(context->device, usual + more));
+}
+
+static void free_own_memory(CUcontext context)
+{
+	int card = card_of(context->device);
+	for (size_t i = 0; i < sizeof context->handles / sizeof *context->handles; i++)
+		free_handle(card, context->handles[i]);
+	free_handle(card, context->stack);
+	free_handle(card, context->heap);
+}
+
+static bool start_context(CUcontext context)
+{
+	for (size_t i = 0; i < sizeof first_requests / sizeof *first_requests; i++) {
+		uint64_t bytes = first_requests[i];
+		if (bytes ? !is_whole() : !machine()->channel_bytes)
+			continue;
+		context->handles[i] =
+			bytes ? take_memory(context->device, bytes) : ask_for_channels(card_of(context->device));
+		if (!context->handles[i])
+			return false;
+	}
+	return resize_stack(context, USUAL_STACK);
+}
+
 static CUresult retain(CUcontext context, CUdevice device)
 {
-	CUresult result = CUDA_SUCCESS;
 	pthread_mutex_lock(&mutex);
-	if (context->users) {
+	struct context made = {.device = device, .users = 1};
+	bool exists = context->users, is_made = !exists && start_context(&made);
+	if (exists) {
 		context->users++;
-	} else if (card_take(card_of(device), machine()->context_bytes)) {
-		*context = (struct context){.device = device, .users = 1};
+	} else if (is_made) {
+		*context = made;
 		live_contexts[device]++;
 		card_list_process(card_of(device), true);
 	} else {
-		result = CUDA_ERROR_OUT_OF_MEMORY;
+		free_own_memory(&made);
 	}
 	pthread_mutex_unlock(&mutex);
-	return result;
+	return exists || is_made ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 static CUresult release(CUcontext context, bool every_user)
@@ -44,7 +86,7 @@ static CUresult release(CUcontext context, bool every_user)
 	if (was_active && (every_user || !--context->users)) {
 		context->users = 0;
 		free_memory_of(context);
-		card_give(card_of(context->device), machine()->context_bytes);
+		free_own_memory(context);
 		card_list_process(card_of(context->device), --live_contexts[context->device] > 0);
 	}
 	pthread_mutex_unlock(&mutex);
@@ -136,6 +178,26 @@ API CUresult cuCtxGetDevice(CUdevice *device)
 	TRY(current_context(&context));
 	*device = context->device;
 	return CUDA_SUCCESS;
+}
+
+API CUresult cuCtxSetLimit(int limit, size_t bytes)
+{
+	enum { STACK_SIZE = 0, MALLOC_HEAP_SIZE = 2 };
+	CUcontext context;
+	TRY(current_context(&context));
+	if (limit == MALLOC_HEAP_SIZE)
+		context->heap_bytes = bytes;
+	return limit != STACK_SIZE || resize_stack(context, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+/* A kernel does nothing, but the first one gets the heap that was set. */
+API CUresult cuLaunchKernel(void)
+{
+	CUcontext context = depth ? stack[depth - 1] : NULL;
+	if (!context || !context->heap_bytes || context->heap)
+		return CUDA_SUCCESS;
+	context->heap = take_memory(context->device, context->heap_bytes);
+	return context->heap ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
 }
 
 API CUresult cuCtxCreate_v2(CUcontext *created, unsigned flags UNUSED, CUdevice device)

@@ -8,6 +8,7 @@
 #include "driver.h"
 
 static int visible[MAX_CARDS], visible_count;
+static uint64_t totals[MAX_CARDS]; /* as the kernel told them in cuInit */
 static _Atomic CUresult started = CUDA_ERROR_NOT_INITIALIZED;
 
 /* By NVIDIA's MIG user guide, a partitioned card stands for its first instance that the process may open. */
@@ -64,9 +65,29 @@ static void stop_in_child(void)
 	started = CUDA_ERROR_NOT_INITIALIZED;
 }
 
+/* For a GPU with unified memory, NVIDIA's libcuda reads /proc/meminfo and does not ask its kernel driver. */
+void device_sizes(CUdevice device, size_t *free_bytes, size_t *total_bytes)
+{
+	const struct card *card = &machine()->cards[visible[device]];
+	uint64_t sizes[] = {HEAP_FREE, HEAP_SIZE};
+	if (card->is_unified)
+		sizes[0] = (sizes[1] = card->total) - card_used(visible[device]);
+	else
+		ask_for_sizes(visible[device], sizes, 2);
+	if (free_bytes)
+		*free_bytes = sizes[0];
+	if (total_bytes)
+		*total_bytes = sizes[1];
+}
+
 static void start(void)
 {
-	started = machine() ? choose_cards(getenv("CUDA_VISIBLE_DEVICES")) : CUDA_ERROR_NO_DEVICE;
+	CUresult result = machine() ? choose_cards(getenv("CUDA_VISIBLE_DEVICES")) : CUDA_ERROR_NO_DEVICE;
+	for (int device = 0; result == CUDA_SUCCESS && device < visible_count; device++) {
+		open_client(visible[device], true);
+		device_sizes(device, NULL, &totals[device]);
+	}
+	started = result;
 	pthread_atfork(NULL, NULL, stop_in_child);
 }
 
@@ -126,27 +147,19 @@ static int whole_card_of(CUdevice device)
 	return parent ? (int)parent - 1 : card_of(device);
 }
 
-static CUresult read_uuid(unsigned char uuid[16], int card)
-{
-	const char *text = machine()->cards[card].uuid + strlen("GPU");
-	for (int i = 0; i < 16; i++, text += 2) {
-		text += *text == '-';
-		sscanf(text, "%2hhx", &uuid[i]);
-	}
-	return CUDA_SUCCESS;
-}
-
 /* cuda.h: only the second revision gives a MIG instance's own UUID. */
 API CUresult cuDeviceGetUuid_v2(unsigned char uuid[16], CUdevice device)
 {
 	TRY(check_device(device));
-	return read_uuid(uuid, card_of(device));
+	card_uuid(card_of(device), uuid);
+	return CUDA_SUCCESS;
 }
 
 API CUresult cuDeviceGetUuid(unsigned char uuid[16], CUdevice device)
 {
 	TRY(check_device(device));
-	return read_uuid(uuid, whole_card_of(device));
+	card_uuid(whole_card_of(device), uuid);
+	return CUDA_SUCCESS;
 }
 
 API CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
@@ -159,7 +172,7 @@ API CUresult cuDeviceGetPCIBusId(char *id, int size, CUdevice device)
 API CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device)
 {
 	TRY(check_device(device));
-	*bytes = machine()->cards[card_of(device)].total;
+	*bytes = totals[device];
 	return CUDA_SUCCESS;
 }
 

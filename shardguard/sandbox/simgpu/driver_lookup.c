@@ -88,6 +88,7 @@ static const struct {
 	ERROR(CUDA_ERROR_INVALID_DEVICE, "invalid device ordinal"),
 	ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid device context"),
 	ERROR(CUDA_ERROR_NOT_FOUND, "named symbol not found"),
+	ERROR(CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "too many resources requested for launch"),
 	ERROR(CUDA_ERROR_NOT_SUPPORTED, "operation not supported"),
 };
 

@@ -7,15 +7,23 @@
 
 enum { BUCKETS = 1 << 15, ALIGNMENT = 512, LARGEST_FROM_HEAP = 64 << 10 };
 
+struct page {
+	struct page *next;
+	uint32_t handle;
+	size_t used;
+};
+
 struct block {
 	struct block *next;
 	CUdeviceptr address;
 	size_t bytes;
 	CUcontext context; /* NULL: from a pool or a graph, which outlive contexts */
 	CUmemoryPool pool;
+	uint32_t handle; /* the kernel's. 0: the block is managed, or lies in a page */
+	struct page *page;
 };
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER, paging = PTHREAD_MUTEX_INITIALIZER;
 static struct block *buckets[BUCKETS];
 
 static struct block **bucket(CUdeviceptr address)
@@ -23,8 +31,9 @@ static struct block **bucket(CUdeviceptr address)
 	return &buckets[address * 0x9E3779B97F4A7C15u >> 49];
 }
 
-static CUdeviceptr place(size_t bytes, CUcontext context, CUmemoryPool pool)
+static CUdeviceptr place(struct block made)
 {
+	size_t bytes = made.bytes;
 	/* Small blocks make no system call, which would drown what a benchmark measures beside them. */
 	bool small = bytes <= LARGEST_FROM_HEAP;
 	struct block *block = malloc(sizeof *block + (small ? ALIGNMENT + bytes : 0));
@@ -35,7 +44,9 @@ static CUdeviceptr place(size_t bytes, CUcontext context, CUmemoryPool pool)
 		abort();
 	CUdeviceptr address = ((uintptr_t)start + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 	pthread_mutex_lock(&mutex);
-	*block = (struct block){*bucket(address), address, bytes, context, pool};
+	*block = made;
+	block->next = *bucket(address);
+	block->address = address;
 	*bucket(address) = block;
 	pthread_mutex_unlock(&mutex);
 	return address;
@@ -43,19 +54,70 @@ static CUdeviceptr place(size_t bytes, CUcontext context, CUmemoryPool pool)
 
 CUdeviceptr place_in_pool(CUmemoryPool pool, size_t bytes)
 {
-	return place(bytes, NULL, pool);
+	return place((struct block){.bytes = bytes, .pool = pool});
+}
+
+/* NVIDIA's libcuda asks twice, and its pools give their spare memory up for an allocation that would fail. */
+uint32_t take_memory(CUdevice device, uint64_t bytes)
+{
+	uint32_t handle = ask_for_memory(card_of(device), bytes);
+	if (handle)
+		return handle;
+	pools_trim();
+	return ask_for_memory(card_of(device), bytes);
+}
+
+static struct page *enter_page(CUcontext context, size_t bytes)
+{
+	pthread_mutex_lock(&paging);
+	struct page *page = context->pages;
+	while (page && page->used + bytes > PAGE)
+		page = page->next;
+	uint32_t handle = page ? 0 : take_memory(context->device, PAGE);
+	if (handle) {
+		page = malloc(sizeof *page);
+		*page = (struct page){context->pages, handle, 0};
+		context->pages = page;
+	}
+	if (page)
+		page->used += bytes;
+	pthread_mutex_unlock(&paging);
+	return page;
+}
+
+static void leave_page(CUcontext context, struct page *page, size_t bytes)
+{
+	pthread_mutex_lock(&paging);
+	if (!(page->used -= bytes)) {
+		struct page **link = &context->pages;
+		while (*link != page)
+			link = &(*link)->next;
+		*link = page->next;
+		free_handle(card_of(context->device), page->handle);
+		free(page);
+	}
+	pthread_mutex_unlock(&paging);
+}
+
+/* Blocks of up to half a page share pages. Managed memory counts as if all of it had moved to the card. */
+static CUresult allocate_as(CUdeviceptr *address, size_t bytes, bool is_managed)
+{
+	struct block block = {.bytes = bytes};
+	TRY(current_context(&block.context));
+	if (!address || !bytes)
+		return CUDA_ERROR_INVALID_VALUE;
+	CUdevice device = block.context->device;
+	if (is_managed	      ? !card_take(card_of(device), bytes, UNLISTED)
+	    : bytes > PAGE / 2 ? !(block.handle = take_memory(device, bytes < PAGE ? PAGE : bytes))
+			      : !(block.page = enter_page(block.context, bytes)))
+		return CUDA_ERROR_OUT_OF_MEMORY;
+	*address = place(block);
+	return CUDA_SUCCESS;
 }
 
 CUresult allocate(CUdeviceptr *address, size_t bytes)
 {
-	CUcontext context;
-	TRY(current_context(&context));
-	if (!address || !bytes)
-		return CUDA_ERROR_INVALID_VALUE;
-	if (!card_take(card_of(context->device), bytes))
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	*address = place(bytes, context, NULL);
-	return CUDA_SUCCESS;
+	return allocate_as(address, bytes, false);
 }
 
 static void discard(struct block **link, CUstream stream)
@@ -64,8 +126,12 @@ static void discard(struct block **link, CUstream stream)
 	*link = block->next;
 	if (block->bytes > LARGEST_FROM_HEAP)
 		munmap((void *)block->address, block->bytes);
-	if (block->context)
-		card_give(card_of(block->context->device), block->bytes);
+	if (block->page)
+		leave_page(block->context, block->page, block->bytes);
+	else if (block->handle)
+		free_handle(card_of(block->context->device), block->handle);
+	else if (block->context)
+		card_give(card_of(block->context->device), block->bytes, UNLISTED);
 	if (block->pool)
 		pool_take_back(block->pool, block->bytes, stream);
 	free(block);
@@ -103,11 +169,10 @@ API CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes)
 	return allocate(address, bytes);
 }
 
-/* Counted as if all of it had moved to the card. */
 API CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags UNUSED)
 {
 	ENTER();
-	return allocate(address, bytes);
+	return allocate_as(address, bytes, true);
 }
 
 /* The pitch is the driver's secret: for 16-byte elements this one is wider than any card's. */
@@ -148,11 +213,6 @@ API CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 	ENTER();
 	CUcontext context;
 	TRY(current_context(&context));
-	int card = card_of(context->device);
-	uint64_t total = machine()->cards[card].total, used = card_used(card);
-	if (free_bytes)
-		*free_bytes = used < total ? total - used : 0;
-	if (total_bytes)
-		*total_bytes = total;
+	device_sizes(context->device, free_bytes, total_bytes);
 	return CUDA_SUCCESS;
 }

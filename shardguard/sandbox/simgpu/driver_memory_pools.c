@@ -1,61 +1,108 @@
-/* Stream-ordered pools. A pool grows in chunks, and keeps what is freed until a synchronisation, or beyond
+/* Stream-ordered pools. A pool grows in pieces, and keeps what is freed until a synchronisation, or beyond
  * that up to its release threshold. Until the synchronisation only the stream that freed it may use it. */
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "driver.h"
 
-enum { CHUNK = 32 << 20 };
 enum { RELEASE_THRESHOLD = 4, RESERVED_NOW, RESERVED_HIGH, USED_NOW, USED_HIGH };
 
 struct pool {
 	struct pool *next;
 	struct location location;
+	bool is_managed;
+	struct pieces pieces; /* of a pool on a device that is not managed */
 	uint64_t reserved, used, threshold;
 	uint64_t freed; /* since the last synchronisation */
 	CUstream freed_on;
 	bool destroyed;
 };
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static struct pool *pools, *defaults[MAX_CARDS], *chosen[MAX_CARDS];
+static pthread_mutex_t mutex; /* recursive: a pool that cannot grow trims the others */
+static struct pool *pools, *growing, *managed_defaults[MAX_CARDS + 1], *defaults[MAX_CARDS], *chosen[MAX_CARDS];
 
-static uint64_t in_chunks(uint64_t bytes)
+__attribute__((constructor)) static void make_mutex(void)
 {
-	return (bytes + CHUNK - 1) / CHUNK * CHUNK;
+	pthread_mutexattr_t attributes;
+	pthread_mutexattr_init(&attributes);
+	pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_RECURSIVE);
+	pthread_mutex_init(&mutex, &attributes);
 }
 
-static struct pool *new_pool(struct location location)
+static uint64_t in_pieces(uint64_t bytes)
+{
+	return (bytes + PIECE - 1) / PIECE * PIECE;
+}
+
+bool resize_pieces(struct pieces *pieces, CUdevice device, uint64_t bytes)
+{
+	uint64_t before = pieces->bytes;
+	while (pieces->bytes < bytes) {
+		uint32_t handle = take_memory(device, PIECE);
+		if (!handle)
+			break;
+		pieces->handles = realloc(pieces->handles, (pieces->bytes / PIECE + 1) * sizeof handle);
+		pieces->handles[pieces->bytes / PIECE] = handle;
+		pieces->bytes += PIECE;
+	}
+	bool fits = pieces->bytes >= bytes;
+	for (; pieces->bytes > (fits ? in_pieces(bytes) : before); pieces->bytes -= PIECE)
+		free_handle(card_of(device), pieces->handles[pieces->bytes / PIECE - 1]);
+	return fits;
+}
+
+static struct pool *new_pool(struct location location, int type)
 {
 	struct pool *pool = malloc(sizeof *pool);
-	*pool = (struct pool){.next = pools, .location = location};
+	*pool = (struct pool){.next = pools, .location = location, .is_managed = type == MANAGED_TYPE};
 	return pools = pool;
+}
+
+/* A managed pool without a location counts as if its memory had moved to the first device. */
+static bool reserve(struct pool *pool, uint64_t bytes)
+{
+	bool on_device = pool->location.type == LOCATION_DEVICE, done = true;
+	if (on_device && !pool->is_managed) {
+		growing = pool;
+		done = resize_pieces(&pool->pieces, pool->location.id, bytes);
+		growing = NULL;
+	} else if (pool->is_managed && (on_device || pool->location.type == LOCATION_NONE)) {
+		int card = card_of(on_device ? pool->location.id : 0);
+		if (bytes > pool->reserved)
+			done = card_take(card, bytes - pool->reserved, UNLISTED);
+		else
+			card_give(card, pool->reserved - bytes, UNLISTED);
+	}
+	pool->reserved = done ? bytes : pool->reserved;
+	return done;
 }
 
 static void trim(struct pool *pool, uint64_t keep)
 {
 	if (keep >= pool->reserved)
 		return;
-	keep = in_chunks(keep > pool->used + pool->freed ? keep : pool->used + pool->freed);
-	if (keep >= pool->reserved)
-		return;
-	if (pool->location.type == LOCATION_DEVICE)
-		card_give(card_of(pool->location.id), pool->reserved - keep);
-	pool->reserved = keep;
+	keep = in_pieces(keep > pool->used + pool->freed ? keep : pool->used + pool->freed);
+	if (keep < pool->reserved)
+		reserve(pool, keep);
+}
+
+void pools_trim(void)
+{
+	pthread_mutex_lock(&mutex);
+	struct pool *spared = growing;
+	for (struct pool *pool = pools; pool; pool = pool->next)
+		if (pool != spared && !pool->destroyed)
+			trim(pool, 0);
+	growing = spared;
+	pthread_mutex_unlock(&mutex);
 }
 
 static bool take(struct pool *pool, size_t bytes, CUstream stream)
 {
 	uint64_t reused = stream != pool->freed_on ? 0 : bytes < pool->freed ? bytes : pool->freed;
-	uint64_t needed = in_chunks(pool->used + pool->freed + bytes - reused);
-	if (needed < bytes)
+	uint64_t needed = in_pieces(pool->used + pool->freed + bytes - reused);
+	if (needed < bytes || (needed > pool->reserved && !reserve(pool, needed)))
 		return false;
-	if (needed > pool->reserved) {
-		if (pool->location.type == LOCATION_DEVICE &&
-		    !card_take(card_of(pool->location.id), needed - pool->reserved))
-			return false;
-		pool->reserved = needed;
-	}
 	pool->used += bytes;
 	pool->freed -= reused;
 	return true;
@@ -101,7 +148,7 @@ API CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice device)
 	TRY(check_device(device));
 	pthread_mutex_lock(&mutex);
 	if (!defaults[device])
-		defaults[device] = new_pool((struct location){LOCATION_DEVICE, device});
+		defaults[device] = new_pool((struct location){LOCATION_DEVICE, device}, 0);
 	*pool = defaults[device];
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
@@ -115,6 +162,25 @@ API CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device)
 		*pool = chosen[device];
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
+}
+
+API CUresult cuMemGetDefaultMemPool(CUmemoryPool *pool, const struct location *location, int type)
+{
+	bool on_device = location->type == LOCATION_DEVICE;
+	if (type != MANAGED_TYPE)
+		return on_device ? cuDeviceGetDefaultMemPool(pool, location->id) : CUDA_ERROR_NOT_SUPPORTED;
+	TRY(on_device ? check_device(location->id) : location->type ? CUDA_ERROR_NOT_SUPPORTED : check_started());
+	pthread_mutex_lock(&mutex);
+	struct pool **own = &managed_defaults[on_device ? location->id : MAX_CARDS];
+	*pool = *own = *own ?: new_pool(*location, type);
+	pthread_mutex_unlock(&mutex);
+	return CUDA_SUCCESS;
+}
+
+API CUresult cuMemGetMemPool(CUmemoryPool *pool, const struct location *location, int type)
+{
+	return type == MANAGED_TYPE ? cuMemGetDefaultMemPool(pool, location, type)
+				    : cuDeviceGetMemPool(pool, location->id);
 }
 
 API CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool pool)
@@ -135,7 +201,7 @@ API CUresult cuMemPoolCreate(CUmemoryPool *pool, const struct properties *proper
 	struct location location = whole_device(properties->location);
 	TRY(location.type == LOCATION_DEVICE ? check_device(location.id) : check_started());
 	pthread_mutex_lock(&mutex);
-	*pool = new_pool(location);
+	*pool = new_pool(location, properties->type);
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
 }

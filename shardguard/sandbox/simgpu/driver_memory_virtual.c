@@ -12,6 +12,7 @@ struct allocation {
 	struct properties properties;
 	size_t bytes;
 	int references;
+	uint32_t handle; /* the kernel's */
 };
 
 struct mapping {
@@ -30,7 +31,7 @@ static void drop(struct allocation *allocation)
 		return;
 	struct location location = whole_device(allocation->properties.location);
 	if (location.type == LOCATION_DEVICE)
-		card_give(card_of(location.id), allocation->bytes);
+		free_handle(card_of(location.id), allocation->handle);
 	free(allocation);
 }
 
@@ -89,13 +90,14 @@ API CUresult cuMemCreate(struct allocation **created, size_t bytes, const struct
 	if (!created || !properties || !bytes || bytes % GRANULARITY)
 		return CUDA_ERROR_INVALID_VALUE;
 	struct location location = whole_device(properties->location);
+	uint32_t handle = 0;
 	if (location.type == LOCATION_DEVICE) {
 		TRY(check_device(location.id));
-		if (!card_take(card_of(location.id), bytes))
+		if (!(handle = take_memory(location.id, bytes)))
 			return CUDA_ERROR_OUT_OF_MEMORY;
 	}
 	*created = malloc(sizeof **created);
-	**created = (struct allocation){*properties, bytes, 1};
+	**created = (struct allocation){*properties, bytes, 1, handle};
 	return CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-/* Streams, synchronisation, and as much of graphs as owns memory: what is allocated during a capture is
+/* Streams, synchronisation, and as much of graphs as owns memory: what a capture or a node allocates is
  * taken from the card at the graph's launch, and kept until it is trimmed. */
 #include <pthread.h>
 #include <stdlib.h>
@@ -19,7 +19,7 @@ struct stream {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct stream *streams;
 static __thread struct stream per_thread;
-static uint64_t graph_memory[MAX_CARDS];
+static struct pieces graph_memory[MAX_CARDS];
 
 /* NULL for the legacy stream, and for a handle that is not from here. */
 static struct stream *find(CUstream handle)
@@ -121,6 +121,23 @@ API CUresult cuStreamEndCapture(CUstream handle, struct graph **graph)
 	return CUDA_SUCCESS;
 }
 
+API CUresult cuGraphCreate(struct graph **graph, unsigned flags UNUSED)
+{
+	*graph = calloc(1, sizeof **graph);
+	return CUDA_SUCCESS;
+}
+
+/* `wanted` is a CUDA_MEM_ALLOC_NODE_PARAMS. */
+API CUresult cuGraphAddMemAllocNode(void **node, struct graph *graph, void *after UNUSED, size_t count UNUSED,
+				    struct properties *wanted)
+{
+	enum { BYTESIZE = 104 };
+	TRY(check_device(wanted->location.id));
+	*graph = (struct graph){wanted->location.id, graph->bytes + AT(size_t, wanted, BYTESIZE)};
+	*node = graph;
+	return CUDA_SUCCESS;
+}
+
 API CUresult cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph, uint64_t flags UNUSED)
 {
 	*executable = graph;
@@ -130,10 +147,8 @@ API CUresult cuGraphInstantiateWithFlags(struct graph **executable, struct graph
 API CUresult cuGraphLaunch(struct graph *graph, CUstream stream UNUSED)
 {
 	pthread_mutex_lock(&mutex);
-	uint64_t *held = &graph_memory[graph->device];
-	if (graph->bytes > *held && card_take(card_of(graph->device), graph->bytes - *held))
-		*held = graph->bytes;
-	bool fits = graph->bytes <= *held;
+	struct pieces *held = &graph_memory[graph->device];
+	bool fits = graph->bytes <= held->bytes || resize_pieces(held, graph->device, graph->bytes);
 	pthread_mutex_unlock(&mutex);
 	return fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
@@ -143,7 +158,7 @@ API CUresult cuDeviceGetGraphMemAttribute(CUdevice device, int attribute UNUSED,
 	ENTER();
 	TRY(check_device(device));
 	pthread_mutex_lock(&mutex);
-	*bytes = graph_memory[device];
+	*bytes = graph_memory[device].bytes;
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
 }
@@ -153,8 +168,7 @@ API CUresult cuDeviceGraphMemTrim(CUdevice device)
 	ENTER();
 	TRY(check_device(device));
 	pthread_mutex_lock(&mutex);
-	card_give(card_of(device), graph_memory[device]);
-	graph_memory[device] = 0;
+	resize_pieces(&graph_memory[device], device, 0);
 	pthread_mutex_unlock(&mutex);
 	return CUDA_SUCCESS;
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "card.h"
+#include "kernel.h"
 
 typedef enum {
 	NVML_SUCCESS = 0,
@@ -261,35 +261,36 @@ struct memory_v2 {
 	uint64_t total, reserved, free, used;
 };
 
-static uint64_t reserved_on(const struct card *card)
+static nvmlReturn_t read_memory(struct card *card, const void *wanted, struct memory_v2 *memory)
 {
-	return card->parent ? 0 : machine()->reserved_bytes;
+	TRY(enter_figures(card));
+	if (!wanted)
+		return NVML_ERROR_INVALID_ARGUMENT;
+	if (card->nvml_faults & FAULT_NO_MEMORY || card->is_unified)
+		return NVML_ERROR_NOT_SUPPORTED;
+	uint64_t sizes[] = {HEAP_FREE, TOTAL_RAM, HEAP_SIZE};
+	open_client(index_of(card), false);
+	ask_for_sizes(index_of(card), sizes, 3);
+	*memory = (struct memory_v2){sizeof *memory | 2 << 24, sizes[1], sizes[1] - sizes[2], sizes[0],
+				     sizes[2] - sizes[0]};
+	return NVML_SUCCESS;
 }
 
 API nvmlReturn_t nvmlDeviceGetMemoryInfo(struct card *card, struct memory *memory)
 {
-	TRY(enter_figures(card));
-	if (!memory)
-		return NVML_ERROR_INVALID_ARGUMENT;
-	if (card->nvml_faults & FAULT_NO_MEMORY)
-		return NVML_ERROR_NOT_SUPPORTED;
-	uint64_t used = 0, reserved = reserved_on(card);
-	for (int i = 0; i < MAX_CARDS; i++)
-		used += is_part_of(i, card) ? card_used(i) : 0;
-	*memory = (struct memory){card->total + reserved, used < card->total ? card->total - used : 0, used + reserved};
+	struct memory_v2 all;
+	TRY(read_memory(card, memory, &all));
+	*memory = (struct memory){all.total, all.free, all.used + all.reserved};
 	return NVML_SUCCESS;
 }
 
 API nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(struct card *card, struct memory_v2 *memory)
 {
-	struct memory plain;
-	TRY(nvmlDeviceGetMemoryInfo(card, &plain));
-	if (!memory)
-		return NVML_ERROR_INVALID_ARGUMENT;
-	if (memory->version != (sizeof *memory | 2 << 24))
+	struct memory_v2 all;
+	TRY(read_memory(card, memory, &all));
+	if (memory->version != all.version)
 		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-	uint64_t reserved = reserved_on(card);
-	*memory = (struct memory_v2){memory->version, plain.total, reserved, plain.free, plain.used - reserved};
+	*memory = all;
 	return NVML_SUCCESS;
 }
 
@@ -311,7 +312,8 @@ static void list_on(int index, int kind, struct listing *listing)
 	const struct card *card = &machine()->cards[index];
 	for (uint32_t i = 0; i < machine()->clients_seen; i++) {
 		struct client *client = &machine()->clients[i];
-		struct process process = {client->pid, client->used[index], card->parent ? card->gpu_instance : ~0u,
+		struct process process = {client->pid, client->used[index] - client->unlisted[index],
+					  card->parent ? card->gpu_instance : ~0u,
 					  card->parent ? card->compute_instance : ~0u};
 		if (!process.pid || !(client->listed[index] & kind))
 			continue;
