@@ -6,22 +6,16 @@
  *
  * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
  * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */
-#include "ledger.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdatomic.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "message.h"
-#include "sizes.h"
-#include "speed.h"
+#include "accounts.h"
 
 /* Linux 3.15 has these. The headers of glibc 2.17 do not. */
 #ifndef F_OFD_SETLK
@@ -36,19 +30,14 @@ struct slot {
 	_Atomic uint64_t gpu, step, held;
 };
 
-/* A slot's ledger_note, valid while its turn is the slot's. */
-struct shared_note {
-	_Atomic uint64_t turn;
-	_Atomic uint64_t process, context, guess_until;
-};
-
-/* Release 0.1 maps the first 64 KiB, up to the notes, and shares a job's ledger with this one. */
+/* Version 1 of the format. */
 struct ledger {
 	_Atomic uint64_t extent; /* no slot from here on was ever taken */
-	uint64_t missed; /* the Python hook sets it in a process that lacks this library */
+	uint64_t missed; /* set by a process whose memory is not counted */
 	uint64_t unused[2];
 	struct slot slots[SLOTS];
-	struct shared_note notes[SLOTS + 1];
+	/* One that has its slot's turn, and else 0, says that the slot's process keeps the summary. */
+	struct slot notes[SLOTS + 1];
 	struct ledger_summary summaries[SUMMARIES];
 };
 
@@ -58,21 +47,6 @@ void ledger_locate(const char *given)
 {
 	if (given && strlen(given) < sizeof path)
 		strcpy(path, given);
-}
-
-const char *ledger_path_end(void)
-{
-	const char *start = path + strlen(path);
-	for (int slashes = 0; start > path && slashes < 4;)
-		slashes += *--start == '/';
-	return start;
-}
-
-uint64_t monotonic_seconds(void)
-{
-	struct timespec now;
-	syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec;
 }
 
 static uint32_t extent(const struct ledger *ledger)
@@ -148,10 +122,15 @@ static const char *allocate_file(int fd, const struct stat *file)
 	return failed ? strerror(errno) : NULL;
 }
 
+static bool is_own_file(int fd, struct stat *file)
+{
+	return !syscall(SYS_fstat, fd, file) && S_ISREG(file->st_mode) && file->st_uid == syscall(SYS_geteuid);
+}
+
 static const char *map_file(struct ledger_entry *entry, int fd)
 {
 	struct stat file;
-	if (syscall(SYS_fstat, fd, &file) || !S_ISREG(file.st_mode) || file.st_uid != syscall(SYS_geteuid))
+	if (!is_own_file(fd, &file))
 		return "it is not a plain file of this user's";
 	const char *fault = allocate_file(fd, &file);
 	if (fault)
@@ -172,7 +151,7 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 	entry->job_peak = entry->own_peak = 0;
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
-	ledger_publish_note(entry);
+	ledger->notes[entry->index] = (struct slot){.turn = entry->turn};
 	return NULL;
 }
 
@@ -240,17 +219,11 @@ void ledger_publish(struct ledger_entry *entry, uint64_t held)
 		atomic_store(&entry->ledger->slots[entry->index].held, held);
 	else if (entry->ledger)
 		atomic_store_explicit(&entry->ledger->slots[entry->index].held, held, memory_order_release);
-	entry->risen += minus(held, entry->held);
 	entry->held = held;
 }
 
-static bool is_peer(const struct ledger_entry *entry, const struct slot *slot)
-{
-	return slot != &entry->ledger->slots[entry->index] && slot->turn % 2 && slot->gpu == entry->gpu;
-}
-
 /* Apart from its callers, the loop has the registers to itself. */
-HOT __attribute__((noinline)) struct use ledger_others(const struct ledger_entry *entry)
+HOT struct use ledger_others(const struct ledger_entry *entry)
 {
 	const struct ledger *ledger = entry->ledger;
 	if (!ledger || ledger->extent <= 1) /* which is this process's own slot */
@@ -272,51 +245,24 @@ HOT __attribute__((noinline)) struct use ledger_others(const struct ledger_entry
 	return may_have_overflowed ? (struct use){UINT64_MAX, UINT64_MAX} : (struct use){in_job, in_step};
 }
 
-void ledger_publish_note(const struct ledger_entry *entry)
+unsigned ledger_holders(const struct ledger_entry *entry)
 {
-	if (!entry->ledger)
-		return;
-	struct shared_note *note = &entry->ledger->notes[entry->index];
-	note->process = (uint64_t)entry->note.pid_namespace << 32 | entry->note.pid;
-	note->context = entry->note.context;
-	note->guess_until = entry->note.guess_until;
-	note->turn = entry->turn;
-}
-
-static struct ledger_note read_note(const struct ledger *ledger, uint32_t index)
-{
-	const struct shared_note *note = &ledger->notes[index];
-	if (note->turn != ledger->slots[index].turn)
-		return (struct ledger_note){0};
-	/* In the reverse of the writer's order, so that a guess that has ended shows its size. */
-	uint64_t guess_until = note->guess_until, context = note->context, process = note->process;
-	return (struct ledger_note){(uint32_t)process, (uint32_t)(process >> 32), context, guess_until};
-}
-
-bool ledger_next_peer(const struct ledger_entry *entry, struct ledger_peer *peer)
-{
-	for (uint32_t i = peer->next_index; entry->ledger && i < extent(entry->ledger); i++) {
+	unsigned count = 0;
+	for (uint32_t i = 0; entry->ledger && i < extent(entry->ledger); i++) {
 		const struct slot *slot = &entry->ledger->slots[i];
-		if (is_peer(entry, slot)) {
-			struct ledger_note note = read_note(entry->ledger, i);
-			*peer = (struct ledger_peer){i + 1, slot->step == entry->step, slot->held, note};
-			return true;
-		}
+		count += i != entry->index && slot->turn % 2 && slot->gpu == entry->gpu && slot->held;
 	}
-	return false;
+	return count;
 }
 
-struct context_sizes ledger_contexts(const struct ledger_entry *entry)
+void ledger_mark_missed(void)
 {
-	struct context_sizes sizes = {0};
-	struct ledger_peer peer = {.note = entry->note};
-	uint64_t now = monotonic_seconds();
-	do {
-		if (peer.note.context)
-			sizes.smallest = least(sizes.smallest ?: UINT64_MAX, peer.note.context);
-		sizes.guessing |= peer.note.guess_until > now && peer.note.guess_until <= now + LONGEST_GUESS + 1;
-	} while (ledger_next_peer(entry, &peer));
-	return sizes;
+	int fd = open_file();
+	struct stat file;
+	if (fd >= 0 && is_own_file(fd, &file) && !allocate_file(fd, &file))
+		syscall(SYS_pwrite64, fd, "\1", 1, offsetof(struct ledger, missed));
+	if (fd >= 0)
+		syscall(SYS_close, fd);
 }
 
 struct ledger_summary *ledger_summary(const struct ledger_entry *entry)
@@ -332,6 +278,7 @@ struct ledger_summary *ledger_summary(const struct ledger_entry *entry)
 
 COLD void ledger_reap(struct ledger_entry *entry)
 {
+	ledger_verify(entry);
 	if (!entry->ledger || !ledger_others(entry).job)
 		return;
 	struct stat file;

@@ -1,73 +1,205 @@
-/* Plain, managed and pitched memory, and every kind of free by address. */
-#include "claim.h"
-#include "driver.h"
-#include "pools.h"
-#include "sizes.h"
-#include "speed.h"
+/* Counts the kernel driver's objects that hold GPU memory. */
+#include <errno.h>
 
-enum { USUAL_PITCH = 512 };
+#include "kernel.h"
 
-HOT CUresult memory_allocate(cuMemAlloc_v2_fn *real, CUdeviceptr *address, size_t bytes)
+/* The kernel keeps memory for a process's channels, which NVML charges to nobody: 8.8 MiB on an H200. Unless the
+ * process pays for it, the budgets of a full card add up to more than the card has. */
+enum { CHANNELS_BYTES = 10 << 20, SMALL_PAGE = 64 << 10 };
+
+_Atomic bool has_counted;
+
+/* An allocation, in whichever request it came. The kernel writes through the pointers. */
+struct order {
+	uint32_t client, parent, class, *handle, *status;
+	uint64_t foreseen; /* bytes */
+	const uint64_t *granted; /* NULL: as foreseen */
+};
+
+/* As memmgrDeterminePageSize chooses. A guess that is off is put right after the call. */
+static uint64_t in_pages(uint64_t size, uint32_t attributes)
 {
-	struct claim claim;
-	if (!claim_in_context(&claim, footprint(bytes)))
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	CUresult result = real(address, bytes);
-	return claim_close(&claim, result, ADDRESSES, result ? 0 : *address);
+	bool huge = size >= GPU_PAGE || (attributes >> PAGE_SIZE_SHIFT & 3) == HUGE_PAGES;
+	return huge ? round_up(size, GPU_PAGE) : round_up(size, SMALL_PAGE);
 }
 
-/* Counted whole and against the current GPU, since any of it may move there at any time. */
-CUresult memory_allocate_managed(cuMemAllocManaged_fn *real, CUdeviceptr *address, size_t bytes, unsigned flags)
+static void close_channels(const struct record *group)
 {
-	struct claim claim;
-	if (!claim_in_context(&claim, footprint(bytes)))
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	CUresult result = real(address, bytes, flags);
-	return claim_close(&claim, result, ADDRESSES, result ? 0 : *address);
+	budget_exchange(group->gpu, --group->gpu->channel_groups ? 0 : CHANNELS_BYTES, 0);
 }
 
-/* The usual pitch is charged first, and then the difference to the one that the driver chose. */
-CUresult memory_allocate_pitched(cuMemAllocPitch_v2_fn *real, CUdeviceptr *address, size_t *pitch, size_t width,
-				 size_t height, unsigned element)
+static void keep(const struct order *order, struct record record)
 {
-	struct claim claim;
-	if (!claim_in_context(&claim, footprint(times(round_up(width, USUAL_PITCH), height))))
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	CUresult result = real(address, pitch, width, height, element);
-	if (result != CUDA_SUCCESS || !claim.gpu)
-		return claim_close(&claim, result, ADDRESSES, 0);
-	uint64_t bytes = footprint(times(*pitch, height));
-	if (bytes > claim.bytes && !charge_or_make_room(claim.gpu, bytes - claim.bytes)) {
-		DRIVER(cuMemFree_v2, *address);
-		*address = 0;
-		claim_close(&claim, CUDA_ERROR_OUT_OF_MEMORY, ADDRESSES, 0);
-		return budget_refuse(claim.gpu, bytes, "");
+	lock();
+	if (order->class == CLASS_CHANNEL_GROUP) {
+		budget_exchange(record.gpu, record.bytes, record.gpu->channel_groups++ ? 0 : CHANNELS_BYTES);
+		record.end = close_channels;
+	} else {
+		atomic_store_explicit(&has_counted, true, memory_order_relaxed);
 	}
-	if (bytes > claim.bytes)
-		budget_confirm(claim.gpu);
-	else
-		budget_credit(claim.gpu, claim.bytes - bytes);
-	claim.bytes = bytes;
-	return claim_close(&claim, result, ADDRESSES, *address);
+	records_add(OBJECTS, OBJECT_KEY(order->client, *order->handle), record);
+	peak_check(record.gpu);
+	note_grant(record.bytes);
+	unlock();
 }
 
-/* Either free takes an address of any origin, and one that is not on record goes to the driver all the same. */
-HOT CUresult memory_free(cuMemFree_v2_fn *real, CUdeviceptr address)
+COLD static int refuse(const struct order *order, struct gpu *gpu, uint64_t bytes)
 {
-	uint64_t mark = records_mark();
-	CUresult result = real(address);
-	if (result == CUDA_SUCCESS) {
-		records_drop(ADDRESSES, address, mark);
-		pools_review();
+	note_refusal(gpu, bytes, false);
+	*order->status = STATUS_NO_MEMORY;
+	return 0;
+}
+
+/* Charges what the kernel gave in place of what was foreseen. If that does not fit, the memory goes back. */
+COLD static bool correct(const struct call *call, const struct order *order, struct gpu *gpu, uint64_t bytes)
+{
+	bool fits = budget_charge(gpu, minus(bytes, order->foreseen));
+	struct kernel_free undo = {{order->client, order->parent, *order->handle}, 0};
+	if (!fits)
+		kernel_ask(call, ESC_FREE, &undo, sizeof undo);
+	budget_credit(gpu, fits ? minus(order->foreseen, bytes) : order->foreseen);
+	return fits;
+}
+
+static int allocate(const struct call *call, struct order order)
+{
+	lock();
+	const struct record *device = device_of(order.client, order.parent);
+	struct gpu *gpu = device ? device->gpu : NULL;
+	if (gpu && order.class == CLASS_SYSTEM_MEMORY && !gpu->device.is_unified)
+		gpu = NULL;
+	if (gpu && order.class == CLASS_CHANNEL_GROUP && !gpu->channel_groups)
+		order.foreseen = CHANNELS_BYTES;
+	struct record record = {.gpu = gpu, .parent = order.parent, .device = gpu ? device->device : 0};
+	bool is_charged = !gpu || budget_charge_quickly(gpu, order.foreseen);
+	unlock();
+	if (!is_charged && !budget_charge(gpu, order.foreseen))
+		return refuse(&order, gpu, order.foreseen);
+
+	int result = pass_on(call);
+	bool is_made = !result && !*order.status;
+	if (!gpu && is_made && order.class == CLASS_VIDEO_MEMORY)
+		report_uncounted();
+	if (gpu && !is_made) {
+		int error = errno;
+		budget_credit(gpu, order.foreseen);
+		errno = error;
 	}
+	if (!gpu || !is_made)
+		return result;
+	record.bytes = order.granted ? *order.granted : order.foreseen;
+	if (record.bytes != order.foreseen && !correct(call, &order, gpu, record.bytes))
+		return refuse(&order, gpu, record.bytes);
+	keep(&order, record);
 	return result;
 }
 
-CUresult memory_free_async(cuMemFreeAsync_fn *real, CUdeviceptr address, CUstream stream)
+/* The library asks nothing of a device that has not accepted one of these requests from the program. */
+COLD static int open_object(const struct call *call, const struct kernel_alloc *request, unsigned size)
 {
-	uint64_t mark = records_mark();
-	CUresult result = real(address, stream);
-	if (result == CUDA_SUCCESS)
-		records_drop(ADDRESSES, address, mark);
+	uint32_t class = request->class;
+	int result = pass_on(call);
+	bool opens = class == CLASS_SUBDEVICE || class == CLASS_GPU_INSTANCE || class == CLASS_COMPUTE_INSTANCE;
+	if (result || (!opens && class != CLASS_VIDEO_MEMORY))
+		return result;
+	const uint32_t *status = kernel_status(call, size);
+	if (opens && status && !*status)
+		device_opened(call, request->object, class);
+	else if (!opens && !(status && *status))
+		report_uncounted();
+	return result;
+}
+
+int kernel_allocates(const struct call *call, struct kernel_alloc *request, unsigned size)
+{
+	struct kernel_object *object = &request->object;
+	struct order order = {object->client, object->parent, request->class, .handle = &object->handle};
+	struct kernel_memory *memory = request->parameters;
+	bool is_memory = (order.class == CLASS_VIDEO_MEMORY || order.class == CLASS_SYSTEM_MEMORY) && memory;
+	if ((is_memory || order.class == CLASS_CHANNEL_GROUP) &&
+	    (size == USUAL_ALLOC || copy_of_device(order.client, order.parent).serial))
+		order.status = kernel_status(call, size);
+	if (order.status && is_memory) {
+		order.foreseen = in_pages(memory->size, memory->attributes);
+		order.granted = &memory->size;
+	}
+	return order.status ? allocate(call, order) : open_object(call, request, size);
+}
+
+COLD int kernel_allocates_memory(const struct call *call, struct kernel_alloc_memory *request)
+{
+	struct order order = {request->object.client, request->object.parent, request->class, &request->object.handle,
+			      &request->status, .foreseen = plus(request->last_byte, 1)};
+	return order.class == CLASS_SYSTEM_MEMORY ? allocate(call, order) : pass_on(call);
+}
+
+/* The kernel works out the size of a surface itself, so that is charged after the call. */
+COLD int kernel_uses_heap(const struct call *call, struct kernel_heap *request)
+{
+	uint32_t function = request->function;
+	bool is_sized = function == HEAP_SIZE || function == HEAP_RANGE;
+	if (function == HEAP_FREE)
+		return kernel_frees(call, (struct kernel_object){request->client, 0, request->handle},
+				    &request->status);
+	if (!(is_sized || function == HEAP_TILED || function == HEAP_SURFACE) || request->flags & ONLY_VIRTUAL)
+		return pass_on(call);
+	uint32_t attributes = request->words[is_sized ? 0 : function == HEAP_TILED ? 2 : 3];
+	uint64_t *size = function == HEAP_RANGE ? &request->range_size : &request->size;
+	uint32_t class = attributes >> LOCATION_SHIFT & 3 ? CLASS_SYSTEM_MEMORY : CLASS_VIDEO_MEMORY;
+	return allocate(call, (struct order){request->client, request->parent, class, &request->handle,
+					     &request->status, is_sized ? in_pages(*size, attributes) : 0, size});
+}
+
+static bool goes_with(const struct record *record, const void *freed)
+{
+	const struct kernel_object *object = freed;
+	return record->key >> 32 == object->client &&
+	       (object->handle == object->client || object->handle == record->parent ||
+		object->handle == record->device);
+}
+
+int kernel_frees(const struct call *call, struct kernel_object object, const uint32_t *status)
+{
+	uint64_t mark = records_mark;
+	int result = pass_on(call);
+	if (result || *status)
+		return result;
+	lock();
+	struct record *record = records_find(OBJECTS, OBJECT_KEY(object.client, object.handle));
+	bool has_children = object.handle == object.client || (record && record->class);
+	records_drop(OBJECTS, record, mark);
+	if (has_children)
+		records_sweep(OBJECTS, mark, goes_with, &object);
+	unlock();
+	return result;
+}
+
+static bool is_twin(const struct record *record, const void *other)
+{
+	return record != other && record->owner == ((const struct record *)other)->owner;
+}
+
+static void end_twin(const struct record *record)
+{
+	budget_exchange(record->gpu, records_search(OBJECTS, is_twin, record, NULL) ? 0 : record->bytes, 0);
+}
+
+/* Memory of another process stays that process's charge. */
+COLD int kernel_duplicates(const struct call *call, const struct kernel_duplicate *request)
+{
+	struct kernel_object object = request->object;
+	int result = pass_on(call);
+	lock();
+	struct record *source = records_find(OBJECTS, OBJECT_KEY(request->source_client, request->source));
+	if (!result && !request->status && source && !source->class && source->end != close_channels) {
+		const struct record *device = device_of(object.client, object.parent);
+		source->owner = source->owner ?: source->serial;
+		source->end = end_twin;
+		struct record twin = *source;
+		twin.parent = object.parent;
+		twin.device = device ? device->device : object.parent;
+		records_add(OBJECTS, OBJECT_KEY(object.client, request->object.handle), twin);
+	}
+	unlock();
 	return result;
 }

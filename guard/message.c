@@ -1,16 +1,13 @@
-#include "message.h"
-
+/* Lines on the program's standard error. */
 #include <errno.h>
-#include <inttypes.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "speed.h"
+#include "base.h"
 
 /* A standard error that is a broken pipe, or a file at its size limit, must not kill the program. */
 static void write_harmlessly(const char *line, size_t length)
@@ -40,17 +37,4 @@ COLD void say(const char *format, ...)
 			line[length] = '?';
 	line[length++] = '\n';
 	write_harmlessly(line, length);
-}
-
-struct size_text size_text(uint64_t bytes)
-{
-	struct size_text size;
-	int shift = bytes >> 30 ? 30 : bytes >> 20 ? 20 : 0;
-	const char *unit = shift == 30 ? "GiB" : shift == 20 ? "MiB" : "bytes";
-	uint64_t whole = bytes >> shift, tenths = (bytes - (whole << shift)) * 10 >> shift;
-	if (tenths)
-		snprintf(size.text, sizeof size.text, "%" PRIu64 ".%" PRIu64 " %s", whole, tenths, unit);
-	else
-		snprintf(size.text, sizeof size.text, "%" PRIu64 " %s", whole, unit);
-	return size;
 }

@@ -1,12 +1,7 @@
 /* Hash tables with linear probing. Their memory is mapped, because a program's malloc may itself call CUDA. */
-#include "records.h"
-
 #include <sys/mman.h>
 
-#include "budget.h"
-#include "lock.h"
-#include "message.h"
-#include "speed.h"
+#include "accounts.h"
 
 enum { FIRST_BITS = 8 };
 
@@ -16,12 +11,7 @@ static struct table {
 	int bits;
 } tables[KINDS];
 
-static _Atomic uint64_t last_serial;
-
-uint64_t records_mark(void)
-{
-	return last_serial;
-}
+_Atomic uint64_t records_mark;
 
 static size_t home(const struct table *table, uint64_t key)
 {
@@ -58,12 +48,40 @@ static void settle(const struct record *record)
 {
 	if (record->end)
 		record->end(record);
-	else
+	else if (record->bytes)
 		budget_exchange(record->gpu, record->bytes, 0);
 }
 
-static void end(struct table *table, struct record *record)
+void records_add(enum kind kind, uint64_t key, struct record record)
 {
+	struct table *table = &tables[kind];
+	record.key = key;
+	record.serial = records_mark + 1;
+	if (table->count >= table->capacity / 2 && !grow(table)) {
+		settle(&record);
+		report_uncounted();
+		return;
+	}
+	struct record *place = place_for(table, key);
+	if (place->serial)
+		settle(place);
+	else
+		table->count++;
+	*place = record;
+	atomic_store_explicit(&records_mark, record.serial, memory_order_release);
+}
+
+struct record *records_find(enum kind kind, uint64_t key)
+{
+	struct record *record = tables[kind].count ? place_for(&tables[kind], key) : NULL;
+	return record && record->serial ? record : NULL;
+}
+
+void records_drop(enum kind kind, struct record *record, uint64_t mark)
+{
+	struct table *table = &tables[kind];
+	if (!record || record->serial > mark)
+		return;
 	settle(record);
 	size_t mask = table->capacity - 1, hole = (size_t)(record - table->places);
 	for (size_t i = (hole + 1) & mask; table->places[i].serial; i = (i + 1) & mask) {
@@ -76,73 +94,27 @@ static void end(struct table *table, struct record *record)
 	table->count--;
 }
 
-/* Where there is no room, the record is settled at once. */
-COLD static void do_without(struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
+COLD struct record *records_search(enum kind kind, record_test *chosen, const void *how, struct record *from)
 {
-	settle(&(struct record){.bytes = bytes, .gpu = gpu, .owner = owner, .end = ending, .serial = UINT64_MAX});
-	SAY_ONCE("the driver layer is out of host memory, and some GPU memory goes uncounted");
+	const struct table *table = &tables[kind];
+	for (from = from ?: table->places; table->count && from < table->places + table->capacity; from++)
+		if (from->serial && chosen(from, how))
+			return from;
+	return NULL;
 }
 
-void records_add_locked(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner,
-			record_end *ending)
+/* A later record may move into the place of one that has ended. */
+COLD void records_sweep(enum kind kind, uint64_t mark, record_test *chosen, const void *how)
 {
-	struct table *table = &tables[kind];
-	if (table->count < table->capacity / 2 || grow(table)) {
-		uint64_t serial = last_serial + 1;
-		struct record *place = place_for(table, key);
-		if (place->serial)
-			settle(place);
+	for (struct record *record = NULL; (record = records_search(kind, chosen, how, record));)
+		if (record->serial <= mark)
+			records_drop(kind, record, mark);
 		else
-			table->count++;
-		*place = (struct record){key, bytes, gpu, owner, ending, serial, .references = 1};
-		atomic_store_explicit(&last_serial, serial, memory_order_release);
-	} else {
-		do_without(gpu, bytes, owner, ending);
-	}
-}
-
-void records_add(enum kind kind, uint64_t key, struct gpu *gpu, uint64_t bytes, uint64_t owner, record_end *ending)
-{
-	lock();
-	records_add_locked(kind, key, gpu, bytes, owner, ending);
-	unlock();
-}
-
-struct record *records_find(enum kind kind, uint64_t key)
-{
-	struct record *record = tables[kind].count ? place_for(&tables[kind], key) : NULL;
-	return record && record->serial ? record : NULL;
-}
-
-bool records_drop_locked(enum kind kind, uint64_t key, uint64_t mark)
-{
-	struct record *record = records_find(kind, key);
-	if (!record || record->serial > mark)
-		return false;
-	if (!--record->references)
-		end(&tables[kind], record);
-	return true;
-}
-
-bool records_drop(enum kind kind, uint64_t key, uint64_t mark)
-{
-	lock();
-	bool found = records_drop_locked(kind, key, mark);
-	unlock();
-	return found;
-}
-
-void records_sweep(enum kind kind, uint64_t mark, bool chosen(const struct record *, const void *), const void *how)
-{
-	struct table *table = &tables[kind];
-	for (struct record *record = table->places; table->count && record < table->places + table->capacity; record++)
-		while (record->serial && record->serial <= mark && chosen(record, how))
-			end(table, record); /* which may move a later record here */
+			record++;
 }
 
 /* The tables stay mapped: another thread may have been replacing one at the fork. */
 void records_forget(void)
 {
-	for (int kind = 0; kind < KINDS; kind++)
-		tables[kind] = (struct table){0};
+	memset(tables, 0, sizeof tables);
 }

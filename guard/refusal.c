@@ -1,92 +1,130 @@
-#include "refusal.h"
-
-#include <inttypes.h>
+/* What the user is told of memory that the budget refuses, or that cannot be counted. */
 #include <stdio.h>
-#include <string.h>
 
-#include "budget.h"
-#include "lock.h"
-#include "message.h"
-#include "peak.h"
-#include "sizes.h"
-#include "speed.h"
-#include "symbols.h"
+#include "accounts.h"
 
 enum { LONGEST_REFUSAL = 512 };
 
-static _Atomic bool told;
-COLD_DATA static char unclaimed[LONGEST_REFUSAL]; /* the latest refusal, until the hook takes it */
+/* Under the lock. */
+static bool told;
+static struct gpu *undecided; /* where the latest refusal was, if the driver may yet get the memory */
+COLD_DATA static char latest[LONGEST_REFUSAL]; /* its line, until the hook takes it */
+static __thread uint64_t awaited; /* the bytes of this thread's undecided refusal, or 0 */
 
 void refusals_forget(void)
 {
 	told = false;
-	*unclaimed = '\0';
+	*latest = '\0';
+	awaited = 0;
+	undecided = NULL;
 }
 
-struct remedy {
+struct words {
 	char text[64 + NAME_SIZE];
 };
 
+/* "3.5 GiB", "200 MiB" or "512 bytes". */
+static struct words size_text(uint64_t bytes)
+{
+	struct words size;
+	int shift = bytes >> 30 ? 30 : bytes >> 20 ? 20 : 0;
+	unsigned long whole = bytes >> shift, tenths = (bytes - (whole << shift)) * 10 >> shift;
+	snprintf(size.text, sizeof size.text, "%lu%s%.0lu %s", whole, tenths ? "." : "", tenths,
+		 shift == 30 ? "GiB" : shift == 20 ? "MiB" : "bytes");
+	return size;
+}
+
 /* The words of remedy() in shardguard/requests.py. `held` shards were too few, whatever the sum says now. */
-static struct remedy remedy(const struct gpu *gpu, uint64_t needed, uint64_t held)
+static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held)
 {
 	const struct share *share = gpu->limits.share;
-	uint64_t memory = share->memory ?: gpu->device.memory ?: 1;
+	uint64_t memory = share->memory ?: gpu->device.memory;
 	uint64_t shards = (uint64_t)(((unsigned __int128)least(needed, memory) * share->total + memory - 1) / memory);
-	struct remedy said;
+	struct words said = {"only a whole GPU would do"};
 
-	shards = most(shards, held + 1);
+	shards = shards > held ? shards : held + 1;
 	if (needed > memory || shards > share->total)
-		snprintf(said.text, sizeof said.text, "even the whole GPU is too small");
+		strcpy(said.text, "even the whole GPU is too small");
 	else if (shards == share->total && *plan.gres)
-		snprintf(said.text, sizeof said.text, "only a whole GPU would do: --gres=gpu%.80s:1",
-			 plan.gres + strlen("shard"));
-	else if (shards == share->total)
-		snprintf(said.text, sizeof said.text, "only a whole GPU would do");
-	else if (*plan.gres)
-		snprintf(said.text, sizeof said.text, "ask for --gres=%s:%" PRIu64, plan.gres, shards);
-	else
-		snprintf(said.text, sizeof said.text, "ask for %" PRIu64 " shards of this GPU", shards);
+		snprintf(strchr(said.text, '\0'), 16 + NAME_SIZE, ": --gres=gpu%.75s:1", plan.gres + strlen("shard"));
+	else if (shards < share->total && *plan.gres)
+		snprintf(said.text, sizeof said.text, "ask for --gres=%s:%lu", plan.gres, shards);
+	else if (shards < share->total)
+		snprintf(said.text, sizeof said.text, "ask for %lu shards of this GPU", shards);
 	return said;
 }
 
-COLD CUresult budget_refuse(struct gpu *gpu, uint64_t bytes, const char *what)
+/* Right after the refusal, so the last look at the others was the one that decided it. */
+LOCKED static void describe(const struct gpu *gpu, uint64_t bytes)
 {
 	const struct limits *limits = &gpu->limits;
-	struct use use = budget_use(gpu);
-	lock();
-	uint64_t context = plus(gpu->entry.note.context ?: ledger_contexts(&gpu->entry).smallest ?: limits->context,
-				gpu->excess);
-	unlock();
-	bool by_step = minus(limits->step, use.step) < minus(limits->job, use.job);
-	uint64_t shards = by_step ? limits->share->step : limits->share->job, held = by_step ? use.step : use.job;
-	uint64_t needed = plus(held, bytes);
-	char line[LONGEST_REFUSAL];
-
-	snprintf(line, sizeof line,
-		 "refused %s%s on GPU %d: this %s's budget there is %s (%" PRIu64 " of %" PRIu64 " shards), "
-		 "and its processes hold %s, counting %s for each CUDA context; it needed at least %s; %s",
-		 size_text(bytes).text, what, gpu->device.ordinal, by_step ? "step" : "job",
+	bool by_step = minus(limits->step, gpu->others.step) < minus(limits->job, gpu->others.job);
+	uint64_t shards = by_step ? limits->share->step : limits->share->job;
+	uint64_t held = plus(gpu->entry.held, by_step ? gpu->others.step : gpu->others.job), needed = plus(held, bytes);
+	snprintf(latest, sizeof latest,
+		 "refused %.24s on GPU %d: this %s's budget there is %.24s (%lu of %lu shards), "
+		 "and its processes hold %.24s, CUDA contexts included; it needed at least %.24s; %s",
+		 size_text(bytes).text, gpu->ordinal, by_step ? "step" : "job",
 		 size_text(by_step ? limits->step : limits->job).text, shards, limits->share->total,
-		 size_text(held).text, size_text(context).text, size_text(needed).text, remedy(gpu, needed, shards).text);
-	peak_flag(gpu, RAN_OUT);
-	lock();
-	strcpy(unclaimed, line);
+		 size_text(held).text, size_text(needed).text, remedy(gpu, needed, shards).text);
+}
+
+/* Called with the lock held, which it lets go. */
+static void conclude(struct gpu *gpu)
+{
+	char line[LONGEST_REFUSAL];
+	strcpy(line, told ? "" : latest);
+	told = true;
+	undecided = NULL;
 	unlock();
-	if (!atomic_exchange(&told, true))
+	peak_flag(gpu, RAN_OUT);
+	if (*line)
 		say("%s", line);
-	return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+COLD void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final)
+{
+	awaited = is_final || awaited ? 0 : bytes;
+	lock();
+	describe(gpu, bytes);
+	undecided = gpu;
+	awaited ? unlock() : conclude(gpu);
+}
+
+void note_grant(uint64_t bytes)
+{
+	if (LIKELY(!awaited) || bytes < awaited)
+		return;
+	if (undecided)
+		*latest = '\0';
+	undecided = NULL;
+	awaited = 0;
+}
+
+/* For a library that does not ask twice. exit may come from a signal handler, so this never waits for the lock. */
+__attribute__((destructor)) static void conclude_at_exit(void)
+{
+	if (try_lock())
+		undecided ? conclude(undecided) : unlock();
 }
 
 /* For the Python hook, which adds it to the framework's exception: the latest refusal since the last call, or "".
  * The result is whether the process has told of any. */
 EXPORT int shardguard_refusal(char *line, size_t size)
 {
-	if (!told)
-		return false;
 	lock();
-	snprintf(line, size, "%s", unclaimed);
-	*unclaimed = '\0';
+	bool has_told = told;
+	if (has_told) {
+		snprintf(line, size, "%s", latest);
+		*latest = '\0';
+	}
 	unlock();
-	return true;
+	return has_told;
+}
+
+COLD void report_uncounted(void)
+{
+	ledger_mark_missed();
+	SAY_ONCE("the driver layer cannot count this process's GPU memory with this driver, so only the frameworks' "
+		 "own caps hold it; an admin can test the layers with `shardguard check --job`");
 }

@@ -1,13 +1,9 @@
 /* AddressSanitizer's shared runtime stops a program unless it is the first library, and this one comes before it. */
-#include <link.h>
-#include <stddef.h>
-
-#include "symbols.h"
+#include "base.h"
 
 extern void __asan_init(void) __attribute__((weak));
 
 typedef int object_visitor(struct dl_phdr_info *object, size_t size, void *data);
-typedef int dl_iterate_phdr_fn(object_visitor *visitor, void *data);
 
 struct object_walk {
 	object_visitor *visitor;
@@ -33,12 +29,7 @@ EARLY static int visit_other_object(struct dl_phdr_info *object, size_t size, vo
  * then, and only in a sanitized program, the walk leaves this library out. */
 EXPORT EARLY int dl_iterate_phdr(object_visitor *visitor, void *data)
 {
-	static dl_iterate_phdr_fn *volatile next; /* not an atomic, as in next_dlsym */
-	dl_iterate_phdr_fn *real = next;
-	if (!real && !(next = real = next_definition("dl_iterate_phdr")))
-		return 0;
-	if (!__asan_init || dlsym_was_called())
-		return real(visitor, data);
 	struct object_walk walk = {visitor, data};
-	return real(visit_other_object, &walk);
+	bool hides = __asan_init && !next_functions[NEXT_dlsym];
+	return NEXT(dl_iterate_phdr)(hides ? visit_other_object : visitor, hides ? &walk : data);
 }

@@ -1,38 +1,34 @@
-#include "symbols.h"
-
-#include <dlfcn.h>
-#include <link.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+/* Finds functions of the C library without linking to them. Their versions and homes differ between releases
+ * of glibc, and one that is missing at start-up would stop every program in an older container. */
+#include "base.h"
 
 /* The list of loaded objects, as glibc and musl show it to debuggers. */
 #pragma weak _r_debug
 extern struct r_debug *_dl_debug_addr __attribute__((weak));
 
-struct tables {
-	const ElfW(Sym) *symbols;
-	const char *strings;
-	const uint32_t *gnu_hash, *sysv_hash;
-};
-
-EARLY static void read_tables(const struct link_map *object, struct tables *tables)
+EARLY void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables)
 {
-	tables->gnu_hash = tables->sysv_hash = NULL;
-	tables->symbols = NULL;
-	tables->strings = NULL;
-	for (const ElfW(Dyn) *entry = object->l_ld; entry && entry->d_tag != DT_NULL; entry++) {
+	for (size_t i = 0; i < sizeof *tables; i++) /* not by memset */
+		((volatile char *)tables)[i] = 0;
+	for (const ElfW(Dyn) *entry = dynamic; entry && entry->d_tag != DT_NULL; entry++) {
 		/* glibc relocates most of these in place, and musl none. */
 		uintptr_t value = entry->d_un.d_ptr;
-		const void *address = (const void *)(value < object->l_addr ? value + object->l_addr : value);
-		if (entry->d_tag == DT_SYMTAB)
+		const void *address = (const void *)(value < base ? value + base : value);
+		ElfW(Sxword) tag = entry->d_tag;
+		if (tag == DT_SYMTAB)
 			tables->symbols = address;
-		else if (entry->d_tag == DT_STRTAB)
+		else if (tag == DT_STRTAB)
 			tables->strings = address;
-		else if (entry->d_tag == DT_GNU_HASH)
+		else if (tag == DT_GNU_HASH)
 			tables->gnu_hash = address;
-		else if (entry->d_tag == DT_HASH)
+		else if (tag == DT_HASH)
 			tables->sysv_hash = address;
+		else if (tag == DT_RELA || tag == DT_JMPREL)
+			tables->relocations[tag == DT_JMPREL] = address;
+		else if (tag == DT_RELASZ || tag == DT_PLTRELSZ)
+			tables->bytes[tag == DT_PLTRELSZ] = value;
+		else if (tag == DT_RELACOUNT)
+			tables->relative[0] = value;
 	}
 }
 
@@ -45,8 +41,7 @@ EARLY static bool defines(const struct tables *tables, uint32_t index, const cha
 	return *own == *name && symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC;
 }
 
-/* Both searches give an index into the symbols, or 0. */
-EARLY static uint32_t search_gnu(const struct tables *tables, const char *name)
+EARLY static uint32_t search_gnu(const struct tables *tables, const char *name, uint32_t after)
 {
 	uint32_t hash = 5381;
 	for (const char *c = name; *c; c++)
@@ -54,7 +49,7 @@ EARLY static uint32_t search_gnu(const struct tables *tables, const char *name)
 	uint32_t count = tables->gnu_hash[0], first = tables->gnu_hash[1], filter_words = tables->gnu_hash[2];
 	const uint32_t *buckets = tables->gnu_hash + 4 + filter_words * (sizeof(ElfW(Addr)) / sizeof *buckets);
 	for (uint32_t index = count ? buckets[hash % count] : 0; index; index++) {
-		if (defines(tables, index, name))
+		if (index > after && defines(tables, index, name))
 			return index;
 		if (buckets[count + index - first] & 1)
 			break;
@@ -62,9 +57,13 @@ EARLY static uint32_t search_gnu(const struct tables *tables, const char *name)
 	return 0;
 }
 
-EARLY static uint32_t search_sysv(const struct tables *tables, const char *name)
+EARLY uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t after)
 {
-	for (uint32_t index = 1; index < tables->sysv_hash[1]; index++)
+	if (!tables->symbols || !tables->strings)
+		return 0;
+	if (tables->gnu_hash)
+		return search_gnu(tables, name, after);
+	for (uint32_t index = after + 1; tables->sysv_hash && index < tables->sysv_hash[1]; index++)
 		if (defines(tables, index, name))
 			return index;
 	return 0;
@@ -78,10 +77,8 @@ EARLY void *next_definition(const char *name)
 		object = object->l_next;
 	while (object && (object = object->l_next)) {
 		struct tables tables;
-		read_tables(object, &tables);
-		if (!tables.symbols || !tables.strings || !(tables.gnu_hash || tables.sysv_hash))
-			continue;
-		uint32_t index = tables.gnu_hash ? search_gnu(&tables, name) : search_sysv(&tables, name);
+		read_tables(object->l_addr, object->l_ld, &tables);
+		uint32_t index = find_symbol(&tables, name, 0);
 		if (index)
 			return (void *)(object->l_addr + tables.symbols[index].st_value);
 	}
@@ -89,29 +86,15 @@ EARLY void *next_definition(const char *name)
 }
 
 /* Before glibc 2.34, a program need not have loaded libdl. */
-EARLY static void *find_nothing(void *handle __attribute__((unused)), const char *name __attribute__((unused)))
+EARLY static void *find_nothing(void)
 {
 	return NULL;
 }
 
-/* Not an atomic, which clang's ThreadSanitizer instruments regardless. Every thread stores the same value. */
-static dlsym_fn *volatile known_dlsym;
+/* Not atomics, which clang's ThreadSanitizer instruments regardless. Every thread stores the same value. */
+void *volatile next_functions[NEXT_COUNT];
 
-EARLY bool dlsym_was_called(void)
+EARLY COLD void *find_next(enum next function, const char *name)
 {
-	return known_dlsym;
-}
-
-EARLY dlsym_fn *next_dlsym(void)
-{
-	dlsym_fn *found = known_dlsym;
-	if (!found && (found = next_definition("dlsym")))
-		known_dlsym = found;
-	return found ? found : find_nothing;
-}
-
-void *open_library(const char *name, int mode)
-{
-	void *(*load)(const char *, int) = next_dlsym()(RTLD_DEFAULT, "dlopen");
-	return load ? load(name, RTLD_LAZY | mode) : NULL;
+	return (next_functions[function] = next_definition(name)) ?: (void *)find_nothing;
 }

@@ -1,100 +1,48 @@
-/* The sizes that a program reads, from CUDA and from NVML. Under `view`, each of the step's GPUs has the size of
- * the step's budget. Without it, only CUDA's free memory is lowered. */
-#include "budget.h"
-#include "claim.h"
-#include "driver.h"
-#include "hooks.h"
-#include "pools.h"
-#include "sizes.h"
-#include "survey.h"
-#include "symbols.h"
+/* The sizes that programs read. Under `view`, each of the step's GPUs has the size of the step's budget. */
+#include "kernel.h"
 
-/* For the Python hook, which must not take a share of a total that is already the budget. */
-EXPORT int shardguard_view(void)
+__thread bool was_lowered;
+
+uint64_t visible_total(const struct gpu *gpu, uint64_t total)
 {
-	return viewing();
+	return plan.view ? least(gpu->limits.step, total) : total;
 }
 
-static uint64_t visible_total(const struct gpu *gpu)
+/* What is free can be had in one piece. */
+uint64_t visible_free(struct gpu *gpu, uint64_t free_on_card)
 {
-	return least(gpu->limits.step, gpu->device.memory);
+	was_lowered = true;
+	return least(free_on_card, budget_left(gpu, free_on_card) / GPU_PAGE * GPU_PAGE);
 }
 
-/* `card` is as for a survey. What is free can be had in one piece. */
-static nvmlMemory_t visible_memory(struct gpu *gpu, nvmlDevice_t card, uint64_t free_on_card)
+static void lower(struct gpu *gpu, struct kernel_figure *figure)
 {
-	pools_review();
-	survey(gpu, card);
-	uint64_t left = budget_left(gpu), total = visible_total(gpu);
-	return (nvmlMemory_t){.total = total,
-			      .free = least(free_on_card, left / GPU_PAGE * GPU_PAGE),
-			      .used = least(gpu->limits.step - left, total)};
+	uint64_t bytes = (uint64_t)figure->value << 10;
+	if (figure->index == FIGURE_FREE)
+		figure->value = (uint32_t)(visible_free(gpu, bytes) >> 10);
+	else if ((figure->index >= FIGURE_RAM && figure->index <= FIGURE_MAPPABLE) || figure->index == FIGURE_USABLE)
+		figure->value = (uint32_t)(visible_total(gpu, bytes) >> 10);
 }
 
-CUresult total_memory(cuDeviceTotalMem_v2_fn *real, size_t *bytes, CUdevice device)
+int kernel_controls(const struct call *call, const struct kernel_control *request)
 {
-	CUresult result = real(bytes, device);
-	struct gpu *gpu = result == CUDA_SUCCESS && plan.view && bytes ? gpu_of(device) : NULL;
-	if (gpu)
-		*bytes = visible_total(gpu);
-	return result;
-}
-
-CUresult memory_info(cuMemGetInfo_v2_fn *real, size_t *available, size_t *total)
-{
-	CUresult result = real(available, total);
-	CUcontext context;
-	struct gpu *gpu = result == CUDA_SUCCESS ? current_gpu(&context) : NULL;
-	if (gpu && available) {
-		budget_await_guesses(gpu); /* a program sizes itself by this answer */
-		*available = visible_memory(gpu, NULL, *available).free;
+	int result = pass_on(call);
+	bool is_first = request->command == CONTROL_FIGURES;
+	if (result || request->status || !plan.view || !(is_first || request->command == CONTROL_FIGURES_V2) ||
+	    !request->parameters || request->size < sizeof(struct kernel_figures))
+		return result;
+	struct record device = copy_of_device(request->client, request->handle);
+	if (!device.serial) { /* a child goes on using its parent's NVML */
+		device_opened(call, (struct kernel_object){request->client, request->handle, request->handle},
+			      CLASS_SUBDEVICE);
+		device = copy_of_device(request->client, request->handle);
 	}
-	if (gpu && total && plan.view)
-		*total = visible_total(gpu);
-	return result;
-}
-
-/* CUDA's total leaves out what the driver reserves. Only the second revision of NVML's call tells that. */
-static uint64_t usable_memory(nvmlDevice_t card, uint64_t total)
-{
-	nvmlMemory_v2_t memory = {.version = nvmlMemory_v2};
-	return NVML(nvmlDeviceGetMemoryInfo_v2, card, &memory) ? total : minus(memory.total, memory.reserved);
-}
-
-/* NULL for a card that is not the step's. It needs no CUDA. */
-static struct gpu *step_gpu(nvmlDevice_t card, uint64_t total)
-{
-	char name[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
-	struct device device = {.ordinal = -1};
-	if (NVML(nvmlDeviceGetUUID, card, name, sizeof name) || !uuid_parse(name, device.uuid))
-		return NULL;
-	/* A MIG instance's index counts within its card. */
-	unsigned index, count = 0;
-	if (name[0] == 'G' && !NVML(nvmlDeviceGetIndex, card, &index) && !NVML(nvmlDeviceGetCount_v2, &count))
-		device.ordinal = (int)index;
-	const struct share *share = plan_share_of_card(&plan, &device, (int)count);
-	if (!share)
-		return NULL;
-	device.memory = usable_memory(card, total);
-	return gpu_of_card(&device, share);
-}
-
-nvmlReturn_t card_memory(nvmlDeviceGetMemoryInfo_fn *real, nvmlDevice_t card, nvmlMemory_t *memory)
-{
-	nvmlReturn_t result = real(card, memory);
-	struct gpu *gpu = result == NVML_SUCCESS ? step_gpu(card, memory->total) : NULL;
-	if (gpu)
-		*memory = visible_memory(gpu, card, memory->free);
-	return result;
-}
-
-nvmlReturn_t card_memory_v2(nvmlDeviceGetMemoryInfo_v2_fn *real, nvmlDevice_t card, nvmlMemory_v2_t *memory)
-{
-	nvmlReturn_t result = real(card, memory);
-	struct gpu *gpu = result == NVML_SUCCESS ? step_gpu(card, memory->total) : NULL;
-	if (gpu) {
-		nvmlMemory_t seen = visible_memory(gpu, card, memory->free);
-		*memory = (nvmlMemory_v2_t){memory->version, .total = seen.total, .free = seen.free, .used = seen.used};
-	}
+	/* NVML also opens the cards of other jobs. A GPU with unified memory reports sizes of 0. */
+	if (!device.gpu || !device.gpu->limits.is_named || device.gpu->device.is_unified)
+		return result;
+	uint32_t *count = request->parameters, room = is_first ? *count : request->size / sizeof(struct kernel_figure);
+	struct kernel_figure *list = is_first ? ((struct kernel_figures *)count)->list : (void *)(count + 1);
+	for (uint32_t i = 0; i < *count && i < room; i++)
+		lower(device.gpu, &list[i]);
 	return result;
 }

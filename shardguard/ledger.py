@@ -11,7 +11,7 @@ MISSED, FIRST_SLOT, FIRST_NOTE, FIRST_SUMMARY = 1, 4, 4 * (SLOTS + 1), 8 * (SLOT
 SIZE = 8 * (FIRST_SUMMARY + 8 * SUMMARIES)
 LARGEST = 1 << 50
 
-# A summary's flags, as in guard/peak.h. The hook loads this module for them, so it runs on Python 3.6.
+# A summary's flags, as in guard/accounts.h. The hook loads this module for them, so it runs on Python 3.6.
 RAN_OUT = 1  # the budget or a framework's cap refused a request
 SIZED_ITSELF = 2  # a program took a part of whatever it was given
 PARTIAL_STEP = 4  # a step had fewer shards than the job

@@ -1,6 +1,5 @@
 """Keeps the job's receipt true, for a process whose framework starts to use a GPU."""
 
-import atexit
 import os
 from contextlib import suppress
 
@@ -25,17 +24,11 @@ def _mark_missed(path: str) -> None:
 
 
 def note_use(step: str, env: "Mapping[str, str]") -> None:
-    """The driver layer counts loaded code only at a survey, and a job far below its budget has had none.
-
-    Where a script has dropped that library, the ledger will miss this process, and is told so.
-    """
+    """Without the driver layer's library, the ledger will miss this process, and is told so."""
     global _is_noted
     path = env.get(f"{LEDGER}_{step}") or env.get(LEDGER)
     if _is_noted or not path:
         return
     _is_noted = True
-    survey = driver.exported("shardguard_survey")
-    if survey:
-        atexit.register(survey)
-    else:
+    if not driver.exported("shardguard_view"):
         _mark_missed(path)

@@ -1,4 +1,7 @@
-"""What the driver layer adds to a program, beside the bare simulated driver. A pair is allocate and free."""
+"""What the driver layer adds to a program.
+
+Its cost for each request is timed over a kernel that answers at once, beside the same requests without it.
+"""
 
 import contextlib
 import statistics
@@ -16,11 +19,16 @@ from tests.simgpu import SimulatedGpus
 
 RUNS = 5
 CONTEXT_MS, STARTERS = 100, 32
-PAIR_TARGET_NS = 100
+PAIR_TARGET_NS, QUERY_TARGET_NS, FOREIGN_TARGET_NS = 100, 500, 5
 
 
 def program():
     return NATIVE.compile("timing", ["timing.c"], "-O2")
+
+
+def instant_env(job):
+    kernel = NATIVE.shared("libinstant.so", "instant_kernel.c", "-O2")
+    return job.env(shares=[share("0", "GPU-0", 65536)], LD_PRELOAD=f"{NATIVE.library()}:{kernel}")
 
 
 def timing(env, *arguments):
@@ -29,7 +37,7 @@ def timing(env, *arguments):
 
 def calls(job, live):
     """For each of timing.c's measurements, the medians of the bare figure and of what the library adds."""
-    runs = [timing(job.env(), "calls", str(live)) for _ in range(RUNS)]
+    runs = [timing(instant_env(job), "calls", str(live)) for _ in range(RUNS)]
     return [
         (statistics.median(run[i] for run in runs), statistics.median(run[i + 1] - run[i] for run in runs))
         for i in range(0, len(runs[0]), 2)
@@ -38,11 +46,13 @@ def calls(job, live):
 
 @contextlib.contextmanager
 def siblings(job, count):
-    """Meanwhile so many other processes of the job have a context, and allocate and free."""
+    """Meanwhile so many other processes of the job hold memory, and allocate and free."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as running:
         for _ in range(count):
-            sibling = running.enter_context(subprocess.Popen([program(), "sibling"], env=job.env(), **pipes))
+            sibling = running.enter_context(
+                subprocess.Popen([program(), "sibling"], env=instant_env(job), **pipes)
+            )
             assert sibling.stdout.readline()
         yield
 
@@ -53,7 +63,7 @@ def start_together(job, count):
     for starter in starters:
         starter.cuInit(0)
         starter.address("cuDevicePrimaryCtxRetain")
-        starter.interfere("cuDevicePrimaryCtxRetain", milliseconds=CONTEXT_MS)
+        starter.interfere("kernel allocates", milliseconds=CONTEXT_MS)
     start = time.perf_counter()
     for starter in starters:
         starter.send(starter.address("cuDevicePrimaryCtxRetain"), OUT, 0)
@@ -64,18 +74,18 @@ def start_together(job, count):
 
 
 def measure(job, report):
-    for live, processes in ((1, 1), (10_000, 1), (1, 32)):
+    for live, processes in ((1, 1), (10_000, 1), (10_000, 32)):
         with siblings(job, processes - 1):
-            cold, ordinary, tight, (launch, added_to_launch) = calls(job, live)
+            *rows, (_, foreign) = calls(job, live)
         print(f"{'':8}  {live:,} live, {processes} in the job:")
-        for rate, (bare, added) in (
-            ("at 400 a second, in bursts of 10", ordinary),
-            ("in a tight loop", tight),
+        for what, target, (cold, ordinary, tight) in (
+            ("a charge and its credit", PAIR_TARGET_NS, rows[:3]),
+            ("a query of free memory", QUERY_TARGET_NS, rows[3:]),
         ):
-            report.at_most(f"ns added to {bare:.0f} per pair {rate}", added, PAIR_TARGET_NS)
-        print(f"{cold[1]:8.2f}  ns added to {cold[0]:.0f} for the first pair of a burst, with cold caches")
-    # It is the same code, so the target only allows for noise.
-    report.at_most(f"ns added to {launch:.1f} per kernel launch", added_to_launch, 0.5)
+            report.at_most(f"ns for {what} at 400 a second, in bursts of 10", ordinary[1], target)
+            report.at_most(f"ns for {what} in a tight loop", tight[1], target)
+            print(f"{cold[1]:8.2f}  ns for the first of a burst, with cold caches")
+    report.at_most("ns added to an ioctl that is not NVIDIA's", foreign, FOREIGN_TARGET_NS)
     variables = [f"{name}={value}" for name, value in job.env(LD_LIBRARY_PATH=None).items()]
     bare, added = timing({}, "spawn", *variables)
     report.at_most(f"ms added to {bare / 1e6:.2f} per process without CUDA", added / 1e6, 0.15)

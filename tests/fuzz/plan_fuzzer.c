@@ -1,4 +1,4 @@
-/* libFuzzer over what the driver layer reads: the plan, CUDA_VISIBLE_DEVICES and the ledger. An input is
+/* libFuzzer over what the driver layer reads: the plan, a UUID and the ledger. An input is
  * those three, with a zero byte between them. `make fuzz FUZZERS=plans` runs it. */
 #include <assert.h>
 #include <stdlib.h>
@@ -6,8 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ledger.h"
-#include "plan.h"
+#include "accounts.h"
 
 /* Copied, so that reading past its end is seen. */
 static char *take_text(const uint8_t **data, size_t *size)
@@ -19,23 +18,17 @@ static char *take_text(const uint8_t **data, size_t *size)
 	return text;
 }
 
-static void read_plan(const char *text, const char *visible)
+static void read_plan(const char *text, const char *name)
 {
 	static struct plan plan;
-	unsigned char uuid[UUID_SIZE];
-	assert(!uuid_parse(visible, uuid) || strlen(visible) >= 4 + 2 * UUID_SIZE);
-	assert(plan_step_number(text) >= -1 && plan_step_number(text) <= UINT32_MAX);
-	if (plan_parse(text, &plan))
-		return;
-	assert(plan.count > 0 && plan.count <= MAX_GPUS);
-	for (int ordinal = 0; ordinal < 3; ordinal++) {
-		struct device device = {ordinal, {0x8f, 0x6e, (unsigned char)ordinal}, 16ull << 30};
-		struct limits limits = plan_limits(&plan, &device, *visible ? visible : NULL);
-		assert(limits.share >= plan.shares && limits.share < plan.shares + plan.count);
+	struct device device = {.memory = 16ull << 30};
+	assert((size_t)uuid_parse(name, device.uuid) <= strlen(name));
+	const char *fault = plan_parse(text, &plan);
+	assert(plan.number >= -1 && plan.number <= UINT32_MAX);
+	for (; !fault && device.count < 4; device.index = device.count++) {
+		struct limits limits = plan_limits(&plan, &device);
+		assert(plan.count <= MAX_GPUS && limits.share >= plan.shares && limits.share < plan.shares + plan.count);
 		assert(limits.step <= limits.job && (limits.job <= device.memory || limits.job <= limits.share->memory));
-		assert(limits.context <= plan.headroom && limits.context <= limits.step / limits.share->procs / 2);
-		const struct share *share = plan_share_of_card(&plan, &device, ordinal + 1);
-		assert(!share || (share >= plan.shares && share < plan.shares + plan.count));
 	}
 }
 
@@ -52,7 +45,7 @@ static void read_ledger(const uint8_t *content, size_t size)
 	ledger_publish(&entry, 5);
 	ledger_reap(&entry);
 	assert(entry.held == 5 && ledger_others(&entry).job == 0 && ledger_others(&entry).step == 0);
-	assert(!ledger_contexts(&entry).smallest && !ledger_contexts(&entry).guessing);
+	assert(!ledger_holders(&entry));
 	munmap(entry.ledger, 1 << 17);
 	close(fd);
 	unlink(name);
@@ -60,11 +53,11 @@ static void read_ledger(const uint8_t *content, size_t size)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	char *text = take_text(&data, &size), *visible = take_text(&data, &size);
-	read_plan(text, visible);
+	char *text = take_text(&data, &size), *name = take_text(&data, &size);
+	read_plan(text, name);
 	if (size)
 		read_ledger(data, size);
 	free(text);
-	free(visible);
+	free(name);
 	return 0;
 }

@@ -94,7 +94,8 @@ static void *work(void *argument)
 		int result = take(piece, stream);
 		worker->errors += result && result != OUT_OF_MEMORY;
 		if (round % 16 == 0)
-			worker->errors += CALL(cuStreamSynchronize, stream) || CALL(cuMemGetInfo_v2, &available, &total);
+			worker->errors +=
+				CALL(cuStreamSynchronize, stream) || CALL(cuMemGetInfo_v2, &available, &total);
 	}
 	for (int i = 0; i < KEPT; i++)
 		worker->errors += give(&pieces[i], stream) != 0;

@@ -1,18 +1,25 @@
 /* Linked with NVML. It prints the first card's total, used and free bytes, by each revision of the call. */
 #include <stdio.h>
 
-#include "nvml_api.h"
+typedef struct {
+	unsigned long long total, free, used;
+} nvmlMemory_t;
 
-nvmlReturn_t nvmlInit_v2(void);
-nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *card);
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t card, nvmlMemory_t *memory);
-nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t card, nvmlMemory_v2_t *memory);
+typedef struct {
+	unsigned version;
+	unsigned long long total, reserved, free, used;
+} nvmlMemory_v2_t;
+
+int nvmlInit_v2(void);
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **card);
+int nvmlDeviceGetMemoryInfo(void *card, nvmlMemory_t *memory);
+int nvmlDeviceGetMemoryInfo_v2(void *card, nvmlMemory_v2_t *memory);
 
 int main(void)
 {
-	nvmlDevice_t card;
+	void *card;
 	nvmlMemory_t first;
-	nvmlMemory_v2_t second = {.version = nvmlMemory_v2};
+	nvmlMemory_v2_t second = {.version = sizeof second | 2 << 24};
 	if (nvmlInit_v2() || nvmlDeviceGetHandleByIndex_v2(0, &card) || nvmlDeviceGetMemoryInfo(card, &first) ||
 	    nvmlDeviceGetMemoryInfo_v2(card, &second))
 		return 1;

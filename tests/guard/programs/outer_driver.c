@@ -1,16 +1,15 @@
 /* A libcuda.so.1 in two layers, as under WSL. Its constructor loads INNER_DRIVER and looks every function up.
- * It also knows a revision of cuMemAlloc that is yet to come. */
+ * It also knows a revision of cuMemAllocManaged that is yet to come. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "functions.h"
+#include "libcuda.h"
 
 enum { FUTURE = 99000 };
-typedef uint64_t word;
 
-#define ALL(X) HOOKS(X) QUERIES(X) X(cuCtxSetCurrent, , )
+#define ALL(X) HOOKS(X) QUERIES(X) X(cuInit, , ) X(cuCtxSetCurrent, , ) X(cuMemAlloc, _v2, )
 
 int future_allocation(void)
 {

@@ -7,6 +7,7 @@
  * With LINKED it is linked with the driver, and otherwise it has to load it. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <signal.h>
@@ -16,10 +17,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "functions.h"
+#include "libcuda.h"
 
 enum { ARGUMENTS = 8, BUFFER = 512 };
-typedef uint64_t word;
 typedef word function(word, word, word, word, word, word, word, word);
 
 #ifdef OWN_ASAN_OPTIONS
@@ -153,6 +153,13 @@ static long cycle(int allocate(word *, size_t), int release(word), size_t bytes,
 	return granted;
 }
 
+static int errno_after(function *callee, word a, word b, word c)
+{
+	errno = 0;
+	callee(a, b, c, 0, 0, 0, 0, 0);
+	return errno;
+}
+
 int churn(void *context, int threads, long rounds, size_t largest, unsigned seed, int ways_left_out);
 
 #define NAMED(name) {#name, (void *)name},
@@ -170,7 +177,7 @@ static const struct {
 } functions[] = {HOOKS(LISTED) NAMED(dlopen) NAMED(copy_error) NAMED(look_up) NAMED(interfere) NAMED(choose_call)
 		 NAMED(fork_and_wait) NAMED(become_cat) NAMED(begin_call) NAMED(end_call)
 		 NAMED(register_at_fork) NAMED(free_at_fork) NAMED(has_struck)
-		 NAMED(give_threads_context) NAMED(cycle) NAMED(churn)};
+		 NAMED(give_threads_context) NAMED(cycle) NAMED(errno_after) NAMED(churn)};
 
 static void tell_address(const char *name)
 {
@@ -193,7 +200,8 @@ static void call(char *line)
 		for (char *hex = text + 1; *text == 'x' && *hex; hex += 2)
 			buffers[i][lengths[i]++] = (unsigned char)strtoul((char[]){hex[0], hex[1], 0}, NULL, 16);
 	}
-	printf("%" PRIu64, callee(values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]));
+	printf("%" PRIu64,
+	       callee(values[0], values[1], values[2], values[3], values[4], values[5], values[6], values[7]));
 	for (int i = 0; i < ARGUMENTS; i++)
 		for (size_t j = 0; j < lengths[i]; j++)
 			printf(j ? "%02x" : " %02x", buffers[i][j]);

@@ -1,5 +1,6 @@
-/* step_budget ORDINAL UUID_IN_HEX BYTES prints the step's budget on such a device, by guard/plan.c. */
+/* step_budget INDEX UUID BYTES prints the step's budget on such a device, by guard/plan.c. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "plan.c"
@@ -9,9 +10,9 @@ int main(int count, char **arguments)
 	static struct plan plan;
 	if (count != 4 || plan_parse(getenv("SHARDGUARD_PLAN"), &plan))
 		return 1;
-	struct device device = {.ordinal = atoi(arguments[1]), .memory = strtoull(arguments[3], NULL, 10)};
-	for (int i = 0; i < UUID_SIZE; i++)
-		sscanf(arguments[2] + 2 * i, "%2hhx", &device.uuid[i]);
-	printf("%" PRIu64 "\n", plan_limits(&plan, &device, getenv("CUDA_VISIBLE_DEVICES")).step);
+	struct device device = {
+		.index = atoi(arguments[1]), .count = MAX_GPUS, .memory = strtoull(arguments[3], NULL, 10)};
+	uuid_parse(arguments[2], device.uuid);
+	printf("%" PRIu64 "\n", plan_limits(&plan, &device).step);
 	return 0;
 }

@@ -1,7 +1,8 @@
-/* For the benchmark. It prints nanoseconds.
+/* For the benchmark. It prints nanoseconds. instant_kernel.c must be preloaded after the library.
  *
- *     timing calls LIVE          an allocate-and-free pair beside LIVE allocations: after a sleep, at an ordinary
- *                                rate, and in a tight loop; and a kernel launch. Each bare, and then guarded
+ *     timing calls LIVE          beside LIVE allocations, a charge and its credit, and then a query of free memory:
+ *                                after a sleep, at an ordinary rate, and in a tight loop. Then another device's
+ *                                ioctl in a tight loop. Each bare, and then guarded
  *     timing sibling             another process of the job: 20 pairs a second, until its input ends
  *     timing spawn VARIABLE...   the median start of /bin/true, and the median of what these variables add
  */
@@ -20,10 +21,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCHES = 20, MANY = 10000, SPAWNS = 1500, BYTES = 4096 };
+enum { BATCHES = 20, MANY = 10000, SPAWNS = 1500 };
 enum { BURST = 10, BURSTS = 41, MICROSECONDS_PER_PAIR = 2500, SIBLING_PAUSE_MILLISECONDS = 50 };
-typedef uint64_t word;
-typedef int function(word, word);
+enum { CLIENT = 1, DEVICE, SUBDEVICE, FIRST_HANDLE };
+typedef int ioctl_fn(int, unsigned long, void *);
+ioctl_fn ioctl;
 
 static double now(clockid_t clock)
 {
@@ -37,51 +39,50 @@ static int compare(const void *a, const void *b)
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static function *find(const char *name)
-{
-	int (*ask)(const char *, function **, int, word, int *) =
-		dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuGetProcAddress_v2");
-	function *found = NULL;
-	ask(name, &found, 12000, 0, NULL);
-	return found;
-}
-
-/* The simulated driver's own function. */
-static function *find_bare(const char *symbol)
-{
-	function *(*ask)(const char *) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "simgpu_export");
-	return ask(symbol);
-}
-
 /* The two take turns in one process, so that other load affects both alike. */
 enum { BARE, GUARDED };
-static struct calls {
-	function *allocate, *release, *launch;
-} sides[2];
+static ioctl_fn *volatile sides[2];
 
-static int pair(const struct calls *side)
+static int make(ioctl_fn *side, uint32_t parent, uint32_t handle, uint32_t class)
 {
-	word address;
-	return side->allocate((word)&address, BYTES) || side->release(address, 0);
+	uint64_t memory[16] = {[8] = 64 << 10};
+	struct {
+		uint32_t client, parent, handle, class;
+		void *parameters;
+		uint32_t unused[4], status, padding;
+	} call = {CLIENT, parent, handle, class, .parameters = memory};
+	return side(-1, 0xc030462b, &call) || call.status;
 }
 
-static int launch(const struct calls *side)
+static int pair(ioctl_fn *side)
 {
-	return side->launch(0, 0);
+	return make(side, DEVICE, FIRST_HANDLE, 0x40) ||
+	       side(-1, 0xc0104629, (uint32_t[4]){CLIENT, DEVICE, FIRST_HANDLE});
 }
 
-static void start_cuda(int live)
+static int query(ioctl_fn *side)
 {
-	word context, address;
+	static uint32_t list[257] = {2, 0x16, 0, 9};
+	struct {
+		uint32_t client, handle, command, flags, *list, size, status;
+	} call = {CLIENT, SUBDEVICE, 0x20801303, 0, list, sizeof list, 0};
+	return side(-1, 0xc020462a, &call) || (side == sides[GUARDED] && list[2] >= 16 << 20);
+}
+
+static int foreign(ioctl_fn *side)
+{
+	return side(-1, 0x541b, NULL); /* FIONREAD */
+}
+
+static void open_gpu(int live)
+{
 	pthread_t thread; /* a real CUDA process has threads, and libc is faster without */
 	pthread_create(&thread, NULL, (void *)pause, NULL);
-	sides[BARE] = (struct calls){find_bare("cuMemAlloc_v2"), find_bare("cuMemFree_v2"), find_bare("cuLaunchKernel")};
-	sides[GUARDED] = (struct calls){find("cuMemAlloc"), find("cuMemFree"), find("cuLaunchKernel")};
-	if (find("cuInit")(0, 0) || find("cuDevicePrimaryCtxRetain")((word)&context, 0) ||
-	    find("cuCtxSetCurrent")(context, 0))
-		abort();
-	for (int i = 0; i < live; i++)
-		if (sides[GUARDED].allocate((word)&address, BYTES))
+	sides[BARE] = dlsym(RTLD_DEFAULT, "instant_ioctl");
+	sides[GUARDED] = ioctl;
+	make(ioctl, DEVICE, SUBDEVICE, 0x2080);
+	for (int i = 1; i <= live; i++)
+		if (make(ioctl, DEVICE, FIRST_HANDLE + (uint32_t)i, 0x40))
 			abort();
 }
 
@@ -91,9 +92,9 @@ static void print_median(double *times, size_t count)
 	printf("%f ", times[count / 2]);
 }
 
-/* 400 pairs a second for each side, in bursts with sleep between. Each is timed alone, with the clock's own
+/* 400 calls a second for each side, in bursts with sleep between. Each is timed alone, with the clock's own
  * cost. The first of a burst finds the processor's caches cold. */
-static void time_paced(void)
+static void time_paced(int call(ioctl_fn *))
 {
 	static double first[2][BURSTS], later[2][BURSTS * (BURST - 1)];
 	for (int i = 0; i < 2 * BURSTS; i++) {
@@ -101,7 +102,7 @@ static void time_paced(void)
 		now(CLOCK_MONOTONIC);
 		for (int j = 0; j < BURST; j++) {
 			double start = now(CLOCK_MONOTONIC);
-			if (pair(&sides[i % 2]))
+			if (call(sides[i % 2]))
 				abort();
 			double time = now(CLOCK_MONOTONIC) - start;
 			*(j ? &later[i % 2][i / 2 * (BURST - 1) + j - 1] : &first[i % 2][i / 2]) = time;
@@ -113,13 +114,13 @@ static void time_paced(void)
 		print_median(later[side], BURSTS * (BURST - 1));
 }
 
-static void time_tight(int call(const struct calls *))
+static void time_tight(int call(ioctl_fn *))
 {
 	double best[2] = {1e18, 1e18};
 	for (int batch = 0; batch < 2 * BATCHES; batch++) {
 		double start = now(CLOCK_THREAD_CPUTIME_ID);
 		for (int i = 0; i < MANY; i++)
-			if (call(&sides[batch % 2]))
+			if (call(sides[batch % 2]))
 				abort();
 		double each = (now(CLOCK_THREAD_CPUTIME_ID) - start) / MANY;
 		best[batch % 2] = each < best[batch % 2] ? each : best[batch % 2];
@@ -129,19 +130,19 @@ static void time_tight(int call(const struct calls *))
 
 static void time_calls(int live)
 {
-	start_cuda(live);
-	time_paced();
-	time_tight(pair);
-	time_tight(launch);
+	open_gpu(live);
+	time_paced(pair), time_tight(pair);
+	time_paced(query), time_tight(query);
+	time_tight(foreign);
 }
 
 static void be_sibling(void)
 {
-	start_cuda(1);
+	open_gpu(MANY / 32);
 	puts("started");
 	fflush(stdout);
 	while (!poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, SIBLING_PAUSE_MILLISECONDS))
-		if (pair(&sides[GUARDED]))
+		if (pair(sides[GUARDED]))
 			abort();
 }
 

@@ -11,11 +11,11 @@ int traced_calls(void)
 }
 
 #ifdef HANDLE
-int cuMemAlloc_v2(void *address, size_t bytes)
+int cuMemAllocManaged(void *address, size_t bytes, unsigned flags)
 {
-	int (*real)(void *, size_t) = dlsym(HANDLE, "cuMemAlloc_v2");
+	int (*real)(void *, size_t, unsigned) = dlsym(HANDLE, "cuMemAllocManaged");
 	calls++;
-	return real(address, bytes);
+	return real(address, bytes, flags);
 }
 #else
 /* Or it counts lookups. */

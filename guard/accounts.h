@@ -1,0 +1,155 @@
+/* The plan, the job's ledger, and this process's account with each GPU's budget. Memory is charged before the driver
+ * is asked for it, and credited after the driver has taken it back. LOCKED marks what needs the lock held; call the
+ * rest without it. */
+#pragma once
+
+#include <time.h>
+
+#include "base.h"
+
+#define LOCKED
+
+/* plan.c: SHARDGUARD_PLAN, as shardguard/plan.py writes it, and the budgets that follow. It keeps no state.
+ *
+ *     step=0 headroom=536870912 procs=auto view=1 gres=shard:a100 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
+ */
+enum { MAX_GPUS = 64, NAME_SIZE = 80, UUID_SIZE = 16 };
+
+struct share {
+	char id[NAME_SIZE], uuid[NAME_SIZE];
+	uint64_t memory; /* 0: unknown */
+	uint64_t total, job, step, procs; /* the first three are shards */
+};
+
+struct plan {
+	uint64_t step; /* a digest of its name */
+	int64_t number; /* the step's. -1 for `batch` and the like */
+	bool view;
+	bool lacks_uuid; /* so a device's index is needed */
+	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
+	int count;
+	struct share shares[MAX_GPUS];
+};
+
+/* A card or a MIG instance, as the driver shows it to this process. */
+struct device {
+	unsigned char uuid[UUID_SIZE];
+	uint64_t memory; /* 0: unknown */
+	int index, count; /* NVML's, among so many cards. A count of 0: unknown */
+	bool is_unified; /* its memory is the host's */
+};
+
+struct limits {
+	const struct share *share;
+	bool is_named; /* false: the device is none of the plan's, and the share stands in */
+	uint64_t job, step; /* budgets; 0 where no size is known */
+};
+
+const char *plan_parse(const char *text, struct plan *plan); /* NULL, or what is wrong with the text */
+struct limits plan_limits(const struct plan *plan, const struct device *device);
+/* Reads "GPU-" or "MIG-" and a UUID, which CUDA allows to be cut short. Gives how many digits it has, or 0. */
+int uuid_parse(const char *name, unsigned char uuid[UUID_SIZE]);
+int64_t step_number(const char *name, size_t length);
+uint64_t digest(const void *bytes, size_t length);
+
+/* ledger.c: the file in which a job's processes on a node show each other what they hold.
+ * An entry is this process's place there for one GPU. Set `gpu` and `step`, and zero the rest. */
+struct ledger_entry {
+	uint64_t gpu, step; /* digests of the UUID and of the step's name */
+	uint64_t held; /* the truth, of which the ledger has a copy */
+	uint64_t job_peak, own_peak; /* the mapped ledger's summary has at least these */
+	struct ledger *ledger; /* NULL: the process is on its own */
+	uint32_t index;
+	uint64_t turn, device, inode;
+	time_t second; /* of the last ledger_verify */
+};
+
+struct use {
+	uint64_t job, step;
+};
+
+/* What the job has done on one GPU, for its receipt. shardguard/ledger.py reads it. Figures only rise. */
+struct ledger_summary {
+	_Atomic uint64_t gpu; /* 0: unused */
+	_Atomic uint64_t memory, total, shards;
+	_Atomic uint64_t procs; /* the most that divided a step's share, or that used the GPU at once */
+	_Atomic uint64_t peak, process_peak; /* of all processes together, and of any one */
+	_Atomic uint64_t flags;
+};
+enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4 };
+
+void ledger_locate(const char *path); /* which may be NULL */
+void ledger_mark_missed(void); /* the job's peaks are incomplete */
+/* Call one of these two first after lock(). Each maps the ledger, or takes a new slot if ours was overwritten.
+ * ledger_verify also makes sure that the file is whole and still at its path, which takes system calls.
+ * ledger_check does that once a second. */
+LOCKED void ledger_check(struct ledger_entry *entry);
+LOCKED void ledger_verify(struct ledger_entry *entry);
+LOCKED void ledger_reap(struct ledger_entry *entry); /* verifies, and strikes out the processes that have ended */
+LOCKED void ledger_publish(struct ledger_entry *entry, uint64_t held);
+/* What the other processes hold of the entry's GPU, and how many hold any. */
+LOCKED struct use ledger_others(const struct ledger_entry *entry);
+LOCKED unsigned ledger_holders(const struct ledger_entry *entry);
+/* After ledger_verify. NULL for a process that is on its own, or where a damaged file has no room. */
+LOCKED struct ledger_summary *ledger_summary(const struct ledger_entry *entry);
+
+/* budget.c. The fields after `ordinal` are under the lock. */
+struct gpu {
+	struct device device;
+	struct limits limits;
+	_Atomic int ordinal; /* for messages: CUDA's, or until that is known the share's place in the plan */
+	struct ledger_entry entry;
+	struct use others; /* what the other processes held at the last look */
+	uint64_t explained; /* the card's free memory plus the job's use, when a program last asked what is free */
+	time_t reaped; /* the second in which that question last led to ledger_reap */
+	unsigned channel_groups;
+};
+
+extern struct plan plan;
+LOCKED bool budget_charge_quickly(struct gpu *gpu, uint64_t bytes); /* false: budget_charge has to decide */
+bool budget_charge(struct gpu *gpu, uint64_t bytes);
+LOCKED void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge); /* past the budget, if need be */
+void budget_credit(struct gpu *gpu, uint64_t bytes);
+uint64_t budget_left(struct gpu *gpu, uint64_t free_on_card); /* the second is the driver's present figure */
+
+/* peak.c. Call peak_check once the driver has given the memory. It makes a system call only for a new peak. */
+LOCKED void peak_check(struct gpu *gpu);
+void peak_flag(struct gpu *gpu, unsigned flags);
+
+/* records.c: what the process holds, by the handle or address that the driver has for it.
+ *
+ * A record goes only after the driver has freed its object, and by then another thread may have used the same key
+ * for a new one. So a thread reads `records_mark` before it calls the driver, and then ends no record made since.
+ * A new record ends any old one with its key. Adding or ending a record may move the others. */
+enum kind { OBJECTS, MANAGED, POOLS, KINDS }; /* the kernel driver's objects; CUDA's managed memory, and its pools */
+
+struct record {
+	uint64_t key, serial; /* a serial of 0: a vacant place */
+	struct gpu *gpu;
+	uint64_t bytes;
+	void (*end)(const struct record *); /* settles its account. NULL: a credit of its bytes */
+	uint64_t owner; /* managed memory's context, or a number that all handles of one object share. May be 0 */
+	uint32_t class, parent, device; /* of an object */
+};
+typedef bool record_test(const struct record *record, const void *how);
+
+extern _Atomic uint64_t records_mark;
+LOCKED void records_add(enum kind kind, uint64_t key, struct record record);
+LOCKED struct record *records_find(enum kind kind, uint64_t key);
+LOCKED struct record *records_search(enum kind kind, record_test *chosen, const void *how, struct record *from);
+LOCKED void records_drop(enum kind kind, struct record *record, uint64_t mark); /* which may be NULL */
+LOCKED void records_sweep(enum kind kind, uint64_t mark, record_test *chosen, const void *how);
+LOCKED void records_forget(void);
+
+/* refusal.c. A refusal that stands is marked for the job's receipt, and told if it is the process's first.
+ * libcuda asks the kernel twice, and may free its pools' spare memory in between. So one that is not final stands
+ * only once the thread is refused again, or the process exits, without having got that much. */
+void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final);
+LOCKED void note_grant(uint64_t bytes);
+LOCKED void refusals_forget(void);
+void report_uncounted(void); /* says once that the process has GPU memory that is not counted */
+
+/* process.c */
+bool guarding(void); /* whether there is a plan to enforce. The first call reads it */
+LOCKED struct gpu *gpu_enter(const struct device *device); /* NULL: it is new, and its size is unknown */
+extern struct gpu *_Atomic gpus_by_ordinal[MAX_GPUS]; /* CUDA's devices, as far as they have been met */

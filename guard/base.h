@@ -1,0 +1,88 @@
+/* What all parts of the library use. The parts import one way: libcuda.h, kernel.h, accounts.h, and this. */
+#pragma once
+
+#include <link.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define UNUSED __attribute__((unused))
+/* For code that a sanitizer's runtime reaches through dlsym before it has started. It calls no libc either. */
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+
+/* The path of a request to the kernel is compiled into one function, less what it seldom needs. At an ordinary
+ * rate its cost is that of cache and TLB misses, so large variables that it never reads are kept apart. */
+#define HOT __attribute__((flatten, hot, noinline))
+#define COLD __attribute__((noinline))
+#define COLD_DATA __attribute__((section(".bss.cold")))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+
+enum { GPU_PAGE = 2 << 20 };
+
+static inline uint64_t least(uint64_t a, uint64_t b)
+{
+	return a < b ? a : b;
+}
+
+/* Arithmetic on sizes that a program chose saturates, so that an absurd request is refused. */
+static inline uint64_t plus(uint64_t a, uint64_t b)
+{
+	return a + least(b, UINT64_MAX - a);
+}
+
+static inline uint64_t minus(uint64_t a, uint64_t b)
+{
+	return a - least(a, b);
+}
+
+static inline uint64_t round_up(uint64_t bytes, uint64_t step)
+{
+	return plus(bytes, (step - bytes % step) % step);
+}
+
+/* lock.c: the one lock over this process's books. It is never held across a call to the driver, and no other
+ * process ever waits for it. */
+bool try_lock(void);
+void lock(void);
+void unlock(void);
+void nap(long moments);
+
+/* message.c: one line on standard error. */
+__attribute__((format(printf, 1, 2))) void say(const char *format, ...);
+#define SAY_ONCE(...)                               \
+	({                                          \
+		static _Atomic bool said;           \
+		if (!atomic_exchange(&said, true))  \
+			say(__VA_ARGS__);           \
+	})
+
+/* symbols.c: what an object's dynamic section points to. */
+struct tables {
+	const ElfW(Sym) *symbols;
+	const char *strings;
+	const uint32_t *gnu_hash, *sysv_hash;
+	const ElfW(Rela) *relocations[2]; /* of data, and of the PLT */
+	size_t bytes[2], relative[2]; /* so many of the first relocations name no symbol */
+};
+void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables);
+/* The index of the object's next definition of a function, after the index `after`. 0: there is none. */
+uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t after);
+/* The first definition in the objects that were loaded after this one, or NULL. */
+void *next_definition(const char *name);
+
+/* The functions that the program would have had without this library. NEXT(dlsym) has dlsym's type. */
+enum next { NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_COUNT };
+#define NEXT(name) ((__typeof__(name) *)(next_functions[NEXT_##name] ?: find_next(NEXT_##name, #name)))
+extern void *volatile next_functions[NEXT_COUNT];
+void *find_next(enum next function, const char *name);
+
+/* redirect.c. The first loaded object whose file's name begins so. */
+bool find_object(const char *name, struct dl_phdr_info *object);
+/* Stores a function's address in `original`, if the object has it. Unless `replacement` is NULL, it then points the
+ * object's symbol table there, for every later lookup and binding. False if that table cannot be written. */
+bool redirect_symbol(const struct dl_phdr_info *object, const char *name, void *replacement, void *_Atomic *original);
+/* Changes the bindings that loaded objects already have to these functions. The replacements end with NULL. */
+void redirect_bindings(void *_Atomic const *originals, void *const *replacements);

@@ -1,0 +1,39 @@
+/* The program's calls to NVIDIA's kernel driver, and the library's own questions to it. */
+#pragma once
+
+#include "accounts.h"
+#include "kernel_api.h"
+
+typedef int ioctl_fn(int fd, unsigned long request, void *argument);
+
+struct call {
+	ioctl_fn *next;
+	int fd;
+	unsigned long request;
+	void *argument;
+};
+
+/* kernel.c. The questions use the descriptor of the program's call, and say whether the driver agreed. */
+int pass_on(const struct call *call);
+bool kernel_ask(const struct call *call, unsigned escape, void *argument, unsigned size);
+bool kernel_control(const struct call *call, struct kernel_object object, uint32_t command, void *data, uint32_t size);
+uint32_t *kernel_status(const struct call *call, unsigned size); /* of an ESC_ALLOC. NULL: its layout is unknown */
+
+/* devices.c */
+#define OBJECT_KEY(client, handle) ((uint64_t)(client) << 32 | (handle))
+void device_opened(const struct call *call, struct kernel_object object, uint32_t class);
+LOCKED struct record *device_of(uint32_t client, uint32_t handle); /* which the object is, or is under */
+struct record copy_of_device(uint32_t client, uint32_t handle); /* all 0 if there is none */
+
+/* memory.c and view.c. Each makes the program's call, or refuses it. */
+int kernel_allocates(const struct call *call, struct kernel_alloc *request, unsigned size);
+int kernel_allocates_memory(const struct call *call, struct kernel_alloc_memory *request);
+int kernel_uses_heap(const struct call *call, struct kernel_heap *request);
+int kernel_duplicates(const struct call *call, const struct kernel_duplicate *request);
+int kernel_frees(const struct call *call, struct kernel_object object, const uint32_t *status);
+int kernel_controls(const struct call *call, const struct kernel_control *request);
+
+extern _Atomic bool has_counted; /* whether an allocation was ever recognised */
+extern __thread bool was_lowered; /* set when this thread is given a lowered figure of free memory */
+uint64_t visible_total(const struct gpu *gpu, uint64_t total);
+uint64_t visible_free(struct gpu *gpu, uint64_t free_on_card);

@@ -1,0 +1,71 @@
+/* The GPUs behind CUDA's ordinals, and what CUDA's own calls show where the kernel's requests do not. */
+#include "libcuda.h"
+
+cuda_fn *_Atomic driver_functions[FUNCTION_COUNT];
+
+/* cuInit has entered the GPU already, unless the library does not recognise the kernel driver. */
+COLD static struct gpu *meet(int ordinal)
+{
+	struct device device = {0};
+	/* Only the second revision tells MIG instances apart. */
+	if ((DRIVER(cuDeviceGetUuid_v2, device.uuid, ordinal) && DRIVER(cuDeviceGetUuid, device.uuid, ordinal)) ||
+	    DRIVER(cuDeviceTotalMem_v2, &device.memory, ordinal))
+		return NULL;
+	lock();
+	struct gpu *gpu = gpu_enter(&device);
+	unlock();
+	if (gpu)
+		gpu->ordinal = ordinal;
+	return gpus_by_ordinal[ordinal] = gpu;
+}
+
+struct gpu *gpu_of(int ordinal)
+{
+	return ordinal < 0 || ordinal >= MAX_GPUS ? NULL : gpus_by_ordinal[ordinal] ?: meet(ordinal);
+}
+
+struct gpu *current_gpu(void)
+{
+	int device;
+	return DRIVER(cuCtxGetDevice, &device) ? NULL : gpu_of(device);
+}
+
+/* The kernel's sizes are not lowered on a GPU with unified memory, for which libcuda reads /proc/meminfo; with a
+ * kernel driver that is not recognised; and without `view`, where NVML stays true. */
+CUresult total_memory(cuda_fn *real, size_t *bytes, int device)
+{
+	CUresult result = CALL(real, bytes, device);
+	struct gpu *gpu = result == CUDA_SUCCESS && bytes ? gpu_of(device) : NULL;
+	if (gpu)
+		*bytes = visible_total(gpu, *bytes);
+	return result;
+}
+
+CUresult memory_info(cuda_fn *real, size_t *available, size_t *total)
+{
+	was_lowered = false;
+	CUresult result = CALL(real, available, total);
+	struct gpu *gpu = result == CUDA_SUCCESS && !was_lowered ? current_gpu() : NULL;
+	if (gpu && available)
+		*available = visible_free(gpu, *available);
+	if (gpu && total)
+		*total = visible_total(gpu, *total);
+	return result;
+}
+
+/* A context needs GPU memory. If none was counted, the driver has a way to get it that the library does not know. */
+CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e)
+{
+	CUresult result = real(a, b, c, d, e);
+	if (result == CUDA_SUCCESS && !has_counted)
+		report_uncounted();
+	return result;
+}
+
+/* For the Python hook. A framework's own cap refuses a request before the driver sees it. */
+EXPORT void shardguard_flag(int ordinal, unsigned flags)
+{
+	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	if (gpu)
+		peak_flag(gpu, flags);
+}

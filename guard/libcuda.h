@@ -1,0 +1,91 @@
+/* The part of CUDA's driver API that the library uses, under NVIDIA's names. The tests compare it with cuda.h. */
+#pragma once
+
+#include "kernel.h"
+
+typedef enum { CUDA_SUCCESS = 0, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NOT_FOUND = 500 } CUresult;
+enum { CU_GET_PROC_ADDRESS_LEGACY_STREAM = 1, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2 };
+enum { CU_MEM_ALLOCATION_TYPE_MANAGED = 2, CU_MEM_LOCATION_TYPE_NONE = 0, CU_MEM_LOCATION_TYPE_DEVICE = 1 };
+enum { LOCALITY_DOMAIN_LOCATION = 6 }; /* a part of the GPU in the id's low byte, from CUDA 13.5 on */
+
+typedef struct {
+	int type, id;
+} CUmemLocation;
+
+typedef struct { /* its beginning */
+	int allocType, handleTypes;
+	CUmemLocation location;
+} CUmemPoolProps;
+
+/* All of the functions below take at most five integers or pointers, which x86-64 and aarch64 pass in registers. So
+ * one type serves for all. A handler takes the real function, and then as many of the arguments as it needs. */
+typedef uint64_t word;
+typedef CUresult cuda_fn(word, word, word, word, word);
+#define CALL(function, ...) CALL_WITH_FIVE(function, __VA_ARGS__, 0, 0, 0, 0)
+#define CALL_WITH_FIVE(f, a, b, c, d, e, ...) (f)((word)(a), (word)(b), (word)(c), (word)(d), (word)(e))
+
+/* X(NAME, SUFFIX, VERSION, handler). The symbol is NAME and SUFFIX joined, and cuGetProcAddress knows it as NAME
+ * from CUDA VERSION on. */
+#define HOOKS(X)                                                \
+	X(cuGetProcAddress, , 11030, get_proc_address)          \
+	X(cuGetProcAddress, _v2, 12000, get_proc_address)       \
+	X(cuDeviceTotalMem, _v2, 3020, total_memory)            \
+	X(cuMemGetInfo, _v2, 3020, memory_info)                 \
+	X(cuCtxCreate, , 2000, context_create)                  \
+	X(cuCtxCreate, _v2, 3020, context_create)               \
+	X(cuCtxCreate, _v3, 11040, context_create)              \
+	X(cuCtxCreate, _v4, 12050, context_create)              \
+	X(cuDevicePrimaryCtxRetain, , 7000, primary_retain)     \
+	X(cuCtxDestroy, , 2000, context_destroy)                \
+	X(cuCtxDestroy, _v2, 4000, context_destroy)             \
+	X(cuCtxDetach, , 2000, context_destroy)                 \
+	X(cuDevicePrimaryCtxRelease, , 7000, primary_release)    \
+	X(cuDevicePrimaryCtxRelease, _v2, 11000, primary_release) \
+	X(cuDevicePrimaryCtxReset, , 7000, primary_reset)       \
+	X(cuDevicePrimaryCtxReset, _v2, 11000, primary_reset)   \
+	X(cuMemAllocManaged, , 6000, managed_allocate)          \
+	X(cuMemFree, _v2, 3020, managed_free)                   \
+	X(cuMemFreeAsync, , 11020, managed_free)                \
+	X(cuMemFreeAsync, _ptsz, 11020, managed_free)           \
+	X(cuMemAllocFromPoolAsync, , 11020, pool_allocate)      \
+	X(cuMemAllocFromPoolAsync, _ptsz, 11020, pool_allocate) \
+	X(cuMemPoolCreate, , 11020, pool_create)                \
+	X(cuMemPoolDestroy, , 11020, pool_destroy)              \
+	X(cuMemGetDefaultMemPool, , 13000, pool_get)            \
+	X(cuMemGetMemPool, , 13000, pool_get)
+#define QUERIES(X)                          \
+	X(cuCtxGetCurrent, , 4000, )        \
+	X(cuCtxGetDevice, , 2000, )         \
+	X(cuDeviceGetUuid, , 9020, )        \
+	X(cuDeviceGetUuid, _v2, 11040, )    \
+	X(cuDevicePrimaryCtxGetState, , 7000, )
+
+#define INDEX(name, suffix, ...) name##suffix##_index,
+enum { HOOKS(INDEX) QUERIES(INDEX) FUNCTION_COUNT };
+
+/* libcuda.c. An old libcuda lacks some functions. */
+extern cuda_fn *_Atomic driver_functions[FUNCTION_COUNT];
+#define DRIVER(symbol, ...) \
+	(driver_functions[symbol##_index] ? CALL(driver_functions[symbol##_index], __VA_ARGS__) : CUDA_ERROR_NOT_FOUND)
+struct gpu *gpu_of(int ordinal); /* NULL: the driver knows no such device */
+struct gpu *current_gpu(void); /* NULL: the thread has no context */
+CUresult total_memory(cuda_fn *real, size_t *bytes, int device);
+CUresult memory_info(cuda_fn *real, size_t *available, size_t *total);
+CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e);
+
+/* managed.c */
+CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word flags);
+CUresult managed_free(cuda_fn *real, word address, word stream);
+CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream);
+CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties);
+CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int type);
+CUresult pool_destroy(cuda_fn *real, word pool);
+CUresult context_destroy(cuda_fn *real, word context);
+CUresult primary_retain(cuda_fn *real, word *context, int device);
+CUresult primary_release(cuda_fn *real, int device);
+CUresult primary_reset(cuda_fn *real, int device);
+
+/* hooks.c: if the program has loaded libcuda and has a plan, this puts the handlers in their places. */
+void hooks_install(void);
+/* ioctl.c: for the libraries that are opened with RTLD_DEEPBIND from now on. */
+void ioctl_replace_in(const struct dl_phdr_info *libc);
