@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .decided import Decided
-from .gpus.device import has_cuda
 from .layers.apply import adjust, suited
 from .plan import Gpu, Plan
 from .settings import choose_layers
@@ -94,7 +93,7 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
     plan.limited = [gpu for gpu, held in zip(gpus, allocation.gpus) if held.is_limited]
     chosen = _layers(settings, request)
     # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
-    layers = suited(chosen, [has_cuda(gpu.vendor) for gpu in allocation.gpus]) or chosen[:1]
+    layers = suited(chosen, [gpu.device.is_countable for gpu in allocation.gpus]) or chosen[:1]
     adjust(plan, layers)
     plan.gres = allocation.gres
     plan.quiet = settings.quiet or request.quiet

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from .gpus.device import has_cuda
 from .layers.apply import coverage
 from .sizes import describe
 from .text import word
@@ -74,11 +73,11 @@ def notice(
     covered = coverage(settings.layers)
     if procs > 1 and covered.per_process:
         source += f", divided among {procs} processes; {spelling}procs=N changes that"
-    with_cuda = [has_cuda(gpu.vendor) for gpu in allocation.gpus]
-    if not any(with_cuda) and not covered.per_process:
-        return f"nothing is capped, since the driver layer holds only NVIDIA's GPUs ({source})"
-    if not all(with_cuda):
-        source += "; other programs are held only on NVIDIA's GPUs"
+    countable = [gpu.device.is_countable for gpu in allocation.gpus]
+    if not any(countable) and not covered.per_process:
+        return f"nothing is capped, since the driver layer needs NVIDIA's Linux driver ({source})"
+    if not all(countable):
+        source += "; other programs are held only with NVIDIA's Linux driver"
     if decision.reason:
         limits = _limits(plan, covered, "would be held to", "would see")
         return f"report mode, nothing is capped yet: {limits} ({source})"

@@ -10,7 +10,7 @@ from pathlib import Path
 from .. import allocation
 from ..errors import ShardguardError
 from ..gpus.card import why_unmonitored, with_card
-from ..gpus.device import Device, has_cuda
+from ..gpus.device import Device
 from ..gpus.reader import CardReader
 from ..layers.apply import suited
 from ..node.inventory import Inventory
@@ -90,9 +90,12 @@ def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, fi
         findings.ok("inventory", f"{node} has {len(kept.devices)} GPU{'s' * (len(kept.devices) != 1)}")
 
 
-def _without_cuda(settings: Settings, devices: list[Device], findings: Findings) -> None:
-    indices = [str(index) for index, gpu in enumerate(devices) if gpu.shards and not has_cuda(gpu.vendor)]
-    kept, which = suited(settings.layers, [False]), f"GPU {','.join(indices)} has no CUDA"
+def _uncountable(settings: Settings, devices: list[Device], findings: Findings) -> None:
+    indices = [str(index) for index, gpu in enumerate(devices) if gpu.shards and not gpu.is_countable]
+    kept, which = (
+        suited(settings.layers, [False]),
+        f"GPU {','.join(indices)} is not run by NVIDIA's Linux driver",
+    )
     if indices and not kept:
         findings.warn("layers", f"{which}, so nothing is capped there; add env,python to layers=")
     elif indices:
@@ -104,7 +107,7 @@ def _without_cuda(settings: Settings, devices: list[Device], findings: Findings)
 
 
 def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Findings) -> list[OneShard]:
-    _without_cuda(settings, devices, findings)
+    _uncountable(settings, devices, findings)
     reading = None
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):

@@ -5,10 +5,6 @@ from __future__ import annotations
 NVIDIA, AMD, OTHER = "nvidia", "amd", "other"
 
 
-def has_cuda(vendor: str) -> bool:
-    return vendor in ("", NVIDIA)
-
-
 class Device:
     def __init__(
         self,
@@ -29,3 +25,8 @@ class Device:
         self.memory = memory  # bytes, or 0 where unknown
         self.vendor = vendor  # "" where unknown, which counts as NVIDIA
         self.pci = pci  # "0000:3b:00.0", or ""
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether NVIDIA's Linux driver runs it, as the driver layer needs. Under WSL it does not."""
+        return self.vendor in ("", NVIDIA) and not self.file.endswith("/dxg")

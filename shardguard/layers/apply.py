@@ -22,8 +22,8 @@ BY_NAME: dict[str, Layer] = {
 }
 
 
-def suited(layers: Sequence[str], has_cuda: Sequence[bool]) -> tuple[str, ...]:
-    return tuple(name for name in layers if BY_NAME[name].suits(has_cuda))
+def suited(layers: Sequence[str], countable: Sequence[bool]) -> tuple[str, ...]:
+    return tuple(name for name in layers if BY_NAME[name].suits(countable))
 
 
 def avoid_preallocation(edits: Edits) -> None:

@@ -18,8 +18,8 @@ PROGRAMS = [*(framework.name for framework in FRAMEWORKS), "other CUDA programs"
 
 
 class Driver(Layer):
-    def suits(self, has_cuda: Sequence[bool]) -> bool:
-        return any(has_cuda)
+    def suits(self, countable: Sequence[bool]) -> bool:
+        return any(countable)
 
     def announce(self, target: Target) -> None:
         target.has_guard = True

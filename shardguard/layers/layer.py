@@ -40,8 +40,8 @@ class Coverage:
 
 
 class Layer:
-    def suits(self, has_cuda: Sequence[bool]) -> bool:
-        """False where it must stand aside. `has_cuda` has an entry for each of a task's GPUs."""
+    def suits(self, countable: Sequence[bool]) -> bool:
+        """False where it must stand aside. `countable` has an entry for each of a task's GPUs."""
         return True
 
     def adjust(self, plan: Plan) -> None:

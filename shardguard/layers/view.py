@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 
 class View(Layer):
-    def suits(self, has_cuda: Sequence[bool]) -> bool:
+    def suits(self, countable: Sequence[bool]) -> bool:
         """The fractions apply to every GPU, so every one must look smaller."""
-        return all(has_cuda)
+        return all(countable)
 
     def adjust(self, plan: Plan) -> None:
         plan.view = True

@@ -56,7 +56,9 @@ def test_the_inventory_has_each_cards_file_uuid_and_address(cluster):
 def test_the_shipped_line_gives_fractions_of_the_true_card_and_no_library(cluster):
     result = cluster.run("srun", "--gres=shard:1", "true")
     (notice,) = said(result.stderr)
-    assert "may use 15.49 GiB per process" in notice and "other programs are held only on NVIDIA's" in notice
+    assert (
+        "may use 15.49 GiB per process" in notice and "other programs are held only with NVIDIA's" in notice
+    )
     env = cluster.srun("--gres=shard:1").env
     assert (env["ROCR_VISIBLE_DEVICES"], env["SHARDGUARD_LIMIT_MB"]) == ("0", "15868")
     assert env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.242185"
@@ -73,10 +75,13 @@ def test_view_stands_aside_on_a_node_that_has_no_inventory_yet(cluster):
 
 def test_the_notice_and_check_say_what_holds(cluster):
     findings = cluster.findings()
-    assert "ok: GPU 0,1 has no CUDA, so only env, python can hold there" in findings
+    assert "ok: GPU 0,1 is not run by NVIDIA's Linux driver, so only env, python can hold there" in findings
     assert "warning" not in findings and "fault" not in findings, findings
     cluster.configure("layers=driver,view")
-    assert "warning: GPU 0,1 has no CUDA, so nothing is capped there" in cluster.findings()
+    assert (
+        "warning: GPU 0,1 is not run by NVIDIA's Linux driver, so nothing is capped there"
+        in cluster.findings()
+    )
     assert "nothing is capped" in cluster.run("srun", "--gres=shard:1", "true").stderr
 
 

@@ -1,10 +1,12 @@
 """Cards of which NVML tells only a part, and cards that gres.conf names by another file than nvidiaN."""
 
+import os
 import subprocess
 
 import pytest
 
 from shardguard.sandbox.simgpu import build
+from shardguard.sandbox.simgpu.cards import Kernel
 from tests import cgroups
 from tests.clusters import wait_for
 from tests.hardware.each_gpu import check_cuda_jobs
@@ -23,15 +25,15 @@ def one_gpu(installation, kernel, gpus, file="nvidia0", settings=SHIPPED):
 
 def test_gpu_memory_gives_the_size_that_nvml_does_not(installation, kernel, public_path):
     """As on a GB10, which shares the host's memory."""
-    gpus = SimulatedGpus(public_path, [20480])
-    gpus.set_nvml_faults("no_memory")
+    host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // MIB
+    gpus = SimulatedGpus(public_path, [max(host_mib, 16384)], unified=[0])
     with one_gpu(installation, kernel, gpus) as cluster:
         holder = Holder(cluster, 100, "--gres=shard:1")
         assert cluster.uses() == {holder.id: (0, 100, None, None)}
         assert "cannot size GPU 0" in cluster.findings()
         holder.release()
         take = ["srun", "--gres=shard:1", gpus.take_gpu_memory]
-        assert "5120 MiB" in cluster.run(*take).stdout  # of CUDA's total
+        assert f": {host_mib // 4} MiB" in cluster.run(*take).stdout
 
         cluster.configure(f"{SHIPPED} gpu_memory=16G")
         assert "4096 MiB" in cluster.run(*take).stdout
@@ -46,7 +48,7 @@ def test_an_nvml_without_the_third_revision_of_its_process_lists_is_read(install
     """As before driver 510. For a missing revision pynvml raises an error that is no NVMLError."""
     gpus = SimulatedGpus(public_path)
     (public_path / "old.map").write_text("{ local: nvmlDeviceGet*RunningProcesses_v3; };")
-    sources = [build.SOURCES / "card.c", *build.SOURCES.glob("nvml*.c")]
+    sources = [*build.COMMON, *build.SOURCES.glob("nvml*.c")]
     build.link(public_path, "libnvidia-ml.so.1", *sources, "-Wl,--version-script=old.map")
     exported = subprocess.check_output(["nm", "-D", public_path / "libnvidia-ml.so.1"], text=True)
     assert "RunningProcesses_v2" in exported and "RunningProcesses_v3" not in exported
@@ -58,10 +60,12 @@ def test_an_nvml_without_the_third_revision_of_its_process_lists_is_read(install
 @pytest.mark.parametrize("faults", [["no_minor"], ["no_minor", "no_uuid"]])
 def test_a_nodes_only_card_is_its_only_gpu_whatever_the_file(installation, kernel, public_path, faults):
     """Under WSL the file is /dev/dxg, and NVML gives no minor number."""
-    gpus = SimulatedGpus(public_path)
+    gpus = SimulatedGpus(public_path, kernel=Kernel(has_device=False))
     gpus.set_nvml_faults(*faults)
     with one_gpu(installation, kernel, gpus, "dxg") as cluster:
-        assert cluster.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == "3584"
+        env = cluster.srun("--gres=shard:1").env
+        assert (env["SHARDGUARD_LIMIT_MB"], env["SHARDGUARD_FRACTION"]) == ("3584", "0.21875")
+        assert "SHARDGUARD_LEDGER" not in env and "so only env, python can hold there" in cluster.findings()
         holder = Holder(cluster, 5000, "--gres=shard:1")
         assert cluster.uses() == {holder.id: (0, 5000, 4096, True)}
 
