@@ -12,7 +12,7 @@ def toolchain():
 
 @pytest.fixture
 def gpus(tmp_path, toolchain):
-    return SimulatedGpus(tmp_path / "gpus", [4096, 8192], cc=toolchain.cc)
+    return SimulatedGpus(tmp_path / "gpus", [4096, 8192], context_mib=128, cc=toolchain.cc)
 
 
 @pytest.fixture
@@ -22,3 +22,15 @@ def job(tmp_path, toolchain, gpus):
     job = Job(tmp_path, toolchain, shares, 128, gpus.env())
     yield job
     job.end()
+
+
+@pytest.fixture
+def other_gpus(job, tmp_path, toolchain):
+    """Gives the job's later processes simulated GPUs with these options."""
+
+    def make(sizes=(4096, 8192), **options):
+        cards = SimulatedGpus(tmp_path / "other", sizes, cc=toolchain.cc, **{"context_mib": 128, **options})
+        job.driver_env = cards.env()
+        return cards
+
+    return make

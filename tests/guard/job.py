@@ -1,9 +1,11 @@
 """A job as the plugin would set it up, without Slurm: a plan, a ledger and the library."""
 
+from shardguard import ledger
 from shardguard.plan import Gpu, Plan
 from tests.guard.probe import MIB, Probe
 
 ROOM = 1024 - 128  # the MiB that the `job` fixture leaves to a process that is alone on the first GPU
+CHANNELS = 10  # the MiB that a process pays for them, beyond NVML's figure
 
 
 class Job:
@@ -15,14 +17,14 @@ class Job:
         self.ledger = folder / "job" / "ledger"
         self.ledger.parent.mkdir()
         self.ledger.touch(0o600)
-        self._library, self._driver_env = toolchain.library(), driver_env
+        self._library, self.driver_env = toolchain.library(), driver_env
         self._programs, self._probes = {}, []
 
     def env(self, step="0", shares=None, **changes):
         """The variables of one of its tasks. A change to None unsets."""
         plan = Plan(step, self.headroom_mib * MIB, False, shares or self.shares)
         env = {
-            **self._driver_env,
+            **self.driver_env,
             "LD_PRELOAD": self._library,
             "SHARDGUARD_PLAN": plan.encode() + " view=1" * self.view,
             "SHARDGUARD_LEDGER": self.ledger,
@@ -42,6 +44,12 @@ class Job:
     def start(self, device=0, **settings):
         """A process with a context."""
         return self.process(**settings).start(device)
+
+    def held_mib(self):
+        """What the ledger has for all GPUs, ended processes included until another has noticed."""
+        words = memoryview(self.ledger.read_bytes() or bytes(8)).cast("Q")
+        slots = range(ledger.FIRST_SLOT, ledger.FIRST_SLOT + 4 * words[0], 4)
+        return sum(words[slot + 3] for slot in slots if words[slot] % 2) / MIB
 
     def forget(self, probe):
         self._probes.remove(probe)

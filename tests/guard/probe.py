@@ -37,13 +37,11 @@ def _word(argument):
 class Probe:
     """`probe.cuMemAlloc_v2(OUT, size)` calls the driver, raises for an error, and gives what came out."""
 
-    def __init__(self, argv, env, route="cuGetProcAddress", **options):
+    def __init__(self, argv, env, route="cuGetProcAddress", start=subprocess.Popen, **options):
         self.route, self.context = route, None
         self._errors = tempfile.TemporaryFile()
         options = {"stderr": self._errors, **options}
-        self.process = subprocess.Popen(
-            argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
-        )
+        self.process = start(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
         self._addresses, self._driver = {}, None
 
     def send(self, address, *arguments):
@@ -108,7 +106,7 @@ class Probe:
         """A driver function, reached by this probe's route."""
         if symbol not in self._addresses:
             function = FUNCTIONS.get(symbol)
-            if function and function.hooked and self.route == "linked":
+            if self.route == "linked" and function and function.handler:
                 found = self.own(symbol)
             elif function and self.route == "cuGetProcAddress" and symbol != "cuGetProcAddress_v2":
                 found = self.proc_address(function.name, function.version, function.flags)[1]

@@ -1,5 +1,6 @@
 """The library as a file, and in programs that know nothing of it."""
 
+import graphlib
 import re
 import subprocess
 import sys
@@ -7,17 +8,18 @@ import sys
 import pytest
 
 from tests.guard.job import ROOM
-from tests.guard.toolchain import HOOKS, NATIVE, Toolchain
+from tests.guard.toolchain import GUARD, NATIVE, Toolchain
 from tests.simgpu.build import symbols
 
 HARDENED = ["-D_FORTIFY_SOURCE=2", "-fstack-protector-strong", "-fcf-protection", "-flto=auto", "-O3"]
+FEDORAS = ["CFLAGS=-O2 -Wp,-U_FORTIFY_SOURCE,-D_FORTIFY_SOURCE=3", "LDFLAGS=-Wl,-z,pack-relative-relocs"]
 
 
 def needs(library):
     """The libraries that it needs, and the oldest glibc that will do, from 2.17 on."""
     listing = subprocess.check_output(["readelf", "--dynamic", "--version-info", library], text=True)
     versions = [tuple(map(int, v.split("."))) for v in re.findall(r"GLIBC_([\d.]+)", listing)]
-    assert "GLIBC_PRIVATE" not in listing
+    assert "GLIBC_PRIVATE" not in listing and "GLIBC_ABI" not in listing
     return re.findall(r"\(NEEDED\).*\[(.*)\]", listing), max((2, 17), *versions)
 
 
@@ -31,12 +33,40 @@ def test_it_needs_nothing_but_the_libc_of_glibc_2_17(flags):
     assert not [name for name in symbols([library], "--dynamic", "--undefined-only") if "_chk" in name]
 
 
-def test_it_exports_the_hooks_and_dlsym():
+def test_so_it_does_with_fedoras_flags(tmp_path):
+    subprocess.run(["make", "-s", "-C", GUARD, f"OUT={tmp_path}", *FEDORAS], check=True)
+    assert needs(tmp_path / "libshardguard.so") == (["libc.so.6"], (2, 17))
+    assert not [name for name in symbols([tmp_path / "libshardguard.so"], "-Du") if "_chk" in name]
+
+
+def test_flags_that_make_it_need_a_newer_glibc_all_the_same_stop_the_build(tmp_path):
+    make = ["make", "-s", "-C", GUARD, f"OUT={tmp_path}", "CFLAGS=-O0", "LDFLAGS=-Wl,-u,close_range"]
+    result = subprocess.run(make, capture_output=True, text=True)
+    assert "GLIBC_2.34" in result.stdout and "older container" in result.stderr
+    assert result.returncode and not list(tmp_path.iterdir())
+
+
+def test_it_exports_no_function_of_nvidias():
     exported = set(symbols([NATIVE.library()], "--dynamic", "--defined-only"))
-    others = {"dlsym", "__asan_default_options", "dl_iterate_phdr", "shardguard_view"}
-    others |= {"shardguard_flag", "shardguard_refusal", "shardguard_survey"}
-    others |= {"nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"}
-    assert exported == {hook.symbol for hook in HOOKS} - {"cuInit"} | others
+    libcs = {"ioctl", "dlopen", "dlsym", "dl_iterate_phdr", "__asan_default_options"}
+    assert exported == libcs | {"shardguard_flag", "shardguard_refusal", "shardguard_view"}
+
+
+@pytest.mark.parametrize("probed", ["cuMemGetInfo_v2", "cuMemAllocManaged"])
+def test_a_program_that_looks_for_cuda_by_a_weak_reference_finds_what_is_there(job, probed):
+    program = NATIVE.compile("weak", ["weak.c"], f"-DPROBED={probed}")
+    assert subprocess.check_output([program], env=job.env()) == b"CPU\n"
+    with_cuda = job.env(LD_PRELOAD=f"{NATIVE.library()}:libcuda.so.1")
+    assert subprocess.check_output([program], env=with_cuda) == b"GPU\n"
+
+
+def test_its_files_use_each_other_one_way(tmp_path):
+    subprocess.run(["cc", "-c", "-D_GNU_SOURCE", *GUARD.glob("*.c")], cwd=tmp_path, check=True)
+    objects = list(tmp_path.glob("*.o"))
+    homes = {name: path for path in objects for name in symbols([path], "--defined-only", "--extern-only")}
+    uses = {path: {homes[name] for name in symbols([path], "-u") if name in homes} for path in objects}
+    order = [path.stem for path in graphlib.TopologicalSorter(uses).static_order()]
+    assert order.index("ledger") < order.index("budget") < order.index("memory") < order.index("ioctl")
 
 
 @pytest.mark.parametrize("flags", [[], ["-DOWN_ASAN_OPTIONS"]], ids=["plain", "with its own default options"])
@@ -89,5 +119,5 @@ def test_with_the_library_missing_a_program_runs_unheld_and_nvml_shows_it(job, g
     """https://github.com/Project-HAMi/HAMi/issues/1346: the library is not in the container."""
     process = job.start(LD_PRELOAD=tmp_path / "absent.so")
     process.allocate(2048)
-    assert gpus.processes() == {process.process.pid: 2048 << 20}
+    assert gpus.processes() == {process.process.pid: (2048 + 128) << 20}
     assert "cannot be preloaded" in job.forget(process)[0]

@@ -27,7 +27,7 @@ def test_contexts_alone_cannot_pass_the_budget(job, create, route):
     process = job.process(route)
     process.cuInit(0)
     assert process.fill(128, lambda _: getattr(process, create)(*CREATIONS[create])) == 1024
-    assert "refused 128 MiB for a CUDA context" in process.messages[0]
+    assert "its processes hold 1 GiB, CUDA contexts included" in process.messages[0]
 
 
 def test_a_primary_context_that_does_not_fit_is_refused_until_it_does(job, gpus):
@@ -47,7 +47,7 @@ def test_the_primary_context_is_charged_once_and_ends_with_its_last_user(job, gp
     getattr(process, release)(0)
     assert observer.free_mib() == ROOM - 128 - 32 * len(ways.WAYS)
     getattr(process, release)(0)
-    assert (observer.free_mib(), gpus.used()) == (ROOM - survives, survives * MIB)
+    assert (observer.free_mib(), gpus.used()) == (ROOM - survives, (128 + survives) * MIB)
 
 
 @pytest.mark.parametrize("reset", ["cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"])
@@ -77,7 +77,7 @@ def test_a_destroyed_context_gives_back_its_memory_and_no_others(job, destroy):
 def test_an_attached_context_ends_when_its_last_user_detaches(job):
     process = job.start()
     created = process.cuCtxCreate_v2(OUT, 0, 0)
-    process.allocate(100)
+    ways.managed(process, 100)
     process.cuCtxAttach(OUT, 0)
     process.cuCtxDetach(created)
     assert process.free_mib() == ROOM - 128 - 100
@@ -120,7 +120,7 @@ def test_threads_that_start_the_primary_context_together_pay_once(job):
     job.start().allocate(ROOM - 128)
     process = job.process()
     process.cuInit(0)
-    process.interfere("cuDevicePrimaryCtxRetain", milliseconds=200)
+    process.interfere("kernel allocates", milliseconds=200)
     thread = process.run("begin_call", process.address("cuDevicePrimaryCtxRetain"), 0, 0)
     process.wait_for_interference()
     process.start()
@@ -128,12 +128,9 @@ def test_threads_that_start_the_primary_context_together_pay_once(job):
     assert (process.free_mib(), process.messages) == (0, [])
 
 
-@pytest.mark.parametrize(
-    ("headroom_mib", "total", "procs"),
-    [(512, 4, 1), (512, 16, 1), (512, 4, 3), (0, 4, 2), (100, 3, 1), (333, 7, 2), (512, 100, 5)],
-)
-def test_every_process_fits_at_the_cap_that_the_other_layers_give_it(job, headroom_mib, total, procs):
-    job.headroom_mib, job.shares = headroom_mib, [share(memory_mib=4096, total=total, procs=procs)]
+@pytest.mark.parametrize(("total", "procs"), [(4, 1), (16, 1), (4, 2), (2, 4)])
+def test_every_process_fits_at_its_cap_where_its_context_fits_the_headroom(job, total, procs):
+    job.shares = [share(memory_mib=4096, total=total, procs=procs)]
     cap = Plan.decode(job.env()["SHARDGUARD_PLAN"]).smallest_cap()
     processes = [job.start() for _ in range(procs)]
     for process in processes:

@@ -29,12 +29,15 @@ def budgets(job, count, **settings):
 
 @pytest.mark.parametrize("case", MATCHING, ids=lambda case: case["name"])
 def test_a_device_is_matched_to_its_share_as_in_python(toolchain, case):
-    env = {"SHARDGUARD_PLAN": case["plan"]}
-    if case["visible"] is not None:
-        env["CUDA_VISIBLE_DEVICES"] = case["visible"]
-    argv, env = toolchain.launch(toolchain.compile("step_budget", ["step_budget.c"]), env)
-    device = [str(case["ordinal"]), case["uuid"][4:].replace("-", ""), str(case["memory_mib"] << 20)]
-    assert int(subprocess.check_output([*argv, *device], env=env)) == case["budget_mib"] << 20
+    """The library knows a card's index, and not its entry in CUDA_VISIBLE_DEVICES."""
+    argv, env = toolchain.launch(
+        toolchain.compile("step_budget", ["step_budget.c"]), {"SHARDGUARD_PLAN": case["plan"]}
+    )
+    entries = ["0", "1"] if case["visible"] is None else case["visible"].split(",")
+    entry = "".join(entries[case["ordinal"] :][:1]).strip()
+    device = [entry if entry.isdigit() else "63", case["uuid"], str(case["memory_mib"] << 20)]
+    budget = case.get("library_mib", case["budget_mib"])
+    assert int(subprocess.check_output([*argv, *device], env=env)) == budget << 20
 
 
 @pytest.mark.parametrize("visible", ORDERS)
@@ -111,14 +114,13 @@ def test_a_plan_may_be_spelt_loosely(job, plan):
         ("gpu=0,,0,0,0,0,1", "impossible counts"),
         ("gpu=0,,0,4,5,1,1", "impossible counts"),
         ("gpu=0,,0,4,1,1,0", "impossible counts"),
-        ("gpu=0,,0,4,1,1,1 headroom=1G", "headroom= is not a count"),
         ("gpu=0,,0,4,1,1,1 " * 65, "more than 64 GPUs"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_a_damaged_plan_is_named_once_and_holds_nothing(job, plan, reason):
     process = job.start(SHARDGUARD_PLAN=plan)
-    process.allocate(4096)
+    process.allocate(4096 - 128)
     assert len(process.messages) == 1
     assert process.messages[0].startswith("shardguard: the driver layer is off")
     assert reason in process.messages[0]
@@ -147,4 +149,4 @@ def test_a_copy_that_is_not_a_later_steps_is_ignored(job, step):
 
 
 def test_a_copy_holds_nothing_once_the_plan_is_unset(job):
-    assert job.start(SHARDGUARD_PLAN=None, **step_copy(job, "1", 1, job.ledger)).free_mib() == 4096
+    assert job.start(SHARDGUARD_PLAN=None, **step_copy(job, "1", 1, job.ledger)).free_mib() == 4096 - 128

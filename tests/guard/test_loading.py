@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -63,8 +64,8 @@ def test_a_lookup_that_fails_fails_as_the_driver_says(job, name, version, answer
 @pytest.mark.parametrize("route", ROUTES)
 def test_without_a_plan_the_library_does_nothing(job, route, plan):
     process = job.start(route=route, SHARDGUARD_PLAN=plan)
-    assert process.fill(1024) == 4096
-    assert process.dlsym(process.driver, "cuMemAlloc_v2") == process.unguarded("cuMemAlloc_v2")
+    assert process.fill(128) == 4096 - 128
+    assert process.dlsym(process.driver, "cuMemFree_v2") == process.unguarded("cuMemFree_v2")
     assert (process.messages, job.ledger.stat().st_size) == ([], 0)
 
 
@@ -119,7 +120,63 @@ def test_the_driver_is_guarded_however_it_was_loaded(job, gpus, how):
     name = {"by its path": gpus.folder / "libcuda.so.1", "by its link": "libcuda.so"}.get(how, "libcuda.so.1")
     handle = process.dlopen(name, os.RTLD_LAZY | (os.RTLD_GLOBAL if how == "globally" else 0))
     process.use_driver(process.run("dlopen", 0, os.RTLD_NOW) if how == "globally" else handle)
-    assert process.start().fill() == ROOM
+    ways.managed(process.start(), 128)
+    assert process.fill() == ROOM - 128
+
+
+@pytest.mark.parametrize("managed", [False, True], ids=["plain", "managed"])
+@pytest.mark.parametrize("how", ["the library", "the driver", "both", "a library linked with the driver"])
+@pytest.mark.parametrize("binding", [os.RTLD_NOW, os.RTLD_LAZY], ids=["now", "lazy"])
+def test_what_is_opened_with_deep_binding_sees_the_budget_and_is_held(job, toolchain, how, managed, binding):
+    """As Julia opens everything."""
+    if toolchain.name in ("address", "thread"):
+        pytest.skip("the sanitizers refuse RTLD_DEEPBIND")
+    job.view, linked, deep = True, "linked" in how, binding | os.RTLD_DEEPBIND
+    path = toolchain.shared("libuser.so", "cuda_library.c", *["-DLINKED"] * linked, with_driver=linked)
+    process = job.process()
+    library = process.dlopen(path, binding if how == "the driver" else deep)
+    total = process.call(process.dlsym(library, "start"), binding if how == "the library" else deep)[0]
+    assert (total, process.call(process.dlsym(library, "fill"), int(managed))[0]) == (1024, ROOM)
+
+
+def test_a_library_that_wraps_ioctl_still_sees_each_request_once_after_deep_binding(job, toolchain):
+    if toolchain.name in ("address", "thread"):
+        pytest.skip("the sanitizers refuse RTLD_DEEPBIND")
+    process = job.process(LD_PRELOAD=preloaded(job, toolchain.shared("libioctl_tracer.so", "ioctl_tracer.c")))
+    process.dlopen(toolchain.shared("libstub.so", "stub.c"), os.RTLD_NOW | os.RTLD_DEEPBIND)
+    assert process.start().fill(128) == ROOM
+    assert job.forget(process).count(str(128 * MIB)) == 7
+
+
+@pytest.mark.parametrize("earlier", ["libcuda.so.1", "libnvidia-ml.so.1", "a library that wraps dlsym"])
+@pytest.mark.parametrize("route", ["linked", "dlsym"])
+def test_a_library_that_is_preloaded_before_this_one_frees_nothing(job, toolchain, earlier, route):
+    if "dlsym" in earlier and toolchain.name in ("musl", "address", "thread"):
+        pytest.skip("this tracer needs a dlvsym that works from the first moment")
+    earlier = toolchain.shared("libtracer.so", "tracer.c") if "dlsym" in earlier else earlier
+    job.view = True
+    process = job.start(route=route, LD_PRELOAD=preloaded(job, earlier, first=False))
+    ways.managed(process, 128)
+    assert (process.fill(), process.cuDeviceTotalMem_v2(OUT, 0)) == (ROOM - 128, 1024 * MIB)
+
+
+def test_a_library_that_is_linked_with_the_driver_and_loaded_after_cuda_has_started_is_held(job, toolchain):
+    process = job.start()
+    library = process.dlopen(toolchain.shared("libuser.so", "cuda_library.c", "-DLINKED", with_driver=True))
+    assert process.call(process.dlsym(library, "fill"), 1)[0] == ROOM
+
+
+def test_no_page_is_left_writable_that_was_not(job):
+    def protections(**settings):
+        process = job.start(route="linked", **settings)
+        lines = map(str.split, Path(f"/proc/{process.process.pid}/maps").read_text().splitlines())
+        pages = Counter()
+        for addresses, mode, *_, name in lines:
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            pages[name, mode] += (end - start) * (name.startswith("/") and name.endswith(("probe", ".so.1")))
+        return +pages
+
+    assert protections() == protections(SHARDGUARD_PLAN=None) != {}
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["after ours", "before ours"])
@@ -127,8 +184,8 @@ def test_the_driver_is_guarded_however_it_was_loaded(job, gpus, how):
 def test_a_users_preloaded_tracer_sees_each_call_and_it_is_charged_once(job, toolchain, handle, first):
     tracer = toolchain.shared("libtracer.so", "tracer.c", f"-DHANDLE={handle}")
     process = job.start(route="linked", LD_PRELOAD=preloaded(job, tracer, first=first))
-    assert process.fill(128) == ROOM
-    assert process.run("traced_calls") % 2**32 == 7 + (not first)
+    assert process.fill(128, lambda mib: ways.managed(process, mib)) == ROOM
+    assert process.run("traced_calls") % 2**32 == 8
 
 
 def test_a_users_preloaded_dlsym_still_sees_lookups(job, toolchain):
@@ -145,7 +202,7 @@ def test_a_users_preloaded_dlsym_still_sees_lookups(job, toolchain):
 def test_a_librarys_own_stub_still_leads_to_the_driver(job, toolchain):
     process = job.process()
     through_stub = process.dlsym(process.dlopen(toolchain.shared("libstub.so", "stub.c")), "through_stub")
-    assert process.call(through_stub, "cuMemAlloc")[0] == process.address("cuMemAlloc_v2")
+    assert process.call(through_stub, "cuMemFree")[0] == process.address("cuMemFree_v2")
 
 
 @pytest.fixture
@@ -161,16 +218,16 @@ def test_a_driver_in_two_layers_that_uses_dlsym_as_it_loads_is_charged_once(job,
     https://github.com/Project-HAMi/HAMi-core/issues/52: a hang on dlsym in the driver's constructor.
     """
     process = job.start(route=route, **two_layers)
-    ways.stream_ordered_per_thread(process, 128)
-    assert (process.fill(128), gpus.used()) == (ROOM - 128, ROOM * MIB)
+    ways.managed(process, 128)
+    assert (process.fill(128), gpus.used()) == (ROOM - 128, 1024 * MIB)
 
 
 def test_a_revision_that_is_yet_to_come_is_left_alone_with_one_warning(job, two_layers):
     process = job.process(**two_layers)
-    found = {process.proc_address("cuMemAlloc", 99000)[1] for _ in range(2)}
+    found = {process.proc_address("cuMemAllocManaged", 99000)[1] for _ in range(2)}
     assert found == {process.dlsym(process.driver, "future_allocation")}
     assert len(process.messages) == 1
-    assert "does not know cuMemAlloc of CUDA 99.0" in process.messages[0]
+    assert "does not know cuMemAllocManaged of CUDA 99.0" in process.messages[0]
 
 
 def test_signals_umask_files_and_threads_are_as_without_the_library(job):

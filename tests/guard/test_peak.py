@@ -4,7 +4,9 @@ import pytest
 
 from shardguard import ledger
 from shardguard.requests import remedy
+from tests.guard import ways
 from tests.guard.job import Job, share
+from tests.guard.kernel import Client
 from tests.guard.probe import MIB, OUT
 from tests.simgpu import SimulatedGpus
 
@@ -38,7 +40,7 @@ def test_the_peak_is_the_most_that_the_processes_held_at_one_time(job, card):
     assert card.peak() == (2 * CONTEXT + 1100) * MIB
 
 
-def test_it_counts_no_killed_process_and_no_guess_for_a_context(job):
+def test_it_counts_no_killed_process(job):
     killed = job.start()
     assert peaks(job)[0] == CONTEXT
     living = job.start()
@@ -48,21 +50,35 @@ def test_it_counts_no_killed_process_and_no_guess_for_a_context(job):
     assert peaks(job)[:2] == (2 * CONTEXT + 1000, CONTEXT + 1200)
 
 
-def test_it_counts_no_request_that_the_driver_or_the_budget_refused(job):
+def test_it_counts_no_request_that_the_driver_or_the_budget_refused(job, card):
     process = job.start()
-    process.interfere("cuMemAlloc_v2", result=2)
-    assert process.fill(1000) == 0
+    with card.pretend(1, 16000):
+        assert process.fill(1000) == 0
     assert peaks(job) == (CONTEXT, CONTEXT, 1, 0), "a full card is not the job's doing"
-    process.stop_interfering()
     assert process.fill(5000) == 0
     assert peaks(job) == (CONTEXT, CONTEXT, 1, ledger.RAN_OUT)
 
 
-def test_loaded_code_counts_from_the_survey_that_the_hook_asks_for(job):
-    process = job.start()
-    process.cuModuleLoadData(OUT, "image")
-    process.run("shardguard_survey")
+def test_loaded_code_counts(job):
+    job.start().cuModuleLoadData(OUT, "image")
     assert peaks(job)[0] == CONTEXT + MODULE
+
+
+def test_a_refusal_after_which_the_driver_got_the_memory_is_neither_told_nor_counted(job):
+    process = job.start()
+    ways.keep_everything(process, process.cuDeviceGetDefaultMemPool(OUT, 0))
+    ways.stream_ordered(process, 3072)()
+    process.allocate(3072)
+    process.send(process.dlsym(0, "exit"), 0)
+    assert (process.process.wait(), process.messages, peaks(job)[3]) == (0, [], 0)
+
+
+def test_one_that_is_not_asked_again_is_told_and_counted_at_the_exit(job):
+    client = Client(job.process())
+    assert client.allocate(5000) is None and client.allocate(100)
+    client.probe.send(client.probe.dlsym(0, "exit"), 0)
+    assert (client.probe.process.wait(), peaks(job)[3]) == (0, ledger.RAN_OUT)
+    assert client.probe.messages[0].startswith("shardguard: refused 4.8 GiB")
 
 
 @pytest.mark.parametrize("gres", ["", "shard", "shard:a100"])

@@ -1,12 +1,10 @@
 """Stream-ordered pools and graphs, whose memory the driver takes and gives back in its own time."""
 
-import struct
-
 import pytest
 
 from tests.guard import ways
 from tests.guard.job import ROOM
-from tests.guard.probe import MIB, OUT, UNKNOWN, DriverError, RefusedError
+from tests.guard.probe import MIB, OUT, DriverError, RefusedError
 from tests.guard.ways import keep_everything, located
 
 PER_THREAD_STREAM = 2
@@ -54,7 +52,7 @@ def test_a_pool_reuses_its_own_memory_when_the_budget_is_spent(job, gpus):
     process = job.start()
     for _ in range(5):
         process.cuMemFreeAsync(process.cuMemAllocAsync(OUT, ROOM * MIB, 0), 0)
-    assert (gpus.peak(), process.messages) == (ROOM * MIB, [])
+    assert (gpus.peak(), process.messages) == (1024 * MIB, [])
 
 
 @pytest.mark.parametrize("way", [ways.plain, ways.virtual, ways.own_pool])
@@ -63,10 +61,10 @@ def test_pools_are_trimmed_before_anything_is_refused(job, gpus, way):
     keep_everything(process, default_pool(process))
     ways.stream_ordered(process, 768)()
     way(process, ROOM)
-    assert (gpus.peak(), process.messages) == (ROOM * MIB, [])
+    assert (gpus.peak(), process.messages) == (1024 * MIB, [])
 
 
-def test_growth_that_was_not_foreseen_is_charged_if_it_fits_and_undone_if_not(job, gpus):
+def test_a_pool_that_cannot_reuse_another_streams_memory_never_passes_the_budget(job, gpus):
     process = job.start()
     one, another = process.cuStreamCreate(OUT, 1), process.cuStreamCreate(OUT, 1)
     process.cuMemFreeAsync(process.cuMemAllocAsync(OUT, 512 * MIB, one), one)
@@ -74,7 +72,7 @@ def test_growth_that_was_not_foreseen_is_charged_if_it_fits_and_undone_if_not(jo
     assert process.free_mib() == ROOM - 768
     with pytest.raises(RefusedError):
         process.cuMemAllocAsync(OUT, 256 * MIB, another)
-    assert (process.free_mib(), gpus.used()) == (ROOM - 256, 256 * MIB)
+    assert (process.free_mib(), gpus.peak()) == (ROOM - 768, 1024 * MIB)
 
 
 def test_a_destroyed_pool_is_charged_until_its_last_allocation_is_freed(job, gpus):
@@ -85,7 +83,7 @@ def test_a_destroyed_pool_is_charged_until_its_last_allocation_is_freed(job, gpu
     for address, held in zip(addresses, (512, 0)):
         process.cuMemFreeAsync(address, 0)
         process.cuCtxSynchronize()
-        assert (process.free_mib(), gpus.used()) == (ROOM - held, held * MIB)
+        assert (process.free_mib(), gpus.used()) == (ROOM - held, (128 + held) * MIB)
 
 
 def test_a_pool_that_could_not_be_destroyed_is_still_counted(job):
@@ -94,18 +92,6 @@ def test_a_pool_that_could_not_be_destroyed_is_still_counted(job):
     with pytest.raises(DriverError):
         process.cuMemPoolDestroy(default_pool(process))
     assert process.fill(64, lambda mib: ways.stream_ordered(process, mib)) == ROOM - 64
-
-
-def test_a_pool_is_not_destroyed_under_a_thread_that_is_measuring_it(job):
-    process = job.start()
-    pool = process.cuMemPoolCreate(OUT, located())
-    process.cuMemAllocFromPoolAsync(OUT, MIB, pool, 0)
-    process.address("cuMemPoolDestroy")
-    process.interfere("cuMemPoolGetAttribute", milliseconds=200)
-    thread = process.run("begin_call", process.address("cuEventSynchronize"), 0, 0)
-    process.wait_for_interference()
-    process.cuMemPoolDestroy(pool)  # the simulated driver aborts if it is asked about the pool after this
-    assert process.run("end_call", thread) % 2**32 == 0
 
 
 def test_the_pool_that_a_program_made_current_is_the_one_measured(job):
@@ -128,62 +114,39 @@ def test_memory_on_another_gpu_than_the_current_one_is_charged_there(job, named_
     assert process.start(1).free_mib() == 4096 - 128 - 2048
 
 
-def test_growth_that_cannot_be_measured_stays_charged(job):
-    first, second = job.start(), job.start()
-    first.interfere("cuMemPoolGetAttribute", result=UNKNOWN)
-    first.cuMemAllocAsync(OUT, 256 * MIB, 0)
-    assert second.free_mib() == ROOM - 128 - 256
-
-
 @pytest.mark.parametrize("allocate", ["cuMemAllocAsync", "cuMemAllocAsync_ptsz"])
-def test_a_graphs_memory_is_charged_from_the_synchronisation_after_its_launch(job, allocate):
+def test_a_graphs_memory_is_charged_from_its_launch(job, allocate):
     first, second = job.start(), job.start()
     first.cuStreamBeginCapture_v2(PER_THREAD_STREAM, 0)
     getattr(first, allocate)(OUT, 512 * MIB, 0 if allocate.endswith("_ptsz") else PER_THREAD_STREAM)
     graph = first.cuGraphInstantiateWithFlags(OUT, first.cuStreamEndCapture(PER_THREAD_STREAM, OUT), 0)
     assert second.free_mib() == ROOM - 128
     first.cuGraphLaunch(graph, 0)
-    first.cuCtxSynchronize()
     assert second.free_mib() == ROOM - 128 - 512
     first.cuDeviceGraphMemTrim(0)
     assert second.free_mib() == ROOM - 128
 
 
-def test_a_captured_allocation_that_could_never_fit_is_refused(job):
-    process = job.start()
-    stream = process.cuStreamCreate(OUT, 1)
-    process.cuStreamBeginCapture_v2(stream, 0)
-    with pytest.raises(RefusedError):
-        process.cuMemAllocAsync(OUT, 1024 * MIB, stream)
-    assert "refused 1 GiB for a graph" in process.messages[0]
-
-
-def test_free_memory_is_none_when_a_graph_has_taken_the_job_past_its_budget(job):
+def test_a_launch_whose_memory_no_longer_fits_is_refused(job):
     process = job.start()
     stream = process.cuStreamCreate(OUT, 1)
     process.cuStreamBeginCapture_v2(stream, 0)
     process.cuMemAllocAsync(OUT, 512 * MIB, stream)
     graph = process.cuGraphInstantiateWithFlags(OUT, process.cuStreamEndCapture(stream, OUT), 0)
     process.allocate(512)
-    process.cuGraphLaunch(graph, stream)
-    assert (process.free_mib(), process.fill(1)) == (0, 0)
-
-
-def test_the_threads_capture_mode_is_left_as_it_was(job):
-    process = job.start()
-    ways.stream_ordered(process, 64)()
-    exchange = process.address("cuThreadExchangeStreamCaptureMode")
-    assert process.call(exchange, struct.pack("i", 1))[1] == struct.pack("i", 0)
+    with pytest.raises(RefusedError):
+        process.cuGraphLaunch(graph, stream)
+    assert process.free_mib() == ROOM - 512
 
 
 def test_100_000_cycles_of_every_kind_on_four_threads_end_at_the_starting_balance(job, gpus):
     """https://github.com/Project-HAMi/HAMi-core/issues/96: the balance drifts."""
     process = job.start()
     assert process.run("churn", process.context, 4, job.toolchain.rounds(25_000), 60_000, 1) % 2**32 == 0
-    assert (process.free_mib(), gpus.used()) == (ROOM, 0)
+    assert (process.free_mib(), gpus.used()) == (ROOM, 128 * MIB)
 
 
 def test_threads_that_churn_at_the_limit_end_at_the_starting_balance(job, gpus):
     process = job.start()
     assert process.run("churn", process.context, 4, job.toolchain.rounds(4000), 150 * MIB, 2) % 2**32 == 0
-    assert (process.free_mib(), gpus.used(), len(process.messages)) == (ROOM, 0, 1)
+    assert (process.free_mib(), gpus.used(), len(process.messages)) == (ROOM, 128 * MIB, 1)

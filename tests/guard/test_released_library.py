@@ -10,21 +10,21 @@ from tests.guard.probe import MIB, OUT
 from tests.guard.toolchain import GUARD
 from tests.simgpu import SimulatedGpus, build
 
-RELEASED = "0966af0"
+RELEASES = {"0.1.0": "0966af0", "0.2.0": "5a425b9"}
 BUDGET, HEADROOM, CONTEXT, MODULE = 4096, 512, 700, 200
 
 
-@pytest.fixture(scope="module")
-def released():
-    archive = subprocess.run(["git", "-C", GUARD.parent, "archive", RELEASED, "guard"], capture_output=True)
+def library_of(release):
+    commit = RELEASES[release]
+    archive = subprocess.run(["git", "-C", GUARD.parent, "archive", commit, "guard"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASED}")
+        pytest.skip(f"this checkout's history lacks {commit}")
 
     def make(folder):
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         subprocess.run(["make", "-s", "-C", folder / "guard", f"OUT={folder}", "WERROR="], check=True)
 
-    return build.cached("released-guard", RELEASED, make) / "libshardguard.so"
+    return build.cached("released-guard", commit, make) / "libshardguard.so"
 
 
 @pytest.fixture
@@ -36,35 +36,42 @@ def job(tmp_path, toolchain):
 
 
 @pytest.mark.parametrize("first", ["released", "current"])
-def test_both_share_one_ledger_whichever_made_it(job, released, first):
-    old, new = job.process(LD_PRELOAD=released), job.process()
+@pytest.mark.parametrize(("release", "context"), [("0.1.0", HEADROOM), ("0.2.0", CONTEXT)])
+def test_both_share_one_budget_whichever_made_the_ledger(job, release, context, first):
+    old, new = job.process(LD_PRELOAD=library_of(release)), job.process()
     for process in (old, new) if first == "released" else (new, old):
         process.start().allocate(500)
     new.cuModuleLoadData(OUT, "image")
-    left = BUDGET - HEADROOM - CONTEXT - MODULE - 1000
+    left = BUDGET - context - CONTEXT - MODULE - 1000
     assert (new.free_mib(), old.free_mib()) == (left, left)
-    assert old.cuDeviceTotalMem_v2(OUT, 0) == 16384 * MIB, "it skips view=1"
-    old.allocate(left)
-    assert new.fill(2) == 0
+    old.allocate(left - 100)
+    assert (new.fill(2), old.fill(2)) == (100, 0)
     old.kill()
-    assert new.free_mib() == BUDGET - CONTEXT - MODULE - 500
+    assert new.free_mib() == BUDGET - CONTEXT - MODULE - 600
 
 
-def test_a_released_process_in_a_dead_ones_slot_does_not_inherit_its_note(job, released, tmp_path):
+def test_both_keep_one_peak(job):
+    job.start(LD_PRELOAD=library_of("0.2.0")).allocate(1000)
+    job.start().allocate(500)
+    (summary,) = ledger.summaries(job.ledger.read_bytes())
+    assert (summary.peak, summary.process_peak) == ((2 * CONTEXT + 1500) * MIB, (CONTEXT + 1000) * MIB)
+
+
+def test_a_process_in_a_released_ones_slot_does_not_inherit_its_note(job, tmp_path):
     """The note has a process id, which here lives on in another ledger."""
-    moved = job.start()
+    moved = job.start(LD_PRELOAD=library_of("0.2.0"))
     job.ledger.rename(tmp_path / "kept")
     job.ledger.touch()
-    moved.free_mib()
+    moved.allocate(1000), moved.free_mib()
     (tmp_path / "kept").rename(job.ledger)
-    job.start(LD_PRELOAD=released)
-    assert job.start().free_mib() == BUDGET - HEADROOM - CONTEXT
+    job.start()
+    assert job.start(LD_PRELOAD=library_of("0.2.0")).free_mib() == BUDGET - 2 * CONTEXT
 
 
-def test_a_job_with_a_released_process_has_no_known_peak(job, released):
+def test_a_job_with_a_process_that_keeps_no_peak_has_none(job):
     job.start()
     assert ledger.summaries(job.ledger.read_bytes())
-    job.start(LD_PRELOAD=released).allocate(1000)
+    job.start(LD_PRELOAD=library_of("0.1.0")).allocate(1000)
     job.end()
     job.start()
     assert ledger.summaries(job.ledger.read_bytes()) == []

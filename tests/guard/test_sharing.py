@@ -18,7 +18,7 @@ def test_processes_of_different_steps_share_the_jobs_budget(job, gpus):
     assert step.fill() == 1024 - 2 * 128 - 512
     free()
     assert step.fill() == 512
-    assert gpus.peak() == (1024 - 2 * 128) * MIB
+    assert gpus.peak() == 1024 * MIB
 
 
 def test_a_step_with_fewer_shards_is_also_held_to_its_own(job):
@@ -40,8 +40,8 @@ def test_another_jobs_memory_does_not_count(job, tmp_path):
     assert job.start(SHARDGUARD_LEDGER=tmp_path / "other").fill() == job.start().fill() == ROOM
 
 
-def test_8_racing_processes_get_exactly_the_budget_in_each_of_1000_rounds(job, gpus):
-    job.headroom_mib = 0
+def test_8_racing_processes_get_exactly_the_budget_in_each_of_1000_rounds(job, other_gpus):
+    gpus = other_gpus(context_mib=0)
     racers = [job.start() for _ in range(8)]
     for _ in range(job.toolchain.rounds(1000)):
         for racer in racers:
@@ -54,19 +54,20 @@ def test_8_racing_processes_get_exactly_the_budget_in_each_of_1000_rounds(job, g
     assert gpus.peak() == 1000 * MIB
 
 
-def test_processes_that_fight_over_one_piece_without_pause_never_hold_two(job, gpus):
-    job.shares, job.headroom_mib = [share(memory_mib=1, total=16)], 0
+def test_processes_that_fight_over_one_piece_without_pause_never_hold_two(job, other_gpus):
+    job.shares, gpus = [share(memory_mib=32, total=16)], other_gpus(context_mib=0)
     fighters = [job.start() for _ in range(4)]
     for fighter in fighters:
         calls = fighter.address("cuMemAlloc_v2"), fighter.address("cuMemFree_v2")
-        fighter.send(fighter.own("cycle"), *calls, 65536, job.toolchain.rounds(100_000))
+        fighter.send(fighter.own("cycle"), *calls, 2 * MIB, job.toolchain.rounds(100_000))
     assert sum(fighter.receive()[0] for fighter in fighters) > 0
-    assert gpus.peak() == 65536
+    assert gpus.peak() == 2 * MIB
 
 
-def test_the_whole_budget_is_back_after_500_random_kills(job):
+def test_the_whole_budget_is_back_after_500_random_kills(job, other_gpus):
     """https://github.com/Project-HAMi/HAMi/issues/2500: a kill leaves the lock taken."""
-    job.headroom_mib, chance, victims = 16, random.Random(0), []
+    other_gpus(context_mib=16)
+    chance, victims = random.Random(0), []
     observer = job.start()
 
     def kill_one():
@@ -99,22 +100,23 @@ def test_a_killed_process_leaves_its_memory_even_as_a_zombie(job, asks):
 @pytest.mark.parametrize(
     ("call", "arguments", "charged"),
     [
-        ("cuCtxCreate_v2", (OUT, 0, 0), 128),
+        ("cuCtxCreate_v2", (OUT, 0, 0), 6),
         ("cuMemAlloc_v2", (OUT, 256 * MIB), 256),
-        ("cuMemAllocAsync", (OUT, 256 * MIB, 0), 256),
-        ("cuMemFree_v2", (0,), 0),
+        ("cuMemAllocAsync", (OUT, 256 * MIB, 0), 32),
+        ("cuMemAllocManaged", (OUT, 256 * MIB, 1), 256),
+        ("cuDevicePrimaryCtxReset_v2", (0,), 0),
     ],
 )
 def test_a_process_stopped_or_killed_inside_the_driver_holds_nobody_up(job, call, arguments, charged):
     """https://github.com/Project-HAMi/HAMi-core/pull/248: others wait for a process killed at its start."""
     stuck = job.start()
-    stuck.interfere(call, result=STOP)
+    stuck.interfere(call if "Managed" in call else "kernel", result=STOP)
     stuck.send(stuck.address(call), *arguments)
     stuck.wait_until_stopped()
     other = job.start()
-    assert other.fill() == ROOM - 128 - charged
+    assert other.fill(2) == ROOM - 128 - charged
     stuck.kill()
-    assert other.fill() == 128 + charged
+    assert other.fill(2) == 128 + charged
 
 
 def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
@@ -132,13 +134,13 @@ def test_a_process_stopped_at_any_moment_holds_nobody_up(job):
         busy.process.send_signal(signal.SIGCONT)
 
 
-def test_64_processes_are_in_the_middle_of_starting_at_once(job):
+def test_64_processes_are_in_the_middle_of_starting_at_once(job, other_gpus):
     """https://github.com/Project-HAMi/HAMi/issues/1662: processes start one after another."""
-    job.headroom_mib = 8
+    other_gpus(context_mib=8)
     starters = [job.process() for _ in range(job.toolchain.rounds(64))]
     for starter in starters:
         starter.cuInit(0)
-        starter.interfere("cuDevicePrimaryCtxRetain", result=STOP)
+        starter.interfere("kernel allocates", result=STOP)
         starter.send(starter.address("cuDevicePrimaryCtxRetain"), OUT, 0)
         starter.wait_until_stopped()
     for starter in reversed(starters):
@@ -150,8 +152,8 @@ def test_64_processes_are_in_the_middle_of_starting_at_once(job):
 def test_a_thread_that_waits_in_the_driver_holds_no_other_thread_up(job):
     """https://github.com/Project-HAMi/HAMi/issues/2641: a hang when NCCL is loaded through ctypes."""
     process = job.start()
-    process.interfere("cuCtxCreate", milliseconds=10**6)
-    process.run("begin_call", process.address("cuCtxCreate_v2"), 0, 0)
+    process.interfere("kernel allocates", milliseconds=10**6)
+    process.begin_allocation(128)
     process.wait_for_interference()
     assert process.fill() == ROOM - 128
 

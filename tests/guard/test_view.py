@@ -132,13 +132,12 @@ def test_a_killed_process_no_longer_shows(viewed, cards):
 def test_free_memory_is_never_more_than_the_card_has_free(viewed, cards):
     process = viewed.start()
     with cards.pretend(1, CARD - CONTEXT - 50):
-        assert (by_cuda(process), by_nvml(process)) == ((BUDGET, 50), (BUDGET, CONTEXT, 50))
+        assert (by_cuda(process), by_nvml(process)) == ((BUDGET, 50), (BUDGET, BUDGET - 50, 50))
 
 
-def test_a_job_past_its_budget_shows_a_full_card(viewed):
+def test_a_step_whose_job_is_past_its_budget_shows_a_full_card(viewed, cards):
     process = viewed.start()
-    process.allocate(BUDGET - CONTEXT)
-    process.cuModuleLoadData(OUT, "image")
+    viewed.start(shares=[share("0", cards.uuids[0], CARD, job=2)]).allocate(BUDGET)
     assert by_nvml(process) == (BUDGET, BUDGET, 0)
 
 
@@ -196,8 +195,8 @@ def test_a_program_can_ask_whether_its_totals_are_budgets(viewed):
 
 def test_a_program_that_unsets_the_plan_before_its_first_call_sees_the_true_card(viewed):
     process = viewed.process()
-    card = nvml_card(process)
     process.run("unsetenv", "SHARDGUARD_PLAN")
+    card = nvml_card(process)
     memory = nvml_call(process, "nvmlDeviceGetMemoryInfo", card, bytes(24))[1]
     assert struct.unpack("3Q", memory)[0] == TRUE_TOTAL * MIB
 
@@ -217,10 +216,3 @@ def test_a_program_without_nvml_does_not_find_its_functions(viewed):
     for handle in (RTLD_DEFAULT, process.run("dlopen", 0, os.RTLD_NOW)):
         assert process.dlsym(handle, "nvmlDeviceGetMemoryInfo") == 0
         assert "nvmlDeviceGetMemoryInfo" in process.dlerror()
-
-
-def test_the_programs_own_shutdown_of_nvml_does_not_stop_the_measuring(viewed):
-    process = viewed.start()
-    by_nvml(process), nvml_call(process, "nvmlShutdown")
-    process.cuModuleLoadData(OUT, "image")
-    assert process.free_mib() == BUDGET - CONTEXT - MODULE

@@ -17,7 +17,7 @@ class Function(NamedTuple):
     name: str
     symbol: str
     version: int
-    hooked: bool
+    handler: str  # "" for one that the library only calls
 
     @property
     def flags(self):
@@ -26,12 +26,12 @@ class Function(NamedTuple):
 
 
 FUNCTIONS = {
-    name + suffix: Function(name, name + suffix, int(version), after != "(")
-    for name, suffix, version, after in re.findall(
-        r"X\((cu\w+), (\w*), (\d+), (.)", (GUARD / "functions.h").read_text()
+    name + suffix: Function(name, name + suffix, int(version), handler)
+    for name, suffix, version, handler in re.findall(
+        r"X\((cu\w+), (\w*), (\d+), (\w*)\)", (GUARD / "libcuda.h").read_text()
     )
 }
-HOOKS = [function for function in FUNCTIONS.values() if function.hooked]
+HOOKS = [function for function in FUNCTIONS.values() if function.handler]
 
 
 def _sources(folder):
@@ -63,14 +63,24 @@ class Toolchain(NamedTuple):
     def compile(self, output, sources, *options, with_driver=False):
         """The path of a program or library made of files in programs/."""
         driver = [build.driver_and_nvml(self.cc) / "libcuda.so.1"] if with_driver else []
-        command = [*self.cc, "-O1", "-g", *WARNINGS, f"-I{GUARD}", *(PROGRAMS / name for name in sources)]
+        command = [
+            *self.cc,
+            "-O1",
+            "-g",
+            *WARNINGS,
+            "-D_GNU_SOURCE=",
+            f"-iquote{GUARD}",
+            *(PROGRAMS / name for name in sources),
+        ]
         command += [*options, *driver, "-ldl", "-lpthread", "-o", output]
         inputs = (command, _sources(PROGRAMS), _sources(GUARD))
         make = lambda folder: subprocess.run(command, cwd=folder, check=True)  # noqa: E731
         return build.cached(output, inputs, make) / output
 
-    def shared(self, output, source, *options):
-        return self.compile(output, [source], "-shared", "-fPIC", f"-Wl,-soname,{output}", *options)
+    def shared(self, output, source, *options, **linking):
+        return self.compile(
+            output, [source], "-shared", "-fPIC", f"-Wl,-soname,{output}", *options, **linking
+        )
 
     def probe(self, linked=False):
         flags = [*self.probe_flags, *["-DLINKED"] * linked]

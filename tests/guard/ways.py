@@ -4,38 +4,21 @@ import struct
 
 from tests.guard.probe import MIB, OUT
 
-DEVICE, HOST, HOST_NUMA, LOCALITY_DOMAIN = 1, 2, 3, 6
+NOWHERE, DEVICE, HOST, HOST_NUMA, LOCALITY_DOMAIN = 0, 1, 2, 3, 6
+PINNED, MANAGED = 1, 2
+STACK_SIZE, HEAP_SIZE = 0, 2
 FLOAT = 0x20
 RELEASE_THRESHOLD = 4
 
 
-def located(kind=DEVICE, index=0):
-    """A CUmemAllocationProp or a CUmemPoolProps, for pinned memory there."""
-    return struct.pack("4i72x", 1, 0, kind, index)
+def located(kind=DEVICE, index=0, type=PINNED):
+    """A CUmemAllocationProp or a CUmemPoolProps."""
+    return struct.pack("4i72x", type, 0, kind, index)
 
 
 def shape(width, height=0, depth=0, form=FLOAT, channels=1, flags=0):
     """A CUDA_ARRAY3D_DESCRIPTOR."""
     return struct.pack("3Q3I4x", width, height, depth, form, channels, flags)
-
-
-def compressed_shapes(side):
-    """Square block-compressed textures by name, each with the bytes of its blocks of 4 by 4 texels.
-
-    cuda.h has two ways to make one: a BC format, with the channels that its entry in CUarray_format names;
-    or an array of one 32-bit element of 2 or 4 channels for each block, which a resource view decodes.
-    """
-    blocks = (side // 4) ** 2
-    return {
-        "BC1": (shape(side, side, form=0x91, channels=4), 8 * blocks),
-        "BC3": (shape(side, side, form=0x95, channels=4), 16 * blocks),
-        "BC4": (shape(side, side, form=0x97, channels=1), 8 * blocks),
-        "BC5": (shape(side, side, form=0x99, channels=2), 16 * blocks),
-        "BC6H": (shape(side, side, form=0x9B, channels=3), 16 * blocks),
-        "BC7": (shape(side, side, form=0x9D, channels=4), 16 * blocks),
-        "behind a BC1 view": (shape(side // 4, side // 4, form=0x03, channels=2), 8 * blocks),
-        "behind a BC7 view": (shape(side // 4, side // 4, form=0x03, channels=4), 16 * blocks),
-    }
 
 
 def keep_everything(probe, pool):
@@ -111,6 +94,33 @@ def own_pool(probe, mib):
     return lambda: (probe.cuMemFreeAsync(address, 0), probe.cuCtxSynchronize(), probe.cuMemPoolDestroy(pool))
 
 
+def stack_limit(probe, mib):
+    """For each of an H200's threads. A kernel with a large stack frame has the driver do the same."""
+    probe.cuCtxSetLimit(STACK_SIZE, 1024 + mib * MIB // (132 * 2048))
+
+
+def device_heap(probe, mib):
+    probe.cuCtxSetLimit(HEAP_SIZE, mib * MIB)
+    probe.cuLaunchKernel(0)
+
+
+def graph_node(probe, mib):
+    graph = probe.cuGraphCreate(OUT, 0)
+    probe.cuGraphAddMemAllocNode(OUT, graph, 0, 0, located() + struct.pack("16xQ8x", mib * MIB))
+    probe.cuGraphLaunch(probe.cuGraphInstantiateWithFlags(OUT, graph, 0), 0)
+
+
+def captured(probe, mib):
+    stream = probe.cuStreamCreate(OUT, 1)
+    probe.cuStreamBeginCapture_v2(stream, 0)
+    for _ in range(30):
+        probe.cuMemAllocAsync(OUT, mib * MIB // 30, stream)
+    probe.cuGraphLaunch(
+        probe.cuGraphInstantiateWithFlags(OUT, probe.cuStreamEndCapture(stream, OUT), 0), stream
+    )
+
+
+INDIRECT = [stack_limit, device_heap, graph_node, captured]  # these give no function
 IN_CONTEXT = [plain, managed, narrow_rows, array, array_3d, mipmap]
 OUTSIDE_CONTEXT = [
     virtual,

@@ -2,7 +2,7 @@ import platform
 
 import pytest
 
-from tests.guard.conftest import gpus, job  # noqa: F401
+from tests.guard.conftest import gpus, job, other_gpus  # noqa: F401
 from tests.guard.toolchain import NATIVE
 from tests.guard_toolchains import toolchains
 

@@ -7,7 +7,6 @@ import subprocess
 from tests.cache import cache_dir
 
 RUNTIMES = {"12": "12.9.79", "13": "13.2.75"}
-NVML = "13.2.51"
 DRIVERS = {"575": "575.57.08", "595": "595.45.04"}
 
 
@@ -33,10 +32,6 @@ def toolkit(major):
     """The folder of lib/, with the runtime both shared and static, and of include/."""
     packages = [f"cuda-cudart{part}_linux-64={RUNTIMES[major]}" for part in ("", "-dev", "-static")]
     return _prefix(f"cuda-{RUNTIMES[major]}", *packages) / "targets/x86_64-linux"
-
-
-def nvml_headers():
-    return _prefix(f"nvml-{NVML}", f"cuda-nvml-dev={NVML}") / "targets/x86_64-linux/include"
 
 
 def glibc_2_17():

@@ -1,12 +1,13 @@
 """The library builds with other compilers and against an old glibc, and needs no more for it."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.guard.job import ROOM
-from tests.guard.test_binary import needs
-from tests.guard.toolchain import Toolchain
+from tests.guard.test_binary import FEDORAS, needs
+from tests.guard.toolchain import GUARD, Toolchain
 from tests.guard_toolchains import toolchains
 
 
@@ -29,3 +30,9 @@ def test_this_machines_build_holds_a_program_with_another_c_library(job, loader)
     maps = Path(f"/proc/{process.process.pid}/maps").read_text()
     assert (loader in maps, "-linux-gnu/libc.so.6" in maps) == (True, False)
     assert process.fill() == ROOM
+
+
+@pytest.mark.parametrize("toolchain", ["glibc-2.17", "musl"], indirect=True)
+def test_so_does_a_build_with_fedoras_flags(job, tmp_path):
+    subprocess.run(["make", "-s", "-C", GUARD, f"OUT={tmp_path}", *FEDORAS], check=True)
+    assert job.start(LD_PRELOAD=tmp_path / "libshardguard.so").fill() == ROOM

@@ -6,10 +6,12 @@ import pytest
 from tests.guard.test_contexts import *
 from tests.guard.test_counting import *
 from tests.guard.test_devices import *
-from tests.guard.test_exact_budget import *
+from tests.guard.test_kernel import *
 from tests.guard.test_ledger_faults import *
 from tests.guard.test_loading import *
+from tests.guard.test_managed import *
 from tests.guard.test_pools import *
+from tests.guard.test_real_sizes import *
 from tests.guard.test_sharing import *
 from tests.guard.test_view import *
 from tests.guard_toolchains import toolchains

@@ -12,15 +12,7 @@ from tests.guard.toolchain import FUNCTIONS, HOOKS
 from tests.guard_toolchains import packages
 
 HOOKED = {hook.symbol for hook in HOOKS}
-OF_32_BITS = {
-    "cuArray3DCreate",
-    "cuArrayCreate",
-    "cuDeviceTotalMem",
-    "cuMemAlloc",
-    "cuMemAllocPitch",
-    "cuMemFree",
-    "cuMemGetInfo",
-}
+OF_32_BITS = {"cuDeviceTotalMem", "cuMemFree", "cuMemGetInfo"}
 NEWEST = {"575": 12090, "595": 13020}
 
 
@@ -88,4 +80,4 @@ def test_nvidias_runtime_ends_up_with_the_hooks_in_the_drivers_places(job, tmp_p
     guarded, bare = both_ways(job, "595", runtime, entry=entry, data=[int(number, 16) for number in data])
     assert guarded == {"status": bare["status"], "held": list(map(starred, bare["held"]))}
     assert len(bare["held"]) > 300
-    assert {"cuMemAlloc_v2*", "cuMemAllocAsync_ptsz*", "cuDevicePrimaryCtxRetain*"} <= set(guarded["held"])
+    assert {"cuMemAllocManaged*", "cuMemFreeAsync_ptsz*", "cuDevicePrimaryCtxRetain*"} <= set(guarded["held"])

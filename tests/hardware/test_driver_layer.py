@@ -11,46 +11,29 @@ import sys
 import pytest
 
 from tests.guard import ways
-from tests.guard.job import Job, share
-from tests.guard.probe import MIB, OUT, ROUTES, SUCCESS, DriverError, RefusedError
+from tests.guard.job import CHANNELS, Job, share
+from tests.guard.probe import MIB, OUT, ROUTES, SUCCESS, RefusedError
 from tests.guard.toolchain import NATIVE, PROGRAMS
-from tests.guard.ways import located, shape
+from tests.guard.ways import shape
 
-BUDGET, CONTEXT = 4096, 512
-ROOM = BUDGET - CONTEXT
+BUDGET = 4096
+ROOM = BUDGET - CHANNELS  # by NVML's figure, for one process
 # What a context, its libraries' code and its threads' stacks may really take.
 LARGEST_CONTEXT = 1024
-STACK_SIZE = 0  # a CUlimit
-
-
-def real_job(folder, real_gpu, **variables):
-    shares = [share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, BUDGET)]
-    return Job(
-        folder, NATIVE, shares, CONTEXT, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid, **variables}
-    )
 
 
 @pytest.fixture
 def job(tmp_path, real_gpu):
-    """It cannot load NVML, so a context costs the flat headroom, and no survey hides a wrong charge."""
-    (tmp_path / "libnvidia-ml.so.1").touch()
-    job = real_job(tmp_path, real_gpu, LD_LIBRARY_PATH=f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}")
+    shares = [share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, BUDGET)]
+    job = Job(tmp_path, NATIVE, shares, 512, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid})
     yield job
     job.end()
 
 
 @pytest.fixture
-def exact(tmp_path, real_gpu):
-    """With NVML, as jobs usually are."""
-    job = real_job(tmp_path, real_gpu)
-    yield job
-    job.end()
-
-
-@pytest.fixture
-def viewed(exact):
-    exact.view = True
-    return exact
+def viewed(job):
+    job.view = True
+    return job
 
 
 @pytest.fixture(scope="module")
@@ -69,173 +52,123 @@ def really_held(real_gpu):
     pynvml.nvmlShutdown()
 
 
+@pytest.fixture
+def assert_exact(job, really_held):
+    def check(*processes):
+        assert job.held_mib() == really_held(*processes) + CHANNELS * len(processes) <= BUDGET
+
+    return check
+
+
 @pytest.mark.parametrize("route", ROUTES)
-def test_each_way_to_allocate_stops_at_the_budget_and_gives_it_back(job, really_held, route):
+def test_each_way_to_allocate_stops_at_the_budget_and_gives_it_back(job, really_held, assert_exact, route):
     process = job.start(route=route)
     context = really_held(process)
     print(f"a bare context takes {context} MiB")
     for way in ways.WAYS:
         frees = []
         got = process.fill(256, lambda mib, way=way, frees=frees: frees.append(way(process, mib)))
-        held = really_held(process) - context
-        print(way.__name__, got, held)
-        assert got == ROOM, way.__name__
-        assert way is ways.managed or abs(held - ROOM) <= 32, way.__name__  # NVML misses managed memory
+        print(way.__name__, got, really_held(process))
+        assert ROOM - 256 - 32 < context + got <= ROOM, way.__name__
+        if way is not ways.managed:  # which NVML misses
+            assert_exact(process)
         for free in frees:
             free()
-        assert process.free_mib() == ROOM, way.__name__
+        assert job.held_mib() == pytest.approx(context + CHANNELS, abs=8), way.__name__
 
 
-SHAPES = {
-    "odd": shape(3001, 1501),
-    "bytes": shape(5000, 4100, form=0x01),
-    "narrow": shape(1, 32768),
-    "flat": shape(16384, 9, channels=4),
-    "volume": shape(130, 130, 130),
-    "layers": shape(600, 600, 9, flags=0x01),
-}
+SHAPES = [shape(3001, 1501), shape(1, 32768), shape(130, 130, 130), shape(600, 600, 9, flags=0x01)]
 
 
-def test_charges_are_close_to_what_the_card_loses(job, really_held):
+def test_the_count_is_nvmls_figure_whatever_the_size_and_shape(job, assert_exact):
     process = job.start()
-    sizes = [(300_000, 600), (MIB, 100), (MIB + 1, 100), (3 * MIB, 50), (20 * MIB + 1, 20)]
-    cases = {f"{size} bytes": (count, process.cuMemAlloc_v2, size) for size, count in sizes}
-    cases["pooled"] = (100, process.cuMemAllocAsync, MIB + 1, 0)
-    cases.update({name: (12, process.cuArray3DCreate_v2, form) for name, form in SHAPES.items()})
-    cases["mipmap"] = (12, process.cuMipmappedArrayCreate, shape(2048, 2048), 12)
-    ratios = {}
-    for name, (count, allocate, *arguments) in cases.items():
-        free, held = process.free_mib(), really_held(process)
+    cases = [(50, process.cuMemAlloc_v2, size) for size in (300_000, MIB, MIB + 1, 3 * MIB, 20 * MIB + 1)]
+    cases += [(12, process.cuArray3DCreate_v2, form) for form in SHAPES]
+    cases += [
+        (100, process.cuMemAllocAsync, MIB + 1, 0),
+        (12, process.cuMipmappedArrayCreate, shape(2048, 2048), 12),
+    ]
+    for count, allocate, *arguments in cases:
         for _ in range(count):
             allocate(OUT, *arguments)
-        ratios[name] = round((free - process.free_mib()) / (really_held(process) - held), 3)
-    print("charged over lost:", ratios)
-    for name, ratio in ratios.items():
-        estimated = name in SHAPES or name == "mipmap"
-        assert 0.5 <= ratio <= 2 if estimated else 0.8 <= ratio <= 1.1, ratios
+        assert_exact(process)
 
 
-COMPRESSED = ways.compressed_shapes(4096)
-
-
-@pytest.mark.parametrize("name", COMPRESSED)
-def test_a_block_compressed_array_is_charged_what_the_card_loses(job, really_held, name):
-    """The shapes need no padding, so the bound is tight enough to tell 4 bits a texel from 8."""
-    description, _ = COMPRESSED[name]
-    control = job.start(LD_PRELOAD=None)
-    try:
-        control.cuArray3DCreate_v2(OUT, description)
-    except DriverError as error:
-        assert "view" not in name
-        pytest.skip(f"this driver makes no {name} array, without the library either: error {error.args[0]}")
+@pytest.mark.parametrize("way", [ways.stack_limit, ways.graph_node, ways.captured])
+def test_memory_that_is_no_plain_allocation_is_refused_past_the_budget(job, assert_exact, way):
     process = job.start()
-    free, held = process.free_mib(), really_held(process)
-    for _ in range(24):
-        process.cuArray3DCreate_v2(OUT, description)
-    charged, lost = free - process.free_mib(), really_held(process) - held
-    print(f"{name}: charged {charged} MiB, and the card lost {lost}")
-    assert charged == pytest.approx(lost, rel=0.2)
+    with pytest.raises(RefusedError):
+        way(process, 60_000)
+    assert_exact(process)
 
 
-def test_a_pool_gives_its_memory_to_other_processes_at_a_synchronisation(job):
-    first, second = job.start(), job.start()
-    ways.stream_ordered(first, 2048)()
-    assert second.free_mib() == ROOM - CONTEXT
-
-
-def test_a_pool_that_keeps_everything_is_trimmed_before_a_refusal(job):
+def test_a_pool_that_keeps_everything_gives_it_up_for_another_allocation(job):
     process = job.start()
     ways.keep_everything(process, process.cuDeviceGetDefaultMemPool(OUT, 0))
-    ways.stream_ordered(process, 3072)()
-    assert process.free_mib() == ROOM - 3072
-    process.allocate(ROOM)
+    ways.stream_ordered(process, 2560)()
+    process.allocate(2560)
+    assert process.messages == []
 
 
-def test_contexts_give_back_their_own_memory_and_no_other(job, really_held):
+def test_contexts_give_back_their_own_memory_and_no_other(job, assert_exact):
     process = job.start()
     created = process.cuCtxCreate_v2(OUT, 0, 0)
-    ways.virtual(process, 256), ways.stream_ordered(process, 256), ways.plain(process, 512)
+    ways.virtual(process, 256), ways.stream_ordered(process, 256), ways.managed(process, 512)
     process.cuCtxSynchronize()
     process.cuCtxDestroy_v2(created)
-    ways.array_3d(process, 1024)
-    assert process.free_mib() == ROOM - 1536
-    held = really_held(process)
+    assert_exact(process)
+    ways.array_3d(process, 512), ways.managed(process, 512)
     process.cuDevicePrimaryCtxReset_v2(0)
-    assert process.start().free_mib() == ROOM - 512
-    assert really_held(process) == pytest.approx(held - 1024, abs=32)
+    assert_exact(process.start())
 
 
-def test_one_call_unmaps_many_mappings(job, really_held):
-    process, size = job.start(), 256 * MIB
-    context, address = really_held(process), process.cuMemAddressReserve(OUT, 4 * size, 0, 0, 0)
-    for i in range(4):
-        handle = process.cuMemCreate(OUT, size, located(), 0)
-        process.cuMemMap(address + i * size, size, 0, handle, 0)
-        process.cuMemRelease(handle)
-    kept = process.cuMemRetainAllocationHandle(OUT, address)
-    process.cuMemUnmap(address, 4 * size)
-    assert (process.free_mib(), really_held(process)) == (ROOM - 256, pytest.approx(context + 256, abs=8))
-    process.cuMemRelease(kept)
-    assert process.free_mib() == ROOM
-
-
-def test_threads_that_churn_end_at_the_starting_balance(job):
+def test_threads_that_churn_end_at_the_starting_balance(job, assert_exact):
+    """Driver 580 itself crashes in a loop that destroys pools with allocations outstanding, so none does."""
     process = job.start()
+    before = job.held_mib()
     assert process.run("churn", process.context, 4, 300, 300 * MIB, 1, 1) % 2**32 == 0
     process.cuCtxSynchronize()
-    assert process.free_mib() == ROOM
+    assert_exact(process)
+    assert job.held_mib() == pytest.approx(before, abs=8)
 
 
-def test_processes_share_one_budget_and_a_killed_one_leaves_its_part(job, really_held):
+def test_processes_share_one_budget_and_a_killed_one_leaves_its_part(job, really_held, assert_exact):
     first, second, third = (job.start() for _ in range(3))
-    contexts = really_held(first, second, third)
     first.allocate(1024)
-    assert (second.fill(256), third.fill(256)) == (BUDGET - 3 * CONTEXT - 1024, 0)
-    assert really_held(first, second, third) - contexts == pytest.approx(BUDGET - 3 * CONTEXT, abs=8)
+    second.fill(256), second.fill(2)
+    assert (third.fill(2), job.held_mib()) == (0, BUDGET)
+    assert_exact(first, second, third)
     with pytest.raises(RefusedError):
         job.start()
+    freed = really_held(first) + CHANNELS
     first.kill()
-    assert third.fill(256) == 1024 + CONTEXT
+    assert third.fill(256) + third.fill(2) == freed
 
 
-def test_a_context_is_charged_what_nvml_shows(exact, really_held):
-    process = exact.start()
-    print(f"a bare context takes {really_held(process)} MiB")
-    assert process.free_mib() == pytest.approx(BUDGET - really_held(process), abs=2)
-    process.fill(256), process.fill(2)
-    assert BUDGET - 4 <= really_held(process) <= BUDGET
-
-
-def test_what_a_context_takes_later_is_charged_while_its_process_is_idle(exact, really_held):
-    idle, busy = exact.start(), exact.start()
-    before = really_held(idle)
-    idle.cuCtxSetLimit(STACK_SIZE, 2048)  # for every thread that the GPU can hold, and at once
-    assert really_held(idle) > before + 16
-    busy.fill(256), busy.fill(2)
-    assert BUDGET - 4 <= really_held(idle, busy) <= BUDGET
-
-
-def test_racing_contexts_end_within_the_budget_and_no_more_would_fit(exact, really_held):
-    racers = [exact.process() for _ in range(32)]
+def test_racing_contexts_end_within_the_budget(job, really_held):
+    racers = [job.process() for _ in range(12)]
     for racer in racers:
         racer.cuInit(0), racer.address("cuDevicePrimaryCtxRetain")
     for racer in racers:
         racer.send(racer.address("cuDevicePrimaryCtxRetain"), OUT, 0)
     winners = [racer for racer in racers if racer.receive()[0] % 2**32 == SUCCESS]
-    held = really_held(*winners)
-    print(f"{len(winners)} contexts hold {held} MiB")
-    assert held <= BUDGET
-    assert len(winners) == len(racers) or BUDGET - held < held / len(winners) + 16
+    print(f"{len(winners)} contexts hold {really_held(*winners)} MiB")
+    assert 0 < really_held(*winners) <= job.held_mib() <= BUDGET
 
 
-def test_a_context_that_does_not_fit_is_destroyed_and_refused(exact, real_gpu, really_held):
-    context = int(really_held(exact.start(LD_PRELOAD=None)))
+def test_a_context_that_does_not_fit_is_refused(job, real_gpu, really_held):
+    context = int(really_held(job.start(LD_PRELOAD=None)))
     small = share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, context - 16)
-    process = exact.process(shares=[small])
     with pytest.raises(RefusedError):
-        process.start()
-    with pytest.raises(KeyError):  # NVML no longer lists it
-        really_held(process)
+        job.start(shares=[small])
+
+
+@pytest.mark.parametrize("managed", [0, 1], ids=["plain", "managed"])
+def test_a_library_and_a_driver_that_are_opened_with_deep_binding_are_held(viewed, managed):
+    process, deep = viewed.process(), os.RTLD_NOW | os.RTLD_DEEPBIND
+    library = process.dlopen(NATIVE.shared("libuser.so", "cuda_library.c"), deep)
+    assert process.call(process.dlsym(library, "start"), deep)[0] <= BUDGET
+    assert BUDGET - LARGEST_CONTEXT < process.call(process.dlsym(library, "fill"), managed)[0] < BUDGET
 
 
 def nvidia_smi(job, real_gpu, *arguments, **settings):
@@ -255,12 +188,12 @@ def test_under_view_cuda_and_nvidia_smi_agree_on_the_budget(viewed, real_gpu, re
     assert total == (BUDGET if known == "by UUID" else pytest.approx(real_gpu.memory_mib / 4, rel=0.05))
     query = "--query-gpu=memory.total,memory.used,memory.free", "--format=csv,noheader,nounits"
     shown = [int(mib) for mib in nvidia_smi(viewed, real_gpu, *query).split(",")]
-    assert shown == pytest.approx([total, really_held(process), free], abs=2)
+    assert shown == pytest.approx([total, really_held(process) + CHANNELS, free], abs=2)
     assert re.search(rf"/ +{shown[0]}MiB", nvidia_smi(viewed, real_gpu))
 
 
-def test_without_view_nvidia_smi_shows_the_true_card(exact, real_gpu):
-    shown = nvidia_smi(exact, real_gpu, "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+def test_without_view_nvidia_smi_shows_the_true_card(job, real_gpu):
+    shown = nvidia_smi(job, real_gpu, "--query-gpu=memory.total", "--format=csv,noheader,nounits")
     assert int(shown) == real_gpu.memory_mib
 
 
@@ -284,24 +217,15 @@ def runtime_program(request, tmp_path_factory, real_gpu):
     return program
 
 
-def test_programs_on_nvidias_runtime_are_held_and_compute_right(job, really_held, runtime_program):
-    got = {}
-    for way in ("plain", "async", "reset", "graph"):
-        with holding([runtime_program, way], job.env()) as (program, got[way]):
-            print(way, got[way], really_held(program))
-            assert really_held(program) <= ROOM + LARGEST_CONTEXT
-    assert got == {"plain": ROOM, "async": ROOM, "reset": ROOM, "graph": ROOM - 256}
-
-
 def test_under_view_nvidias_runtime_reports_the_budget_as_the_total(viewed, runtime_program):
     """The two are totalGlobalMem and cudaMemGetInfo's total."""
     totals = subprocess.check_output([runtime_program, "totals"], env=viewed.env(), text=True)
     assert totals.split() == [str(BUDGET * MIB)] * 2
 
 
-def test_with_nvml_programs_on_nvidias_runtime_stay_within_the_budget(exact, really_held, runtime_program):
+def test_programs_on_nvidias_runtime_are_held_and_compute_right(job, really_held, runtime_program):
     for way in ("plain", "async", "reset", "graph"):
-        with holding([runtime_program, way], exact.env()) as (program, got):
+        with holding([runtime_program, way], job.env()) as (program, got):
             print(way, got, really_held(program))
             assert BUDGET - 256 - 32 < really_held(program) <= BUDGET
 
@@ -332,21 +256,21 @@ ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 )
 @pytest.mark.parametrize("view", [False, True], ids=["true totals", "view"])
 def test_a_framework_with_no_cap_of_its_own_is_held_and_computes_right(
-    exact, really_held, name, variables, view
+    job, really_held, name, variables, view
 ):
-    exact.view = view
-    with holding(framework(name), exact.env(**variables)) as (program, got):
+    job.view = view
+    with holding(framework(name), job.env(**variables)) as (program, got):
         print(f"got {got} MiB, and holds {really_held(program)}")
         assert BUDGET - LARGEST_CONTEXT - 512 <= got <= really_held(program) <= BUDGET
 
 
-def test_without_the_library_nothing_is_held(exact):
-    with holding(framework("torch", "5120"), exact.env(LD_PRELOAD=None)) as (_, got):
+def test_without_the_library_nothing_is_held(job):
+    with holding(framework("torch", "5120"), job.env(LD_PRELOAD=None)) as (_, got):
         assert got == 5120
 
 
-def test_three_frameworks_share_one_budget(exact, really_held):
-    env = exact.env(**ON_DEMAND)
+def test_three_frameworks_share_one_budget(job, really_held):
+    env = job.env(**ON_DEMAND)
     with (
         holding(framework("jax", "256"), env) as (jax, by_jax),
         holding(framework("cupy", "512"), env) as (cupy, by_cupy),

@@ -77,7 +77,7 @@ def test_processes_share_a_card_and_a_killed_one_gives_its_memory_back(gpus, hol
 )
 def test_the_visible_devices_choose_the_card(gpus, hold, visible, card):
     hold(1, visible.format(*gpus.uuids))
-    assert (gpus.used(card), gpus.used(1 - card)) == (101 * MIB, 0)
+    assert (gpus.used(card), gpus.used(1 - card)) == (102 * MIB, 0)
 
 
 @pytest.mark.parametrize("visible", ["", "-1", "2,0", "GPU-nonsense"])

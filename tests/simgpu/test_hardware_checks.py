@@ -17,7 +17,7 @@ def make_test_gpu(gpus):
 
 
 def test_nothing_is_allocated_while_any_card_is_in_use(tmp_path):
-    gpus = SimulatedGpus(tmp_path / "gpus", [16384] * 2)
+    gpus = SimulatedGpus(tmp_path / "gpus", [16384] * 2, context_mib=518, channel_mib=9)
     with gpus.pretend(os.getpid(), 100, gpu=1):
         refused = make_test_gpu(gpus)
     assert refused.returncode and f"the processes [{os.getpid()}] use; drain the node" in refused.stdout
