@@ -35,7 +35,7 @@ class Site:
     REQUIRED = ("gpu_memory_mib", "shards_per_gpu")
 
     def __init__(self, partition):
-        facts = {"shards": 1, "headroom_mib": 512, "layers": "env,python", "allow_off": True}
+        facts = {"shards": 1, "headroom_mib": 512, "layers": "env,python,driver,view", "allow_off": True}
         given = partition.extras.get("shardguard", {})
         problems = [f"lacks {key}" for key in self.REQUIRED if key not in given]
         problems += [f"has the unknown key {key}" for key in given if key not in (*facts, *self.REQUIRED)]

@@ -21,8 +21,7 @@ site_configuration = {
                         "shardguard": {
                             "gpu_memory_mib": 81920,  # as nvidia-smi prints it
                             "shards_per_gpu": 8,
-                            # The rest may be left out. These are the defaults, but `layers` is then
-                            # "env,python", as on a bare line.
+                            # The rest may be left out. These are the defaults.
                             "shards": 1,  # for each capped step; 2 GiB or more, and at most half of the GPU
                             "headroom_mib": 512,  # this and the next two as in plugstack.conf
                             "layers": "env,python,driver,view",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Each is a module in layers/. They are applied in this order.
 LAYERS = ("env", "python", "driver", "view")
 NEEDED_LAYER = {"view": "driver"}
-SHIPPED_LAYERS = "layers=env,python,driver,view"  # the line that an installation offers; a bare one has fewer
+WITHOUT_LIBRARY = ("env", "python")  # the layers that preload nothing
 LONGEST_TIMEOUT = 3600  # as in spank/config.c
 
 
@@ -121,7 +121,7 @@ class Settings:
         "`report` logs and tells what the cap would be, and caps nothing.",
     )
     layers = _setting(
-        "env,python", _layers, "Any of `env`, `python`, `driver` and `view`, which needs `driver`."
+        ",".join(LAYERS), _layers, "Any of `env`, `python`, `driver` and `view`, which needs `driver`."
     )
     partitions = _setting("", _names, "Enforce only on these partitions, and only log elsewhere. Empty: all.")
     exempt_users = _setting("", _names, "Users, by name or uid, whose jobs are never capped.")

@@ -13,7 +13,7 @@ from .errors import SettingError, ShareError, SlurmError
 from .layers.apply import Files
 from .node import surroundings
 from .node.devices import DeviceFinder
-from .settings import Settings
+from .settings import WITHOUT_LIBRARY, Settings
 from .sizes import is_count
 from .slurm import gres, scontrol, variables
 from .slurm.job import Job
@@ -34,7 +34,7 @@ def _is_decided(env: Mapping[str, str]) -> bool:
 
 def _settings(env: Mapping[str, str]) -> Settings:
     try:
-        return Settings([f"shards_per_gpu={env.get(COUNT, '')}"])
+        return Settings(["layers=" + ",".join(WITHOUT_LIBRARY), f"shards_per_gpu={env.get(COUNT, '')}"])
     except SettingError:
         raise ShareError(f"{COUNT}={quote(env[COUNT])} is not a count; {REMEDY}") from None
 
@@ -85,7 +85,7 @@ def _request(env: Mapping[str, str]) -> option.Request:
 def _without_library(env: Mapping[str, str]) -> str:
     """SHARDGUARD's value, less the layers that need the plugin's library; "" if it asks for none of them."""
     request = _request(env)
-    if not set(request.layers) - set(Settings().layers):
+    if not set(request.layers) - set(WITHOUT_LIBRARY):
         return ""
     kept = [word for word in env[option.TWIN].split(",") if not word.startswith("layers=")]
     print(f"shardguard: ignoring layers= in {option.TWIN}, since they need the plugin", file=sys.stderr)

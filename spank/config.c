@@ -29,7 +29,7 @@ static int milliseconds(const char *text)
 void config_read(struct config *config, int count, char **words)
 {
 	*config = (struct config){
-		.timeout_ms = 5000, .state_dir = "/run/shardguard", .count = count, .words = words
+		.timeout_ms = 5000, .needs_ledger = true, .state_dir = "/run/shardguard", .count = count, .words = words
 	};
 	for (int i = 0; i < count; i++) {
 		char key[16], value[sizeof config->state_dir];

@@ -29,7 +29,7 @@ def _examine(args: argparse.Namespace, findings: Findings) -> list[check_gpus.On
         with findings.about("settings"):
             settings = check_plugin.settings(site, findings)
             check_accounts.examine(site, settings, findings)
-            check_layers.examine(site, settings, findings)
+            check_layers.examine(site, settings, args.node, findings)
             return check_gpus.examine(site, settings, args.node, findings)
     return []
 

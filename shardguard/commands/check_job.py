@@ -13,13 +13,12 @@ from ..check.probe import Result
 from ..errors import SetupError, ShareError, SlurmError
 from ..node.site import Site
 from ..option import TWIN
-from ..settings import NEEDED_LAYER, Settings
+from ..settings import NEEDED_LAYER, WITHOUT_LIBRARY, Settings
 from ..slurm import gres, listing, new_job
 from ..text import plain
 from .findings import Findings
 
 QUEUED = re.compile(r"srun: job (\d+) queued")
-WITHOUT_LIBRARY = ("env", "python")
 
 
 def _say(line: str) -> None:

@@ -6,8 +6,10 @@ import os
 import shutil
 from pathlib import Path, PurePath
 
+from ..layers.apply import suited
+from ..node import surroundings
 from ..node.site import Site
-from ..settings import LAYERS, SHIPPED_LAYERS, Settings
+from ..settings import LAYERS, Settings
 from ..slurm.conf import PAIR, SlurmConf
 from .findings import Findings
 
@@ -21,11 +23,11 @@ PRIVATE_DIRS = "/tmp,/dev/shm"  # the default of job_container.conf's Dirs
 
 
 def _missing(settings: Settings, findings: Findings) -> None:
-    """Not a warning: a line without these is the site's choice, and `check` passed it cleanly in 0.1."""
+    """Not a warning: a line without these is the site's choice."""
     effects = [f"without {name}, {effect}" for name, effect in WITHOUT.items() if name not in settings.layers]
     used = ", ".join(settings.layers)
     if effects:
-        findings.ok("layers", f"only {used}: {'; '.join(effects)}. The shipped line has {SHIPPED_LAYERS}")
+        findings.ok("layers", f"only {used}: {'; '.join(effects)}. Remove layers= to have them all")
     else:
         findings.ok("layers", used if len(settings.layers) == len(LAYERS) else f"only {used}")
 
@@ -76,10 +78,22 @@ def _ledgers(site: Site, settings: Settings, findings: Findings) -> None:
             return
 
 
-def examine(site: Site, settings: Settings, findings: Findings) -> None:
+def _on_this_node(site: Site, settings: Settings, node: str | None) -> tuple[str, ...]:
+    """The line's layers, less those that stand aside on every sharded GPU here. A login node has them all."""
+    if not node:
+        return settings.layers
+    kept = site.devices(node, settings).inventory()
+    if not kept:
+        return suited(settings.layers, [not surroundings.has_only_amd()])
+    countable = [gpu.is_countable for gpu in kept.devices if gpu.shards]
+    return suited(settings.layers, [any(countable)]) if countable else ()
+
+
+def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> None:
     _missing(settings, findings)
     with findings.about("layers"):
-        if "driver" in settings.layers:
+        layers = _on_this_node(site, settings, site.find_node(given, settings, ask=False))
+        if "driver" in layers:
             _ledgers(site, settings, findings)
-        if "view" in settings.layers:
+        if "view" in layers:
             _pyxis(site, findings)

@@ -171,7 +171,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="TYPE:SHARDS[:SIZE]",
         help="one GPU of each node; repeat it for more (default: a100:4:16G, twice)",
     )
-    add("--simulate", action="store_true", help="simulate the GPUs' driver, and use the shipped layers")
+    add("--simulate", action="store_true", help="simulate the GPUs' driver")
     add("--nodes", type=arguments.nodes, default=1, metavar="N", help="how many nodes (default: 1)")
     add("--user", metavar="NAME", help="under root, whose shell it is (default: nobody)")
     add("--auth", choices=("munge", "slurm"), default="munge", help="Slurm's AuthType (default: munge)")

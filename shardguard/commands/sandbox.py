@@ -14,7 +14,7 @@ from ..errors import SetupError
 from ..sandbox import config, supervisor
 from ..sandbox.cluster import Cluster
 from ..sandbox.simulated import SimulatedCluster
-from ..settings import SHIPPED_LAYERS, Settings
+from ..settings import Settings
 from ..text import quote
 from . import build
 from .arguments import StandIn
@@ -54,8 +54,6 @@ def run(args: argparse.Namespace) -> int:
     words = _with_sizes(args.settings.split(), gpus)
     if args.simulate and not all(gpu.memory for gpu in gpus):
         raise SetupError("a simulated GPU needs its size: --gpu TYPE:SHARDS:SIZE")
-    if args.simulate and not any(word.startswith("layers=") for word in words):
-        words.append(SHIPPED_LAYERS)
     Settings(words)
     if args.user:
         _check_user(args.user)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import SetupError, ShareError
 from ..node.site import Site
-from ..settings import SHIPPED_LAYERS, Settings
+from ..settings import Settings
 from ..slurm import conf
 from ..slurm.plugstack import LONGEST_LINE
 from ..usage import accounting
@@ -50,7 +50,7 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
 
 
 def _line(site: Site, sizes: dict[str, int]) -> str:
-    """A line that is there already keeps its plugin and its words, and so its layers."""
+    """A line that is there already keeps its plugin and its settings."""
     present = next(iter(site.plugstack.ours), None)
     installation = own_installation()
     if present:
@@ -64,8 +64,6 @@ def _line(site: Site, sizes: dict[str, int]) -> str:
     words = dict(
         word.strip().partition("=")[::2] for word in (present.words if present else ()) if word.strip()
     )
-    if not present:
-        words["layers"] = SHIPPED_LAYERS.partition("=")[2]
     given = Settings([f"gpu_memory={words.get('gpu_memory', '')}"]).gpu_memory
     entries = [f"{name}:{mib}M".lstrip(":") for name, mib in sizes.items() if not given.get(name)]
     if memory := ",".join(filter(None, (words.get("gpu_memory"), *entries))):
@@ -109,13 +107,10 @@ def _write(site: Site, line: str) -> Path:
 
 def _about_the_cluster(site: Site, batches: list[Batch]) -> list[str]:
     notes = []
-    present = site.plugstack.ours
-    if not present:
+    if not site.plugstack.ours:
         notes.append(
             "This line caps shard jobs from their next step. Add mode=report to only watch at first."
         )
-    elif not any(word.startswith("layers=") for word in present[0].words):
-        notes.append(f"Add {SHIPPED_LAYERS} to hold every CUDA program, and not only the frameworks.")
     if not any(batch.is_sharded for batch in batches):
         notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
     if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):

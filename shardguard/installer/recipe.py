@@ -13,7 +13,6 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
-from ..settings import SHIPPED_LAYERS
 from . import packages, resources, simulator, tree
 from .toolchain import Python, Slurm, run
 
@@ -124,7 +123,7 @@ def _files(options: Options) -> dict[Path, Path]:
     )
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
     files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
-    files[at.conf] = _write(out / at.conf.name, at.plugstack_line(SHIPPED_LAYERS) + "\n")
+    files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
     compiled = (at.bindings, at.guard, at.loopback, at.warm_policy, at.policy, at.plugin)
     files.update({path: out / path.name for path in compiled})
     return files

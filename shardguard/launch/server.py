@@ -9,7 +9,7 @@ from ..errors import ShardguardError, ShareError
 from ..layers.apply import Files
 from ..node import launches, records, surroundings
 from ..node.devices import DeviceFinder
-from ..settings import LAYERS, Settings
+from ..settings import Settings
 from ..slurm import gres
 from ..slurm.job import Step
 from . import ending, neighbours
@@ -96,7 +96,7 @@ class InventedTask(Task):
 def rehearse(library: str) -> None:
     """Takes an invented step the whole way that a real one goes. The agent does so, as root, beforehand."""
     facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
-    words = ["layers=" + ",".join(LAYERS), "gpu_memory=16G", "state_dir=/dev/null"]
+    words = ["gpu_memory=16G", "state_dir=/dev/null"]
     server = Server(library, [*facts.split(), "record=" + records.EXAMPLE], words)
     env = ["SLURM_JOB_ID=7", "SLURM_SHARDS_ON_NODE=1", "SLURM_STEP_GPUS=0"]
     env += [f"VARIABLE_{number}={'x' * number}" for number in range(USUAL_VARIABLES)]

@@ -12,7 +12,6 @@ from ..errors import SetupError
 from ..frameworks import alloc_conf
 from ..frameworks.pytorch import HIDING, VARIABLE
 from ..installation import Installation
-from ..settings import SHIPPED_LAYERS
 from ..text import quote
 from .cluster import Cluster
 from .config import Layout
@@ -103,13 +102,13 @@ def _running(cluster: Cluster, job: Job) -> Iterator[None]:
 
 
 def show(installation: Installation) -> None:
-    layout, settings = Layout.of([("a100", 4)]), f"{SHIPPED_LAYERS} gpu_memory={CARD_MIB}M"
+    layout, settings = Layout.of([("a100", 4)]), f"gpu_memory={CARD_MIB}M"
     with SimulatedCluster(installation, settings, [layout], [CARD_MIB]) as cluster:
         script = cluster.work / "show-cap"
         script.write_text(SCRIPT)
         script.chmod(0o755)
         major, minor = cluster.release
-        print(f"A throwaway Slurm {major}.{minor:02d} cluster is up, on loopback, with {SHIPPED_LAYERS}.")
+        print(f"A throwaway Slurm {major}.{minor:02d} cluster is up, on loopback.")
         print(
             "Its node has a 16 GiB GPU of 4 shards. The GPU and its driver are simulated; the jobs are real."
         )

@@ -8,7 +8,6 @@ import time
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import PYTHON
 from tests.frameworks import environments
 from tests.prepared import prepared
@@ -54,7 +53,6 @@ def reframe(start_cluster, installation, public_path):
     def run(*options, settings="", pythons=None, **facts):
         """The finished command. Its `cases` map "Test framework" to the result and its reason."""
         cluster.configure(settings)
-        facts.setdefault("layers", "env,python")
         pythons = pythons or {name: environments.python(each) for name, each in FRAMEWORKS.items()}
         configuration, report = public_path / "sandbox_site.py", cluster.work / f"{time.monotonic_ns()}.json"
         configuration.write_text(f"site_configuration = {site_configuration(suite, pythons, facts)}")
@@ -79,10 +77,8 @@ def test_each_test_and_each_framework_passes_with_the_plugin(reframe):
     assert run.returncode == 0
 
 
-def test_the_suite_passes_under_the_shipped_line(reframe):
-    run = reframe(
-        "--run", "--tag=smoke|pytorch", settings=SHIPPED_LAYERS, layers=SHIPPED_LAYERS.split("=")[1]
-    )
+def test_the_suite_passes_without_the_library(reframe):
+    run = reframe("--run", "--tag=smoke|pytorch", settings="layers=env,python", layers="env,python")
     assert run.results == dict.fromkeys([SMOKE, *(f"{kind} pytorch" for kind in KINDS)], "pass"), run.stdout
 
 

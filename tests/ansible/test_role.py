@@ -10,12 +10,11 @@ import subprocess
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests import chroots
 from tests.clusters import CHECKOUT
 
 PLUGSTACK, OTHER_LINE = "etc/slurm/plugstack.conf", "optional /opt/spank_other.so\n"
-LINE = f"optional /usr/local/lib/slurm/spank_shardguard.so {SHIPPED_LAYERS}"
+LINE = "optional /usr/local/lib/slurm/spank_shardguard.so"
 INSTALL = "apt-get install -y -qq --no-install-recommends"
 PREPARE = f"""
 {INSTALL} ansible-core python3-apt systemd procps munge slurmd slurmctld slurm-client >/dev/null

@@ -1,6 +1,6 @@
 """What the agent costs a node and the controller: python -m tests.bench.agent [STEPS] [IDLE_SECONDS]
 
-One node with simulated GPUs, under the shipped line.
+One node with simulated GPUs, under the default layers.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
-from tests.bench.launch import SHIPPED, launch
+from tests.bench.launch import SETTINGS, launch
 from tests.clusters import TestCluster, install_checkout, wait_for
 from tests.simgpu import SimulatedGpus
 
@@ -77,7 +77,7 @@ def growth(cluster, report, steps):
 
 def broken(cluster, report):
     """Against a launch on the sound agent just before. A hung one looks to a step like a stopped one."""
-    plugin = (cluster.installation, SHIPPED)
+    plugin = (cluster.installation, SETTINGS)
     for name, how in (("killed", signal.SIGKILL), ("stopped", signal.SIGSTOP)):
         added = []
         for _ in range(ROUNDS):
@@ -108,7 +108,7 @@ def main(steps=5000, idle_seconds=60):
     installation, folder = install_checkout(), public_folder("shardguard-bench-")
     try:
         with TestCluster(
-            installation, SHIPPED, SimulatedGpus(folder, [16384] * 2), embedded=False
+            installation, SETTINGS, SimulatedGpus(folder, [16384] * 2), embedded=False
         ) as cluster:
             before = sum(cluster.requests())
             run_steps(cluster, 100)

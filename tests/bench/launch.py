@@ -1,4 +1,4 @@
-"""What the plugin adds to `srun true`, under the shipped line: python -m tests.bench.launch [PAIRS]
+"""What the plugin adds to `srun true`, under the default layers: python -m tests.bench.launch [PAIRS]
 
 Each pair is one launch with the plugin and one without, on the same sandbox, in alternating order. Each
 launch is a job of its own, so it includes root's query. The GPUs are simulated, and `state_dir` is on a
@@ -16,14 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from shardguard.installer.recipe import SHIPPED_LAYERS
 from shardguard.sandbox.cluster import find_program, public_folder
 from tests.bench._report import Report
 from tests.clusters import TestCluster, install_checkout, wait_for
 from tests.compat import released
 from tests.simgpu import SimulatedGpus
 
-SHIPPED = f"{SHIPPED_LAYERS} on_error=fail"
+SETTINGS = "on_error=fail"
 RELEASED = "layers=env,python,driver on_error=fail"  # all that 0.1.0 has
 
 
@@ -59,7 +58,7 @@ def launch(cluster, plugin, arguments):
 
 def pairs(cluster, count, *arguments, base=None):
     """Seconds (with, without) the plugin, or with the plugin `base` in its place."""
-    own, found = (cluster.installation, SHIPPED), []
+    own, found = (cluster.installation, SETTINGS), []
     base = base or (cluster.installation, None)
     for number in range(-2, count):
         order = (own, base) if number % 2 else (base, own)
@@ -83,7 +82,7 @@ def megabytes(pid, field):
 
 def policy_memory(cluster):
     """The policy process's peak in MB, with what it shares with slurmstepd; and how many are left later."""
-    cluster.configure(SHIPPED)
+    cluster.configure(SETTINGS)
     # With many tasks it lives long enough to be seen.
     step = cluster.popen(
         "srun", "--gres=shard:1", "-n64", "sh", "-c", "echo; sleep 1", stderr=subprocess.DEVNULL
@@ -110,7 +109,7 @@ def against_plain(cluster, report, count, name, gres, most):
 
 
 def with_agent(installation, gpus, report, count):
-    with sandbox(installation, SHIPPED, gpus) as cluster:
+    with sandbox(installation, SETTINGS, gpus) as cluster:
         print(f"Slurm {cluster.release[0]}.{cluster.release[1]:02d}, {os.cpu_count()} cores, {count} pairs")
         against_plain(cluster, report, count, "a shard step", "shard:1", 1.15)
         started = cluster.launches()

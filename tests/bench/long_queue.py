@@ -11,7 +11,7 @@ import sys
 
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
-from tests.bench.launch import SHIPPED
+from tests.bench.launch import SETTINGS
 from tests.clusters import TestCluster, install_checkout
 from tests.monitor.actors import Holder
 from tests.simgpu import SimulatedGpus
@@ -49,7 +49,7 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss)
 def start(installation, folder, pending, stack):
     limits = {"MaxJobCount": pending + 100, "MaxArraySize": BATCH + 1, "MessageTimeout": 100}
     gpus = SimulatedGpus(folder / str(pending), [16384] * 2)
-    cluster = stack.enter_context(TestCluster(installation, SHIPPED, gpus, slurm_conf=limits))
+    cluster = stack.enter_context(TestCluster(installation, SETTINGS, gpus, slurm_conf=limits))
     for mib in [5000] + [1000] * 7:
         Holder(cluster, mib, "--gres=shard:1")
     queue(cluster, pending)

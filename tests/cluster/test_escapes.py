@@ -9,7 +9,6 @@ import subprocess
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests.guard import ways
 from tests.guard.job import CHANNELS
 from tests.guard.probe import MIB, OUT, DriverError, Probe, RefusedError
@@ -22,7 +21,7 @@ BUDGET, CONTEXT = 4096, 518
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster, public_module_path):
     gpus = SimulatedGpus(public_module_path / "gpus", [16384], context_mib=CONTEXT, channel_mib=9)
-    return start_module_cluster(SHIPPED_LAYERS, gpus=gpus)
+    return start_module_cluster("", gpus=gpus)
 
 
 def deep_library(process, mib):

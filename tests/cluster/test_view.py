@@ -1,4 +1,4 @@
-"""The shipped line and a job's own choice of layers, through real srun over the simulated GPU."""
+"""The default layers and a job's own choice of layers, through real srun over the simulated GPU."""
 
 import re
 import subprocess
@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from shardguard.sandbox.config import Layout
-from shardguard.settings import SHIPPED_LAYERS
 from tests import debs
 from tests.cluster.shorthand import ONE, SRUN, said
 from tests.clusters import CHECKOUT
@@ -15,6 +14,7 @@ from tests.simgpu import MIB, SimulatedGpus
 
 SHARD = "--gres=shard:1"
 ALL = "env+python+driver+view"
+TWO_LAYERS = "layers=env,python"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def node(start_module_cluster, public_module_path):
 
 @pytest.fixture
 def cluster(node):
-    node.configure(SHIPPED_LAYERS)
+    node.configure("")
     node.gpus.reset_peaks()
     return node
 
@@ -62,12 +62,12 @@ def test_our_commands_see_the_true_card_from_inside_a_job(cluster):
 @pytest.mark.parametrize(
     ("line", "value", "total", "taken", "fraction"),
     [
-        ("", f"layers={ALL}", 4096, 3396, "0.875"),
-        ("allow_off=no", f"layers={ALL}", 4096, 3396, "0.875"),
-        ("", "layers=driver+env", 16384, 3396, ONE),
-        (SHIPPED_LAYERS, "layers=env+python", 16384, 15684, ONE),
-        (SHIPPED_LAYERS, "layers=env+driver+view,procs=2,quiet", 4096, 3396, "0.375"),
-        (f"{SHIPPED_LAYERS} allow_off=no", "layers=env", 4096, 3396, "0.875"),
+        (TWO_LAYERS, f"layers={ALL}", 4096, 3396, "0.875"),
+        (f"{TWO_LAYERS} allow_off=no", f"layers={ALL}", 4096, 3396, "0.875"),
+        (TWO_LAYERS, "layers=driver+env", 16384, 3396, ONE),
+        ("", "layers=env+python", 16384, 15684, ONE),
+        ("", "layers=env+driver+view,procs=2,quiet", 4096, 3396, "0.375"),
+        ("allow_off=no", "layers=env", 4096, 3396, "0.875"),
     ],
 )
 def test_a_job_may_add_a_layer_and_drop_one_where_it_may_opt_out(
@@ -79,7 +79,7 @@ def test_a_job_may_add_a_layer_and_drop_one_where_it_may_opt_out(
 
 
 def test_a_job_is_told_that_it_may_not_drop_a_layer_even_when_quiet(cluster):
-    cluster.configure(f"{SHIPPED_LAYERS} allow_off=no")
+    cluster.configure("allow_off=no")
     told = "this site does not let a job drop a layer (allow_off=no)"
     assert cluster.srun(SHARD, "--shardguard=layers=env").stderr.endswith(f"; {told}\n")
     assert said(cluster.srun(SHARD, "--shardguard=layers=env,quiet").stderr) == [f"shardguard: {told}"]
@@ -115,7 +115,7 @@ def test_a_bare_line_says_at_launch_where_only_the_hook_caps_pytorch(cluster):
     assert "only the hook on PYTHONPATH caps PyTorch" in said(cluster.srun(SHARD, env=env).stderr)[1]
 
 
-@pytest.mark.parametrize(("line", "fraction"), [("", ONE), (SHIPPED_LAYERS, "0.875")])
+@pytest.mark.parametrize(("line", "fraction"), [(TWO_LAYERS, ONE), ("", "0.875")])
 def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, fraction):
     cluster.configure(line)
     pages = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
@@ -137,7 +137,7 @@ def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public
     mpiexec, libraries = mpich / "usr/bin/mpiexec.hydra", debs.library_path(mpich)
     gpus = SimulatedGpus(public_path / "gpus", [16384], context_mib=700)
     layouts = [Layout.of([("a100", 8)]), Layout.of([("a100", 2)])]
-    cluster = start_cluster(SHIPPED_LAYERS, gpus=gpus, layouts=layouts)
+    cluster = start_cluster("", gpus=gpus, layouts=layouts)
     rank = f"{gpus.take_gpu_memory} --block=4 | xargs echo rank $PMI_RANK"
     script = f"{mpiexec} -launcher slurm -localhost 127.0.0.1 -ppn 1 -n 2 sh -c '{rank}'"
     env = {"LD_PRELOAD": str(cluster.installation.loopback)}

@@ -10,7 +10,6 @@ from shardguard.commands import main
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
 from shardguard.sandbox.simgpu.cards import Kernel
-from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import wait_for
 from tests.commands.running import MIB, copy_of, report, rows, shardguard
 from tests.simgpu import SimulatedGpus
@@ -38,7 +37,7 @@ def shared(start_module_cluster, installation):
 @pytest.fixture
 def cluster(shared, installation):
     """Its jobs get the copy's library, which a test may replace."""
-    shared.configure(SHIPPED_LAYERS)
+    shared.configure("")
     yield shared
     shutil.copy(installation.guard, shared.installation.guard)
     shared.gpus.set_nvml_faults()
@@ -136,7 +135,7 @@ def test_inside_a_job_it_gets_a_job_and_a_share_of_its_own(cluster, option):
 
 
 def test_a_library_that_does_nothing_fails_every_check(cluster):
-    cluster.configure(f"headroom=1G {SHIPPED_LAYERS} quiet=yes")
+    cluster.configure("headroom=1G quiet=yes")
     compile_library("", cluster.installation.guard)
     found = check(cluster, status=1)
     assert set(found["fault"]) == VIEW | DRIVER
@@ -202,10 +201,10 @@ def test_a_share_too_small_for_any_context_is_no_success(cluster):
 
 
 def test_a_line_that_overstates_the_card_does_not_raise_what_the_job_takes(cluster):
-    cluster.configure(f"{SHIPPED_LAYERS} gpu_memory=10G")
+    cluster.configure("gpu_memory=10G")
     found = check(cluster, "--gres=shard:t4:2", node="n2", share=1024 * MIB)
     assert "the share is 1 GiB" in found["warning"]["two processes"]
-    cluster.configure(f"{SHIPPED_LAYERS} gpu_memory=40G")
+    cluster.configure("gpu_memory=40G")
     assert "correct gpu_memory=" in check(cluster, share=0, status=1)["fault"]["job"]
 
 
@@ -253,13 +252,13 @@ def test_a_node_without_cuda_is_a_fault(cluster, public_path):
 @pytest.mark.parametrize(
     ("settings", "arguments", "says"),
     [
-        (f"{SHIPPED_LAYERS} mode=report", "", "not capped, because the site only reports"),
-        (f"{SHIPPED_LAYERS} exempt_users=USER", "", "not capped, because the site exempts this user"),
-        (f"{SHIPPED_LAYERS} partitions=other", "--partition=gpu", "does not enforce caps on this partition"),
-        (SHIPPED_LAYERS, "--node=n3", "not capped, because the step holds every shard"),
-        (SHIPPED_LAYERS, "--node=nosuch", "Slurm lists no shards on nosuch"),
-        (SHIPPED_LAYERS, "--gres=shard:h100:1", "Slurm lists no shards of the type h100"),
-        (SHIPPED_LAYERS, "--partition=nosuch", "nvalid partition"),
+        ("mode=report", "", "not capped, because the site only reports"),
+        ("exempt_users=USER", "", "not capped, because the site exempts this user"),
+        ("partitions=other", "--partition=gpu", "does not enforce caps on this partition"),
+        ("", "--node=n3", "not capped, because the step holds every shard"),
+        ("", "--node=nosuch", "Slurm lists no shards on nosuch"),
+        ("", "--gres=shard:h100:1", "Slurm lists no shards of the type h100"),
+        ("", "--partition=nosuch", "nvalid partition"),
         ("layers=env,python", "", "does not have the driver layer"),
         (None, "", "the plugin is not enabled"),
     ],
@@ -284,7 +283,7 @@ def test_a_node_that_gives_the_job_no_driver_layer_is_no_success(cluster, public
 
 
 def test_a_cluster_without_shards_gets_no_job(start_cluster):
-    result = shardguard(start_cluster(SHIPPED_LAYERS, layouts=[Layout.of([("a100", 0)])]), "check", "--job")
+    result = shardguard(start_cluster("", layouts=[Layout.of([("a100", 0)])]), "check", "--job")
     assert (result.returncode, result.stderr) == (1, "") and "Slurm lists no shards;" in result.stdout
 
 
@@ -294,7 +293,7 @@ def test_a_job_that_is_cancelled_midway_is_no_success(cluster, public_path):
 
 
 def test_it_goes_to_a_partition_where_the_site_enforces(cluster):
-    cluster.configure(f"{SHIPPED_LAYERS} partitions=other")
+    cluster.configure("partitions=other")
     assert set(check(cluster)["ok"]) == {"job", *VIEW, *DRIVER}
 
 

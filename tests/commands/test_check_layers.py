@@ -4,17 +4,17 @@ import shutil
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests.commands.test_check import found, write_plugstack
 
-PYXIS = "{line} " + SHIPPED_LAYERS + "\noptional /opt/spank_pyxis.so\n"
+PYXIS = "{line}\noptional /opt/spank_pyxis.so\n"
 
 
-def test_a_bare_line_is_told_what_it_misses_and_the_shipped_line_is_not(cluster):
+def test_a_line_with_fewer_layers_is_told_what_it_misses_and_the_default_is_not(cluster):
+    cluster.configure("layers=env,python")
     told = found(cluster, "ok")
     assert "only env, python: without driver, a job's processes can pass its budget together" in told
-    assert "without view" in told and f"The shipped line has {SHIPPED_LAYERS}" in told
-    cluster.configure(SHIPPED_LAYERS)
+    assert "without view" in told and "Remove layers= to have them all" in told
+    cluster.configure("")
     assert "without" not in found(cluster, "ok") and not found(cluster, "warning")
 
 
@@ -36,7 +36,7 @@ def test_view_with_pyxis_is_a_fault_until_enroot_runs_the_hook(
 
 
 def test_pyxis_needs_no_hook_without_view(cluster):
-    write_plugstack(cluster, PYXIS.replace(",view", ""))
+    write_plugstack(cluster, PYXIS.replace("{line}", "{line} layers=env,python,driver"))
     assert not found(cluster, "fault")
 
 

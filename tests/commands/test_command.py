@@ -89,7 +89,7 @@ def test_the_demo_caps_real_jobs_and_leaves_nothing_behind(installation, public_
     assert not list(public_path.iterdir())
 
 
-def test_a_simulated_sandbox_has_cards_of_the_given_sizes_and_the_shipped_layers(installation):
+def test_a_simulated_sandbox_has_cards_of_the_given_sizes_and_all_the_layers(installation):
     script = "take-gpu-memory 128; srun -Q --gres=shard:2 take-gpu-memory"
     result = run(installation.command, "sandbox", "--simulate", "--gpu=t4:4:8G", "--", "sh", "-c", script)
     assert result.stdout.splitlines() == [

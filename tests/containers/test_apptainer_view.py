@@ -4,7 +4,6 @@ import shlex
 
 import pytest
 
-from shardguard.installer.recipe import SHIPPED_LAYERS
 from tests.containers import jobs
 from tests.containers.test_apptainer import DEFINITION, Site
 from tests.frameworks.cases import CAP, MOST
@@ -22,7 +21,7 @@ def site(start_module_cluster, gpus, folder, recipes):
 
 
 def srun(site, *command, settings="", **options):
-    return site.srun("--shardguard=quiet", *command, settings=f"{SHIPPED_LAYERS} {settings}", **options)
+    return site.srun("--shardguard=quiet", *command, settings=settings, **options)
 
 
 @however_isolated
@@ -82,7 +81,7 @@ def test_an_images_own_search_paths_are_kept_behind_ours(site, gpus, options):
 
 
 def test_each_step_of_a_batch_job_takes_its_own_cap_in(site):
-    site.cluster.configure(SHIPPED_LAYERS)
+    site.cluster.configure("")
     show = ["/bin/sh", "-c", "echo ${SHARDGUARD_LIMIT_MB:-none} ${LD_PRELOAD##*/}"]
     line = shlex.join([*site.container("bare", "--cleanenv"), *show])
     script = f"{line}\nsrun --gres=shard:1 {line}\nsrun --shardguard=off {line}"
@@ -148,7 +147,7 @@ def test_an_image_that_is_built_in_a_shard_job_has_nothing_of_ours(site):
 
 
 def test_a_job_without_shards_or_with_an_opt_out_gets_no_mount(site):
-    site.cluster.configure(SHIPPED_LAYERS)
+    site.cluster.configure("")
     for flags in (["--gres=gpu:1"], ["--gres=shard:1", "--shardguard=off"]):
         run = site.cluster.run("srun", *flags, "env")
         assert run.returncode == 0 and "APPTAINER" not in run.stdout

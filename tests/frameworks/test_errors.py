@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests.cluster.shorthand import said
 from tests.clusters import CHECKOUT
 from tests.frameworks import environments
@@ -47,13 +46,13 @@ def shared_jobs(start_jobs):
 
 @pytest.fixture
 def bare(shared_jobs):
-    shared_jobs.cluster.configure("quiet=yes")
+    shared_jobs.cluster.configure("layers=env,python quiet=yes")
     return shared_jobs
 
 
 @pytest.fixture
 def shipped(shared_jobs):
-    shared_jobs.cluster.configure(SHIPPED_LAYERS)
+    shared_jobs.cluster.configure("")
     return shared_jobs
 
 

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.launch.server import InventedTask, Server
     from shardguard.node import gres_report, inventory, records, slurmd
     from shardguard.plan import Plan
-    from shardguard.settings import SHIPPED_LAYERS, Settings
+    from shardguard.settings import Settings
     from shardguard.slurm import gres, sacct, scontrol
     from shardguard.slurm.job import Step
     from shardguard.usage import page, prometheus, rows
@@ -61,7 +61,7 @@ def option_values(text):
 def _launch(record, variables):
     """A step's whole policy. It must answer, with a cap or a fault, in lines that are safe to print."""
     facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
-    words = [SHIPPED_LAYERS, "gpu_memory=16G", "shards_per_gpu=4", "state_dir=/dev/null"]
+    words = ["gpu_memory=16G", "shards_per_gpu=4", "state_dir=/dev/null"]
     request = "\0".join(["0", *filter(None, variables), "\0"]).encode("utf-8", "surrogateescape")
     with open(os.memfd_create("task"), "r+b") as task:
         os.pwrite(task.fileno(), request, 0)

@@ -58,7 +58,7 @@ def greedy_job(cluster, budget, python=PYTHON, program=CUDA_TAKER):
 
 
 def check_cuda_jobs(cluster):
-    """Under the shipped line, a job sees half of its GPU and is held to that, and `status` agrees."""
+    """Under the default layers, a job sees half of its GPU and is held to that, and `status` agrees."""
     budgets = []
     for gpu in each_gpu(cluster):
         budgets.append(budget := gpu.memory // 2 // MIB)

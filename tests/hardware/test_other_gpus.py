@@ -9,7 +9,6 @@ import pytest
 
 from shardguard.gpus.device import AMD, NVIDIA
 from shardguard.sandbox.config import Layout
-from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import wait_for
 from tests.hardware.each_gpu import MIB, TORCH_TAKER, check_cuda_jobs, each_gpu, greedy_job
 
@@ -33,7 +32,7 @@ def need(found, what):
 def detected(start_cluster, cards, plugin, settings=""):
     lines = (f"AutoDetect={plugin}", f"Name=shard Count={4 * len(cards)}")
     layout = Layout(f"gpu:{len(cards)},shard:{4 * len(cards)}", lines)
-    cluster = start_cluster(f"{SHIPPED_LAYERS} on_error=fail {settings}", layouts=[layout])
+    cluster = start_cluster(f"on_error=fail {settings}", layouts=[layout])
     expected = sorted((card.uuid, card.memory) for card in cards)
     wait_for(lambda: sorted((gpu.uuid, gpu.memory) for gpu in cluster.devices()) == expected, timeout=120)
     return cluster

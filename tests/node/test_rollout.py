@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from shardguard.settings import SHIPPED_LAYERS
 from tests.node.machine import Machine
 
 USER = "trainer"
@@ -91,7 +90,7 @@ def test_installing_the_deb_enables_nothing(node):
 
 def test_setup_finds_the_size_and_check_passes_its_line(node):
     line = json.loads(node.sh("shardguard setup --json"))["line"]
-    assert line == f"optional /usr/lib/slurm/spank_shardguard.so {SHIPPED_LAYERS} gpu_memory=a100:16384M"
+    assert line == "optional /usr/lib/slurm/spank_shardguard.so gpu_memory=a100:16384M"
     node.sh(f"echo {line} mode=report >draft.conf; shardguard check --plugstack draft.conf")
     node.sh(f"cat draft.conf >>{PLUGSTACK}")
     reconfigure(node)
@@ -207,7 +206,7 @@ def test_a_job_keeps_its_budget_across_an_upgrade_from_the_last_release(node):
 
 
 def test_removal_leaves_nothing(node):
-    edit_line(node, "layers=", "mode=report quiet=yes layers=")
+    edit_line(node, "gpu_memory=", "mode=report quiet=yes gpu_memory=")
     assert greedy(node, "--shardguard=procs=2") == (16384, True, "")
     node.sh(f"systemctl disable -q --now shardguard-watch; sed -i /shardguard/d {PLUGSTACK}")
     node.sh("rm /etc/profile.d/shardguard.sh")

@@ -46,7 +46,7 @@ def assert_sound(root):
         name for name in files_under(root) if ".wants/" in name or "plugstack" in Path(name).parent.name
     ]
     conf = root / "usr/share/shardguard/10-shardguard.conf"
-    assert conf.read_text() == "optional /usr/lib/slurm/spank_shardguard.so layers=env,python,driver,view\n"
+    assert conf.read_text() == "optional /usr/lib/slurm/spank_shardguard.so\n"
     manifest = json.loads((root / "usr/lib/shardguard/build.json").read_text())
     assert manifest["slurm"].startswith(slurm_releases()[0])
     assert {stat.S_IMODE(path.stat().st_mode) for path in root.rglob("*") if path.is_file()} == {0o644, 0o755}

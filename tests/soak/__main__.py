@@ -1,4 +1,4 @@
-"""Thousands of steps from two users over two nodes, under the shipped line, while faults are injected.
+"""Thousands of steps from two users over two nodes, with no settings, while faults are injected.
 
     python -m tests.soak [STEPS] [SEED]        as root
 
@@ -20,7 +20,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
-from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import OTHER_USER, TestCluster, install_checkout, wait_for
 from tests.simgpu import SimulatedGpus
 from tests.soak import jobs
@@ -185,7 +184,7 @@ def main(steps=10000, seed=1):
             for shards in jobs.SHARDS.values()
         ]
         # The machines' cards have the same sizes and UUIDs, so either serves for both inventories.
-        with TestCluster(installation, SHIPPED_LAYERS, machines["n1"], layouts) as cluster:
+        with TestCluster(installation, "", machines["n1"], layouts) as cluster:
             soak = Soak(cluster, machines)
             soak.all(steps, seed)
     finally:

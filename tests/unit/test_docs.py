@@ -6,7 +6,6 @@ import re
 import pytest
 
 from shardguard.budget import REASONS
-from shardguard.settings import SHIPPED_LAYERS
 from tests.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
@@ -31,17 +30,18 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", ["README.md", "docs/using.md", "docs/user-guide.md"])
 def test_the_notice_is_shown_as_it_is_printed(page):
-    assert f"shardguard: {decide(settings=SHIPPED_LAYERS).lines[0]}\n" in (CHECKOUT / page).read_text()
+    assert f"shardguard: {decide().lines[0]}\n" in (CHECKOUT / page).read_text()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/installing.md", "docs/rollout.md"])
-def test_the_line_that_a_site_copies_is_the_shipped_one(page):
-    assert f"spank_shardguard.so {SHIPPED_LAYERS}" in (CHECKOUT / page).read_text()
+def test_the_line_that_a_site_copies_leaves_the_layers_alone(page):
+    lines = re.findall(r"^ +optional \S*spank_shardguard.so(.*)", (CHECKOUT / page).read_text(), re.MULTILINE)
+    assert lines and not any("layers=" in settings for settings in lines)
 
 
 def test_every_reason_and_variable_is_documented():
     docs = "".join(page.read_text() for page in PAGES)
-    names = [*REASONS, *decide(settings=SHIPPED_LAYERS).env]
+    names = [*REASONS, *decide().env]
     assert [name for name in names if f"`{name}`" not in docs] == []
 
 

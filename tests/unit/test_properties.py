@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardguard import option, policy
 from shardguard.errors import SettingError
 from shardguard.plan import Plan
-from shardguard.settings import LAYERS, SHIPPED_LAYERS, Settings
+from shardguard.settings import LAYERS, Settings
 from tests.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
@@ -39,7 +39,7 @@ environments = st.dictionaries(st.sampled_from(NAMES), joined(PIECES))
 steps = st.fixed_dictionaries(
     {
         "settings": st.sampled_from(
-            ["", "layers=env", "layers=env,python,driver expandable_segments=yes", SHIPPED_LAYERS]
+            ["", "layers=env", "layers=env,python,driver expandable_segments=yes", "layers=env,python"]
         ),
         "shards": st.integers(1, 4),
         "memory": st.sampled_from([0, 16 << 30]),
@@ -135,7 +135,7 @@ def test_c_reads_every_valid_setting_as_python_does(in_c, parts, ending):
     try:
         read = Settings([word])
     except SettingError:
-        read = Settings(["layers=driver"] if config.needs_ledger else [])
+        read = Settings([] if config.needs_ledger else ["layers=env"])
     assert abs(config.timeout_ms - 1000 * read.timeout) <= 1
     assert (config.fail_on_error, config.needs_ledger) == (read.on_error == "fail", "driver" in read.layers)
     assert config.state_dir.decode().rstrip("/") == read.state_dir

@@ -3,21 +3,20 @@
 import json
 
 from shardguard.sandbox.config import Layout
-from shardguard.settings import SHIPPED_LAYERS
 from tests import cgroups
 from tests.cluster.shorthand import slurm_release
 from tests.clusters import TestCluster
 from tests.vendors import plugins
 
 MIB = 1 << 20
-SHIPPED = f"{SHIPPED_LAYERS} on_error=fail"
+SETTINGS = "on_error=fail"
 
 
 class Node(TestCluster):
     """`detect` is the value of AutoDetect=. A `constrained` one is started by `cgroups.constrained`."""
 
     def __init__(
-        self, installation, gres, lines, gpus=None, detect=None, constrained=False, settings=SHIPPED
+        self, installation, gres, lines, gpus=None, detect=None, constrained=False, settings=SETTINGS
     ):
         conf, env = dict(cgroups.SLURM_CONF if constrained else {}), {}
         if slurm_release() >= (23, 11):

@@ -10,7 +10,7 @@ from tests import cgroups
 from tests.cluster.shorthand import said, slurm_release
 from tests.clusters import PYTHON, wait_for
 from tests.vendors.kernel import AmdGpu
-from tests.vendors.nodes import MIB, SHIPPED, Node
+from tests.vendors.nodes import MIB, SETTINGS, Node
 
 pytestmark = cgroups.MARKS
 
@@ -30,7 +30,7 @@ def node(installation, module_kernel):
 
 @pytest.fixture
 def cluster(node):
-    node.configure(SHIPPED)
+    node.configure(SETTINGS)
     yield node
     node.run("scancel", "--partition=gpu", user="root")
     node.wait_until_empty()
@@ -53,7 +53,7 @@ def test_the_inventory_has_each_cards_file_uuid_and_address(cluster):
     ]
 
 
-def test_the_shipped_line_gives_fractions_of_the_true_card_and_no_library(cluster):
+def test_the_default_layers_give_fractions_of_the_true_card_and_no_library(cluster):
     result = cluster.run("srun", "--gres=shard:1", "true")
     (notice,) = said(result.stderr)
     assert (
@@ -69,7 +69,7 @@ def test_the_shipped_line_gives_fractions_of_the_true_card_and_no_library(cluste
 
 
 def test_view_stands_aside_on_a_node_that_has_no_inventory_yet(cluster):
-    cluster.configure(f"{SHIPPED} state_dir={cluster.folder}/elsewhere shards_per_gpu=4")
+    cluster.configure(f"{SETTINGS} state_dir={cluster.folder}/elsewhere shards_per_gpu=4")
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"
 
 

@@ -12,7 +12,7 @@ from tests.clusters import PYTHON, wait_for
 from tests.hardware.each_gpu import check_cuda_jobs
 from tests.monitor.actors import Holder
 from tests.simgpu import SimulatedGpus
-from tests.vendors.nodes import MIB, SHIPPED, Node
+from tests.vendors.nodes import MIB, SETTINGS, Node
 
 pytestmark = [
     *cgroups.MARKS,
@@ -41,7 +41,7 @@ def node(installation, module_kernel, public_module_path):
 
 @pytest.fixture
 def cluster(node):
-    node.configure(SHIPPED)
+    node.configure(SETTINGS)
     yield node
     node.run("scancel", "--partition=gpu", user="root")
     node.wait_until_empty()

@@ -12,12 +12,12 @@ from tests.clusters import wait_for
 from tests.hardware.each_gpu import check_cuda_jobs
 from tests.monitor.actors import Holder
 from tests.simgpu import SimulatedGpus
-from tests.vendors.nodes import MIB, SHIPPED, Node
+from tests.vendors.nodes import MIB, SETTINGS, Node
 
 pytestmark = cgroups.MARKS
 
 
-def one_gpu(installation, kernel, gpus, file="nvidia0", settings=SHIPPED):
+def one_gpu(installation, kernel, gpus, file="nvidia0", settings=SETTINGS):
     kernel.device_file(file)
     lines = [f"Name=gpu File=/dev/{file}", "Name=shard Count=4"]
     return Node(installation, "gpu:1,shard:4", lines, gpus, settings=settings)
@@ -35,7 +35,7 @@ def test_gpu_memory_gives_the_size_that_nvml_does_not(installation, kernel, publ
         take = ["srun", "--gres=shard:1", gpus.take_gpu_memory]
         assert f": {host_mib // 4} MiB" in cluster.run(*take).stdout
 
-        cluster.configure(f"{SHIPPED} gpu_memory=16G")
+        cluster.configure(f"{SETTINGS} gpu_memory=16G")
         assert "4096 MiB" in cluster.run(*take).stdout
         holder = Holder(cluster, 6144, "--gres=shard:1")
         assert cluster.uses() == {holder.id: (0, 6144, 4096, True)}
@@ -78,7 +78,7 @@ def test_render_nodes_lead_to_their_cards_and_another_vendors_gets_the_given_siz
     kernel.drm_device(129, "0000:01:00.0", vendor="0x10de")
     kernel.drm_device(130, "0000:79:00.0", vendor="0x8086")
     lines = [f"Name=gpu Type=t{n} File=/dev/dri/renderD{128 + n}" for n in range(3)]
-    gres, settings = "gpu:t0:1,gpu:t1:1,gpu:t2:1,shard:12", f"{SHIPPED} gpu_memory=t2:48G"
+    gres, settings = "gpu:t0:1,gpu:t1:1,gpu:t2:1,shard:12", f"{SETTINGS} gpu_memory=t2:48G"
     with Node(installation, gres, [*lines, "Name=shard Count=12"], gpus, settings=settings) as cluster:
         found = wait_for(lambda: [(gpu.uuid, gpu.memory // MIB) for gpu in cluster.devices()])
         assert found == [(gpus.uuids[1], 40960), (gpus.uuids[0], 16384), ("", 0)]

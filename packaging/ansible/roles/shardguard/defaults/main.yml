@@ -4,7 +4,7 @@ shardguard_stage: installed
 # The sdist from `make dist`, on the control node.
 shardguard_sdist: ""
 # The words of the plugstack line, as `shardguard setup` prints them, without mode= and partitions=.
-shardguard_settings: layers=env,python,driver,view
+shardguard_settings: ""
 shardguard_partitions: []
 
 # true on a node with GPUs: slurmd is restarted when it must be, and shardguard-watch runs.
