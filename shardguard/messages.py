@@ -4,95 +4,106 @@ from __future__ import annotations
 
 from .layers.apply import coverage
 from .sizes import describe
+from .slurm import gres
 from .text import word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .allocation import Allocation, HeldGpu
     from .budget import Decision
-    from .layers.layer import Coverage
     from .plan import Plan
     from .settings import Settings
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
 LAYERS_KEPT = "this site does not let a job drop a layer (allow_off=no)"
+LONGEST_NOTICE = 100 - len("shardguard: ")
 
 
-def _amount(size: int | None, fraction: float, whole: str = "the GPU's memory") -> str:
-    return describe(size) if size else f"{fraction * 100:.4g}% of {whole}"
+def _percent(fraction: float) -> str:
+    return f"{fraction * 100:.4g}%"
 
 
-def _article(size: str) -> str:
-    return "an" if size.startswith("8") or size.split(" ")[0].split(".")[0] in ("11", "18") else "a"
-
-
-def _holding(gpu: HeldGpu) -> str:
-    """'1 of 4 shards of a 16 GiB a100'."""
-    size = f"{describe(gpu.memory)} " if gpu.memory else ""
+def _card(gpu: HeldGpu) -> str:
+    """'a 16 GiB a100', or 'one a100' where its size is unknown."""
     name = word(gpu.type) if gpu.type else "GPU"
-    return f"{gpu.step} of {gpu.total} shards of {_article(size) if size else 'one'} {size}{name}"
+    if not gpu.memory:
+        return f"one {name}"
+    size = describe(gpu.memory)
+    starts_with_vowel = size.startswith("8") or size.split(" ")[0].split(".")[0] in ("11", "18")
+    return f"{'an' if starts_with_vowel else 'a'} {size} {name}"
 
 
-def _holdings(gpus: list[HeldGpu]) -> str:
-    """Like GPUs are named once: '1 of 4 shards of a 16 GiB a100, on each of 4 GPUs'."""
-    phrases = list(map(_holding, gpus))
-    counts = {phrase: phrases.count(phrase) for phrase in phrases}
-    kinds = [phrase + f", on each of {count} GPUs" * (count > 1) for phrase, count in counts.items()]
-    return "the least of " * (len(kinds) > 1) + " and ".join(kinds)
+def _job_gpu_count(allocation: Allocation) -> int:
+    """On this node; 0 where the controller has not told."""
+    job = allocation.job
+    return len(gres.job_shards(job.detail)) if job and not job.resized else 0
 
 
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+def _holder(allocation: Allocation) -> str:
+    """'job' only where the step is known to hold all of the job's shards on these GPUs."""
+    if not allocation.step or allocation.step.is_whole_job:
+        return "job"
+    is_all = _job_gpu_count(allocation) and all(gpu.step == gpu.job for gpu in allocation.gpus)
+    return "job" if is_all else "step"
 
 
-def _limits(plan: Plan, covered: Coverage, may: str, see: str) -> str:
-    """What the layers in use really hold. Where GPUs differ, it gives the smallest limit."""
-    cap = plan.smallest_cap()
-    least = min(plan.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
-    together = _amount(least.step_budget, least.share)
-    amount = _amount(cap.size, cap.fraction, "that") if plan.view else _amount(cap.size, cap.fraction)
-    limits = f"{_listed(covered.per_process)} {may} {amount} per process" if covered.per_process else ""
-    if covered.sees_budget:
-        card = f"{_article(together)} {together} GPU" if least.memory else f"{together} as the whole GPU"
-        return "; ".join(filter(None, (f"{covered.together} {see} {card}, and share it", limits)))
-    if not limits:
-        return f"{covered.together} {may} {together} together"
-    return f"{limits}, and all {covered.together} {together} together" if covered.together else limits
+def _where(allocation: Allocation) -> str:
+    """What follows the amount. It names the place where the job has other GPUs too."""
+    gpus, job = allocation.gpus, allocation.job
+    if len(gpus) > 1:
+        return f"on each of {len(gpus)} GPUs"
+    if _job_gpu_count(allocation) > 1:
+        return f"on GPU {gpus[0].index}"
+    memory = "of GPU memory" if gpus[0].memory else "of the GPU's memory"
+    if job and job.nodes > 1:
+        return (
+            f"{memory} per node" if job.uniform and _holder(allocation) == "job" else f"{memory} on this node"
+        )
+    return memory
 
 
-def notice(
-    allocation: Allocation,
-    decision: Decision,
-    plan: Plan,
-    settings: Settings,
-    spelling: str,
-    ignored: str = OFF_IGNORED,
-) -> str:
-    source = _holdings(allocation.gpus)
-    procs = max(gpu.procs for gpu in plan.gpus)
+def _sentence(allocation: Allocation, verb: str, each: str = "", start: str = "", end: str = "") -> str:
+    """'this job has 4 GiB of GPU memory (1 of 4 shards of a 16 GiB a100)'. `each` is one process's cap.
+
+    It leaves out the card where the line would be too long, and the shards too where the GPUs differ.
+    """
+    gpus = allocation.gpus
+    has_sizes = all(gpu.memory for gpu in gpus)
+    least = min(gpus, key=lambda gpu: gpu.step_budget if has_sizes else gpu.share)
+    amounts = [describe(gpu.step_budget) if has_sizes else _percent(gpu.share) for gpu in (least, *gpus)]
+    amount = amounts[0] if len(set(amounts)) == 1 else f"at least {amounts[0]}"
+    line = f"{start}this {_holder(allocation)} {verb} {amount} {_where(allocation)}"
+    if each and each != amounts[0]:
+        line += f", {each} per process"
+    if len({(gpu.step, gpu.total, _card(gpu)) for gpu in gpus}) > 1:
+        return line + end
+    shards = f"{least.step} of {least.total} shards"
+    whole = f"{line} ({shards} of {_card(least)}){end}"
+    return whole if len(whole) <= LONGEST_NOTICE else f"{line} ({shards}){end}"
+
+
+def _process_cap(plan: Plan) -> str:
+    size = plan.smallest_cap().size
+    return describe(size) if size else _percent(min(gpu.share / gpu.procs for gpu in plan.gpus))
+
+
+def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings, spelling: str) -> str:
+    """What the job has. `spelling` is a released parameter, and has no effect."""
     covered = coverage(settings.layers)
-    if procs > 1 and covered.per_process:
-        source += f", divided among {procs} processes; {spelling}procs=N changes that"
     countable = [gpu.device.is_countable for gpu in allocation.gpus]
     if not any(countable) and not covered.per_process:
-        return f"nothing is capped, since the driver layer needs NVIDIA's Linux driver ({source})"
-    if not all(countable):
-        source += "; other programs are held only with NVIDIA's Linux driver"
+        return "nothing is capped, since the driver layer needs NVIDIA's Linux driver"
+    # One process's cap is news where it is a part of the budget, or all that the layers enforce.
+    is_held_together = covered.together and all(countable)
+    is_divided = any(gpu.procs > 1 for gpu in plan.gpus)
+    each = _process_cap(plan) if covered.per_process and (is_divided or not is_held_together) else ""
     if decision.reason:
-        limits = _limits(plan, covered, "would be held to", "would see")
-        return f"report mode, nothing is capped yet: {limits} ({source})"
-    line = f"{_limits(plan, covered, 'may use', 'see')} ({source})"
-    if decision.off_ignored:
-        return f"{line}; {ignored}"
-    line += "; for more, ask for more shards"
-    return f"{line}, or opt out with {spelling}off" if settings.allow_off else line
+        return _sentence(allocation, "would get", each, start="report mode: ")
+    return _sentence(allocation, "has", each)
 
 
 def limited_by_slurm(allocation: Allocation) -> str:
-    least = min(allocation.gpus, key=lambda gpu: gpu.step_budget or gpu.share)
-    source = "the least of " * (len(allocation.gpus) > 1) + " and ".join(map(_holding, allocation.gpus))
-    amount = _amount(least.step_budget, least.share)
-    return f"Slurm lets all programs use {amount} together ({source}); for more, ask for more shards"
+    return _sentence(allocation, "has", end="; Slurm limits it")
 
 
 def outcome(decision: Decision, settings: Settings) -> str:

@@ -44,7 +44,7 @@ def run(
     files: Files,
     spelling: str = "--shardguard=",
 ) -> Outcome:
-    """`flag` is the option's value in force, or "". `spelling` is how the notice tells users to give one."""
+    """`flag` is the option's value in force, or "". `spelling` is released, and has no effect."""
     twin = env.get(option.TWIN, "")
     request = option.parse(flag) or option.parse(twin) or option.Request()
     decision = budget.decide(allocation, settings, request)
@@ -75,12 +75,11 @@ def run(
         if is_news and not (settings.quiet or request.quiet or allocation.told_elsewhere):
             outcome.lines.append(messages.limited_by_slurm(allocation))
     if decision.plan and decision.reason != "other_partition" and is_news and not allocation.told_elsewhere:
-        ignored = messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT
         if not decision.plan.quiet:
-            notice = messages.notice(allocation, decision, decision.plan, settings, spelling, ignored)
+            notice = messages.notice(allocation, decision, decision.plan, settings, spelling)
             outcome.lines += [notice, *edits.advice]
-        elif decision.off_ignored and not decision.reason:
-            outcome.lines.append(ignored)
+        if decision.off_ignored and not decision.reason:
+            outcome.lines.append(messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT)
     return outcome
 
 

@@ -126,7 +126,7 @@ def cap() -> float | None:
     settings = _settings(env)
     held = _allocation(env, settings)
     files = Files(os.path.dirname(__file__))
-    outcome = policy.run(env, held, settings, _without_library(env), files, f"{option.TWIN}=")
+    outcome = policy.run(env, held, settings, _without_library(env), files)
     if held.gpus:
         outcome.env[policy.DECIDED] = Decided.read(outcome.env).by_import(held.step_name).encode()
     _replace_environment(outcome.env)

@@ -39,8 +39,8 @@ static int on_option(int id, const char *value, int remote)
 static struct spank_option flag = {
 	.name = "shardguard",
 	.arginfo = "off|on|quiet|procs=N|layers=A+B",
-	.usage = "GPU memory cap of shard jobs: opt out or back in, drop the notice and the receipt, say how many processes "
-		 "share each GPU, or choose the layers; combine them with commas",
+	.usage = "GPU memory cap of shard jobs: opt out (off) or back in (on), drop the notice and the receipt, say how many "
+		 "processes share each GPU, or choose the layers; combine them with commas",
 	.has_arg = 1,
 	.cb = on_option,
 };

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ..allocation import HeldGpu
 from ..layers.apply import Audit, audit
+from ..option import TWIN
 from ..plan import Gpu, Plan
 from ..slurm.listing import Listed
 from . import explained_job, exports, live_use
@@ -105,6 +106,15 @@ def _verdict(explained: ExplainedJob) -> str:
     return f"The cap is {_amount(plan)} per process (layers: {', '.join(explained.layers)}). {more}"
 
 
+def _opting_out(explained: ExplainedJob) -> str:
+    """Empty where there is no cap, or the site would ignore it."""
+    if explained.reason or not explained.settings.allow_off:
+        return ""
+    if explained.site.plugstack.ours:
+        return "To opt out, submit with --shardguard=off."
+    return f"To opt out, set {TWIN}=off."
+
+
 def _print(explained: ExplainedJob, held: list[Audit] | None, use: JobUse) -> None:
     screen, job = Screen(), explained.job
     whose = f" ({job.name}) of {job.user}" if job else ""
@@ -119,6 +129,8 @@ def _print(explained: ExplainedJob, held: list[Audit] | None, use: JobUse) -> No
         screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in steps)))
     screen.say()
     screen.say(_verdict(explained))
+    if way_out := _opting_out(explained):
+        screen.say(way_out)
     if held:
         screen.say()
         rows = (

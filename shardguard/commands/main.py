@@ -88,6 +88,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="shardguard",
         description="Holds Slurm shard jobs to their share of a GPU's memory.",
+        epilog="A job opts out with --shardguard=off on srun, sbatch or salloc, unless the site forbids it.",
         allow_abbrev=False,
     )
     top.add_argument("--version", action="version", version=f"shardguard {VERSION}")

@@ -11,10 +11,7 @@ ONE, TWO, THREE = "0.21875", "0.46875", "0.71875"
 SHOW = "/bin/sh -c 'echo cap=${SHARDGUARD_FRACTION:-none}'"
 SRUN = "srun --quiet"
 
-NOTICE = (
-    "shardguard: PyTorch, JAX, TensorFlow and CuPy may use 3.5 GiB per process "
-    "(1 of 4 shards of a 16 GiB a100); for more, ask for more shards, or opt out with --shardguard=off"
-)
+NOTICE = "shardguard: this job has 4 GiB of GPU memory (1 of 4 shards of a 16 GiB a100)"
 
 
 def slurm_release():
