@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .budget import Decision
     from .plan import Plan
     from .settings import Settings
+    from .slurm.job import Step
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
 LAYERS_KEPT = "this site does not let a job drop a layer (allow_off=no)"
@@ -104,6 +105,11 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Set
 
 def limited_by_slurm(allocation: Allocation) -> str:
     return _sentence(allocation, "has", end="; Slurm limits it")
+
+
+def without_ledger(step: Step, cause: str) -> str:
+    """In the form of the faults that spank/task.c reports."""
+    return f"job={step.job_id} step={step.name} error: {cause}; each process is capped by itself"
 
 
 def outcome(decision: Decision, settings: Settings) -> str:

@@ -141,7 +141,7 @@ class Settings:
     on_error = _setting(
         "run",
         _choice("run", "fail"),
-        "After a fault of shardguard's own, `run` starts the task untouched and `fail` makes it exit 1.",
+        "After a fault of shardguard's own, `run` starts the task anyway and `fail` makes it exit 1.",
     )
     timeout = _setting("5", _seconds, "Seconds for the whole policy.")
     quiet = _setting("no", _switch, "`yes` drops the user's notice and receipt.")

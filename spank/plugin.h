@@ -47,6 +47,7 @@ struct job_state {
 	int node_fd, jobs_fd, recent_fd, dir_fd, lock_fd;
 	char name[16], record[32];
 	char ledger[PATH_MAX];
+	int error; /* the errno for which the job has no folder, no ledger or no blocks for it */
 };
 void state_open(struct job_state *state, const struct config *config, const char *node);
 void state_join(struct job_state *state, const struct config *config, uint32_t job_id);

@@ -9,7 +9,8 @@
  *   ledger        the driver layer's; it belongs to the job's user, and root never reads it
  *
  * While a job has no step on the node, its record waits in STATE_DIR/NODE/recent/ID.
- * shardguard/node/state.py removes the folders that a crash has left. A failure here fails no launch.
+ * shardguard/node/state.py removes the folders that a crash has left.
+ * A failure here is the policy's to judge: it is a fault for a task that needs the ledger.
  */
 #include <dirent.h>
 #include <errno.h>
@@ -19,6 +20,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -28,6 +30,7 @@
 #define NEW_FILE (O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC)
 #define RECENT_S 600 /* how long a record waits for its job's next step */
 #define PRUNE_EVERY_S 60
+#define LEDGER_SIZE 135168 /* as in shardguard/ledger.py */
 
 static bool is_ours_alone(int fd)
 {
@@ -39,11 +42,13 @@ static bool is_ours_alone(int fd)
 /* Opens a folder, and makes it if need be. It follows a link only where no user could have put one. */
 static int enter(int parent, const char *name)
 {
-	bool made = mkdirat(parent, name, 0755) == 0;
+	int not_made = mkdirat(parent, name, 0755) == 0 ? 0 : errno;
 	int fd = openat(parent, name, FOLDER | (is_ours_alone(parent) ? 0 : O_NOFOLLOW));
 
-	if (made && fd >= 0 && is_ours_alone(fd))
+	if (!not_made && fd >= 0 && is_ours_alone(fd))
 		fchmod(fd, 0755); /* whatever the umask */
+	if (fd < 0 && not_made && not_made != EEXIST)
+		errno = not_made; /* such as ENOSPC, which says more than ENOENT */
 	return fd;
 }
 
@@ -99,8 +104,9 @@ void state_join(struct job_state *state, const struct config *config, uint32_t j
 		close_job(state);
 		usleep(1000);
 	}
+	state->error = errno ? errno : EAGAIN;
 	slurm_info("shardguard: cannot keep the state of job %u in %s: %s", job_id, config->state_dir,
-		   strerror(errno));
+		   strerror(state->error));
 	close_job(state);
 }
 
@@ -118,6 +124,29 @@ void state_record_option(struct job_state *state, const char *step, const char *
 		close(fd);
 }
 
+/* Gives 0 or an errno. The size stays 0, which state_ledger_is_used relies on. */
+static int reserve_ledger(int folder)
+{
+	struct stat status;
+	struct statvfs disk;
+
+	if (fstatat(folder, "ledger", &status, AT_SYMLINK_NOFOLLOW) == 0 && status.st_blocks >= LEDGER_SIZE / 512)
+		return 0;
+
+	int fd = openat(folder, "ledger", O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC), error;
+
+	if (fd < 0)
+		return errno;
+	do
+		error = fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, LEDGER_SIZE) == 0 ? 0 : errno;
+	while (error == EINTR);
+	if (error == EOPNOTSUPP || error == ENOSYS) /* nothing can be reserved, so it is enough that there is room now */
+		error = fstatvfs(fd, &disk) == 0 && disk.f_blocks && disk.f_bavail * disk.f_frsize < LEDGER_SIZE ? ENOSPC : 0;
+	close(fd);
+	return error;
+}
+
+/* A ledger without its blocks keeps its path: the driver layer joins it once there is room. */
 void state_make_ledger(struct job_state *state, const struct config *config, const char *node, uid_t uid)
 {
 	if (state->dir_fd < 0)
@@ -125,13 +154,17 @@ void state_make_ledger(struct job_state *state, const struct config *config, con
 
 	/* Another step may have made it and not yet given it away, so each step does both. */
 	int fd = openat(state->dir_fd, "ledger", NEW_FILE, 0600);
-	if (fd >= 0)
-		close(fd);
-	if (fchownat(state->dir_fd, "ledger", uid, -1, AT_SYMLINK_NOFOLLOW) == 0)
+
+	if ((fd < 0 && errno != EEXIST) || fchownat(state->dir_fd, "ledger", uid, -1, AT_SYMLINK_NOFOLLOW) != 0) {
+		state->error = errno;
+	} else {
 		snprintf(state->ledger, sizeof state->ledger, "%s/%s/jobs/%s/ledger", config->state_dir, node,
 			 state->name);
-	else
-		slurm_info("shardguard: cannot make the ledger of job %s: %s", state->name, strerror(errno));
+		state->error = reserve_ledger(state->dir_fd);
+	}
+	close_fd(&fd);
+	if (state->error)
+		state_mark_incomplete(state);
 }
 
 /* The driver layer gives the file its size when a process first uses a GPU. */

@@ -93,6 +93,7 @@ static bool describe_launch(struct step *step, spank_t spank)
 	FACT("node=%s", step->node);
 	FACT("option=%s", step->option);
 	FACT("ledger=%s", step->state.ledger);
+	FACT("state_error=%s", step->state.error ? strerror(step->state.error) : "");
 	FACT("daemon_uid=%u", geteuid());
 	FACT("stepd=%s", stepd);
 	FACT("started_ms=%lld", launch->started_ms);

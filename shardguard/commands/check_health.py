@@ -1,6 +1,6 @@
 """`shardguard check --health`, for HealthCheckProgram: is an enabled plugin capping this node's steps?
 
-A site may drain the node on a fault, so nothing that a job or a busy controller can bring about is one.
+A site may drain the node on a fault, so a busy controller, GPU or agent is none.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ..errors import SetupError
 from ..node.site import Site
 from ..slurm import command
 from ..text import plain
-from . import check_plugin
+from . import check_layers, check_plugin
 from .exits import FOUND, OK
 from .findings import FAULT, Findings
 
@@ -51,7 +51,9 @@ def _examine(args: argparse.Namespace, findings: Findings) -> None:
         with findings.about("plugin"):
             _plugin(site, findings)
         with findings.about("settings"):
-            check_plugin.settings(site, findings)
+            settings = check_plugin.settings(site, findings)
+            node = site.find_node(args.node, settings, ask=False)
+            check_layers.room_for_ledgers(site, settings, node, findings)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,8 +6,9 @@ import os
 import shutil
 from pathlib import Path, PurePath
 
+from .. import ledger
 from ..layers.apply import suited
-from ..node import surroundings
+from ..node import state, surroundings
 from ..node.site import Site
 from ..settings import LAYERS, Settings
 from ..slurm.conf import PAIR, SlurmConf
@@ -20,6 +21,8 @@ WITHOUT = {
 ENROOT_HOOK = "share/shardguard/containers/enroot/60-shardguard.sh"
 ENROOT_CONFIGURATIONS = ("/etc/enroot", "/usr/local/etc/enroot")
 PRIVATE_DIRS = "/tmp,/dev/shm"  # the default of job_container.conf's Dirs
+# What a job's first step makes: up to four folders, and its lock, query, record, option and ledger.
+JOB_FILES, JOB_BYTES = 9, ledger.SIZE + 2 * 4096
 
 
 def _missing(settings: Settings, findings: Findings) -> None:
@@ -89,10 +92,27 @@ def _on_this_node(site: Site, settings: Settings, node: str | None) -> tuple[str
     return suited(settings.layers, [any(countable)]) if countable else ()
 
 
+def room_for_ledgers(site: Site, settings: Settings, node: str | None, findings: Findings) -> None:
+    """On a node. Without a name for it, `state_dir` itself is judged."""
+    if settings.mode == "report" or "driver" not in _on_this_node(site, settings, node):
+        return
+    node_dir = Path(settings.state_dir, node or "")
+    if node and node_dir.exists() and not state.is_protected(node_dir.stat(), site.daemon_uid):
+        cause = f"users can write to {node_dir}"
+    elif lack := state.why_no_room(str(node_dir), JOB_BYTES, JOB_FILES, site.daemon_uid):
+        cause = f"the filesystem of state_dir={settings.state_dir} {lack}"
+    else:
+        return
+    findings.fault("layers", f"{cause}, so new jobs get no ledger, and can pass their budgets")
+
+
 def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> None:
     _missing(settings, findings)
     with findings.about("layers"):
-        layers = _on_this_node(site, settings, site.find_node(given, settings, ask=False))
+        node = site.find_node(given, settings, ask=False)
+        layers = _on_this_node(site, settings, node)
+        if node:
+            room_for_ledgers(site, settings, node, findings)
         if "driver" in layers:
             _ledgers(site, settings, findings)
         if "view" in layers:

@@ -15,6 +15,10 @@ from ..slurm.job import Step
 from . import ending, neighbours
 from .wire import Task
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..budget import Decision
+
 USUAL_VARIABLES = 120  # in a task's environment
 
 
@@ -76,11 +80,27 @@ class Server:
                 self._facts["node"], task.env, held, self._finder
             )
         outcome = policy.run(task.env, held, settings, self._facts["option"], self._files)
+        fault = self._ledger_fault(held, outcome.decision)
+        if fault and settings.on_error == "fail":
+            return task.fail(fault)
         if task.local_id != 0:  # the first task speaks for the step
             return task.reply(outcome.env, [], [])
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
         logged = messages.log_line(held, outcome.decision, settings, user)
-        task.reply(outcome.env, outcome.lines, [logged], launches.slots(outcome.decision.reason, bool(job)))
+        if not fault:
+            slots = launches.slots(outcome.decision.reason, bool(job))
+            return task.reply(outcome.env, outcome.lines, [logged], slots)
+        told = messages.without_ledger(self._step, fault)
+        slots = launches.slots(launches.RAN_AFTER_FAULT, bool(job))
+        task.reply(outcome.env, [*outcome.lines, told], [f"{logged} ledger=none", told], slots)
+
+    def _ledger_fault(self, held: allocation.Allocation, decision: Decision) -> str:
+        """Why the driver layer cannot count this task together with the job's others, or ""."""
+        error = self._facts.get("state_error")
+        is_counted = "driver" in decision.layers and any(gpu.device.is_countable for gpu in held.gpus)
+        if not error or decision.reason or not is_counted:
+            return ""
+        return f"cannot make the job's ledger in {self._settings.state_dir}: {error}"
 
 
 class InventedTask(Task):

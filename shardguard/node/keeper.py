@@ -14,7 +14,7 @@ from ..errors import ShardguardError
 from ..gpus.card import NoDriver, Reading
 from ..gpus.helper import Call
 from ..gpus.reader import CardReader, layouts
-from . import inventory, state
+from . import inventory, launches, state
 from .slurmd import Slurmd
 
 SLURMD_TIMEOUT = 60.0  # seconds, as are the others
@@ -101,6 +101,8 @@ class Keeper:
             if not stored or inventory.encode(stored) != data:
                 with state.own_folder(node_dir) as folder:
                     state.replace_file(folder, "inventory", data)
+                    with contextlib.suppress(OSError):  # it costs only counts
+                        launches.reserve(folder)
             state.sweep(node_dir)
             self._say("cannot write the inventory", "")
         except OSError as error:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import posix
 
 PATHS = ("warm", "embedded")
-FAULTS = ("uncapped_after_fault", "failed_after_fault")
+RAN_AFTER_FAULT = "uncapped_after_fault"  # also a step that has its caps, and no ledger
+FAULTS = (RAN_AFTER_FAULT, "failed_after_fault")
 NO_RECORD = "no_record"
 # Steps of several releases count in one file, so a new name goes last. spank/plugin.h has the first four.
 SLOTS = (
@@ -27,12 +28,24 @@ SLOTS = (
     "other_partition",
     "report_mode",
 )
+FILE_SIZE = 256  # as in spank/counts.c
 OUTCOMES = tuple(name for name in SLOTS if name not in (*PATHS, NO_RECORD))
 
 
 def slots(reason: str, has_record: bool) -> list[int]:
-    """Those in which a decision counts."""
+    """Those in which a decision counts. `reason` may also be one of FAULTS."""
     return [SLOTS.index(reason or "capped")] + [SLOTS.index(NO_RECORD)] * (not has_record)
+
+
+def reserve(node_folder: int) -> None:
+    """Gives the file its block early, so that the faults of a full `state_dir` can be counted."""
+    flags = posix.O_RDWR | posix.O_CREAT | posix.O_NOFOLLOW | posix.O_NONBLOCK
+    fd = posix.open("launches", flags, 0o644, dir_fd=node_folder)
+    try:
+        posix.fchmod(fd, 0o644)
+        posix.posix_fallocate(fd, 0, FILE_SIZE)
+    finally:
+        posix.close(fd)
 
 
 def read(state_dir: str, node: str) -> dict[str, int]:

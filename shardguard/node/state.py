@@ -8,6 +8,7 @@ import fcntl
 import os
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
 
@@ -36,6 +37,19 @@ def own_folder(path: str) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def why_no_room(node_dir: str, size: int, files: int, daemon_uid: int) -> str:
+    """What would keep slurmd from making so many files and bytes there, or "". Any user can ask."""
+    there = next(path for path in (Path(node_dir), *Path(node_dir).parents) if path.exists())
+    disk = os.statvfs(there)
+    blocks, inodes = (disk.f_bavail, disk.f_favail) if daemon_uid else (disk.f_bfree, disk.f_ffree)
+    if disk.f_flag & os.ST_RDONLY:
+        return "is read-only"
+    # A filesystem without a limit gives a total of 0.
+    if disk.f_blocks and blocks * disk.f_frsize < size:
+        return "is full"
+    return "has no free inodes" if disk.f_files and inodes < files else ""
 
 
 def replace_file(folder: int, name: str, data: bytes) -> None:
