@@ -20,15 +20,17 @@ def framework_of(name):
 class Jobs:
     """A cluster of 16 GiB GPUs with 4 shards each."""
 
-    def __init__(self, start, folder, settings="", count=4, **options):
+    def __init__(self, start, folder, settings="", count=4, context_mib=0, **options):
         self._folder, self._count, self._numbers = folder, count, itertools.count()
+        self._context_mib = context_mib
         self.gpus = self._new_gpus()
         self.cluster = start(settings, gpus=self.gpus, **options)
         self.probe = shutil.copy(probe.__file__, self.cluster.work)
         (self.cluster.work / "probe.py").chmod(0o644)
 
     def _new_gpus(self):
-        return SimulatedGpus(self._folder / f"{id(self)}-{next(self._numbers)}", [MEMORY] * self._count)
+        folder = self._folder / f"{id(self)}-{next(self._numbers)}"
+        return SimulatedGpus(folder, [MEMORY] * self._count, context_mib=self._context_mib)
 
     def command(self, name, *options):
         """The probe in one of `environments`."""

@@ -43,7 +43,8 @@ def bindings(most):
 @pytest.fixture(scope="module")
 def two_gpus(start_jobs):
     spread = {"SelectTypeParameters": "CR_Core,MULTIPLE_SHARING_GRES_PJ"}
-    return start_jobs("layers=driver", count=2, slurm_conf=spread if slurm_release() >= (23, 11) else {})
+    conf = spread if slurm_release() >= (23, 11) else {}
+    return start_jobs("layers=driver", count=2, context_mib=CONTEXT, slurm_conf=conf)
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def test_three_frameworks_and_a_program_with_none_stay_within_one_budget(jobs, s
     assert [got(step) for step in modest] == [1024] * 3
     greedy = start_step(jobs.command(NEW_TORCH, "--most", str(MEMORY), "--hold"))
     assert 0 < got(greedy) <= 3072
-    room = MEMORY // 2 - 4 * CONTEXT
+    room = MEMORY // 2
     assert room - 256 < (jobs.gpus.peak(0) + jobs.gpus.peak(1)) / MIB <= room
 
 
@@ -94,7 +95,7 @@ def test_a_step_is_held_to_its_own_shards_and_a_killed_one_leaves_its_memory(job
     assert got(start_step(bindings(1024))) == 1024
     (card,) = [card for card in (0, 1) if jobs.gpus.used(card)]
     small.terminate()  # srun kills its tasks
-    wait_for(lambda: jobs.gpus.used(card) == 1024 * MIB)
+    wait_for(lambda: jobs.gpus.used(card) == (CONTEXT + 1024) * MIB)
     assert got(start_step(bindings(MEMORY))) == MEMORY // 2 - 2 * CONTEXT - 1024
 
 
@@ -110,7 +111,7 @@ def test_pytorch_gets_its_own_error_whichever_allocator_it_uses(jobs, name, allo
     run = jobs.run(*jobs.command(name), env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
     (result,) = results(run)
     assert result["errors"] == ["OutOfMemoryError"]
-    assert CAP - 256 <= result["held"][0] <= run.peak <= CAP
+    assert CAP - 256 <= result["held"][0] <= run.peak - CONTEXT <= CAP
     assert run.stderr.count("this job's budget there is 4 GiB (1 of 4 shards)") == 1
 
 

@@ -40,7 +40,7 @@ def error_of(gib):
 
 @pytest.fixture(scope="module")
 def shared_jobs(start_jobs):
-    jobs = start_jobs(count=1)
+    jobs = start_jobs(count=1, context_mib=512)
     Path(shutil.copy(CHECKOUT / "tests/cluster/take.py", jobs.cluster.work)).chmod(0o644)
     return jobs
 
