@@ -128,13 +128,27 @@ class Job:
             remedy = f"add --gres={self._gres}:{shards}" if shards < self.gpu.total else "use a larger GPU"
             raise NotChecked(f"it may take {describe(need)}, and the share is {describe(share)}; {remedy}")
 
+    def _make_context(self, worker: Worker) -> bool:
+        """An error is the library's only if a process in which it is idle has none."""
+        try:
+            return bool(worker.ask("make_context"))
+        except Failed:
+            control = Worker({VARIABLE: ""}, *self._times)
+            try:
+                control.ask("make_context")
+            except Failed as error:
+                raise NotChecked(f"CUDA fails without the driver layer too: {error}") from None
+            finally:
+                control.end()
+            raise
+
     @contextlib.contextmanager
     def worker(self, limit: int = 0, has_context: bool = True) -> Iterator[Worker]:
         """With a `limit`, that is its budget. Without one it has the job's own environment."""
         plan = Plan("check", 0, False, [Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)])
         worker = Worker({VARIABLE: plan.encode()} if limit else {}, *self._times)
         try:
-            if has_context and not worker.ask("make_context"):
+            if has_context and not self._make_context(worker):
                 place = "budget" if worker.was_refused() else "card"
                 raise NotChecked(f"the {place} has no room for a CUDA context")
             yield worker

@@ -156,6 +156,17 @@ def test_a_driver_that_the_library_does_not_know_is_a_fault(cluster, public_path
     assert advised_layers(cluster, found) == "layers=env,python"
 
 
+def test_a_cuda_error_that_comes_without_the_library_too_is_not_blamed_on_it(cluster, public_path):
+    gpus, inner = cards(public_path), public_path / "inner.so"
+    (public_path / "libcuda.so.1").rename(inner)
+    compile_library("", public_path / "stub.so", f"-Wl,-soname,{inner}")
+    source = "int cuDevicePrimaryCtxRetain(void) { return 999; }"
+    compile_library(source, public_path / "libcuda.so.1", "-Wl,--no-as-needed", public_path / "stub.so")
+    found = check(cluster, gpus=gpus, status=1)
+    assert "CUDA fails without the driver layer too" in found["warning"]["count"]
+    assert "plugstack" not in found["warning"] and set(found["fault"]) == {"job"}
+
+
 def test_where_the_ledger_is_hidden_one_process_is_held_but_two_are_not(cluster, public_path):
     found = check(cluster, status=1, env=with_task_prolog(cluster, public_path, HIDE_LEDGER))
     assert set(found["fault"]) == {"count", "two processes"} and "one process" in found["ok"]
