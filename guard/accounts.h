@@ -128,7 +128,7 @@ struct record {
 	struct gpu *gpu;
 	uint64_t bytes;
 	void (*end)(const struct record *); /* settles its account. NULL: a credit of its bytes */
-	uint64_t owner; /* managed memory's context, or a number that all handles of one object share. May be 0 */
+	uint64_t owner; /* managed memory's context or pool, or a number that all handles of one object share. May be 0 */
 	uint32_t class, parent, device; /* of an object */
 };
 typedef bool record_test(const struct record *record, const void *how);

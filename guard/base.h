@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#pragma weak _r_debug /* glibc's list of loaded objects, which musl lacks */
+
 #define EXPORT __attribute__((visibility("default")))
 #define UNUSED __attribute__((unused))
 /* For code that a sanitizer's runtime reaches through dlsym before it has started. It calls no libc either. */

@@ -34,6 +34,6 @@ int kernel_frees(const struct call *call, struct kernel_object object, const uin
 int kernel_controls(const struct call *call, const struct kernel_control *request);
 
 extern _Atomic bool has_counted; /* whether an allocation was ever recognised */
-extern __thread bool was_lowered; /* set when this thread is given a lowered figure of free memory */
+extern __thread uint64_t last_free; /* the figure of free memory that this thread was last given */
 uint64_t visible_total(const struct gpu *gpu, uint64_t total);
 uint64_t visible_free(struct gpu *gpu, uint64_t free_on_card);

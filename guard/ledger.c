@@ -2,7 +2,7 @@
  *
  * A slot is alive while the byte at its index is locked. The lock belongs to an open file description that
  * only the process's mapping keeps open, and a child does not inherit that mapping. So it lasts exactly as
- * long as the address space, and the GPU memory with it, and no process id is needed.
+ * long as the address space, and no process id is needed.
  *
  * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
  * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */

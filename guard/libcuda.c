@@ -43,9 +43,10 @@ CUresult total_memory(cuda_fn *real, size_t *bytes, int device)
 
 CUresult memory_info(cuda_fn *real, size_t *available, size_t *total)
 {
-	was_lowered = false;
+	last_free = UINT64_MAX;
 	CUresult result = CALL(real, available, total);
-	struct gpu *gpu = result == CUDA_SUCCESS && !was_lowered ? current_gpu() : NULL;
+	bool is_lowered = result == CUDA_SUCCESS && available && *available == last_free;
+	struct gpu *gpu = result == CUDA_SUCCESS && !is_lowered ? current_gpu() : NULL;
 	if (gpu && available)
 		*available = visible_free(gpu, *available);
 	if (gpu && total)

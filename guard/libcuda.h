@@ -6,6 +6,8 @@
 typedef enum { CUDA_SUCCESS = 0, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NOT_FOUND = 500 } CUresult;
 enum { CU_GET_PROC_ADDRESS_LEGACY_STREAM = 1, CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2 };
 enum { CU_MEM_ALLOCATION_TYPE_MANAGED = 2, CU_MEM_LOCATION_TYPE_NONE = 0, CU_MEM_LOCATION_TYPE_DEVICE = 1 };
+enum { CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5 };
+enum { CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7 };
 enum { LOCALITY_DOMAIN_LOCATION = 6 }; /* a part of the GPU in the id's low byte, from CUDA 13.5 on */
 
 typedef struct {
@@ -50,6 +52,7 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuMemAllocFromPoolAsync, , 11020, pool_allocate)      \
 	X(cuMemAllocFromPoolAsync, _ptsz, 11020, pool_allocate) \
 	X(cuMemPoolCreate, , 11020, pool_create)                \
+	X(cuMemPoolTrimTo, , 11020, pool_trim)                  \
 	X(cuMemPoolDestroy, , 11020, pool_destroy)              \
 	X(cuMemGetDefaultMemPool, , 13000, pool_get)            \
 	X(cuMemGetMemPool, , 13000, pool_get)
@@ -58,6 +61,7 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuCtxGetDevice, , 2000, )         \
 	X(cuDeviceGetUuid, , 9020, )        \
 	X(cuDeviceGetUuid, _v2, 11040, )    \
+	X(cuMemPoolGetAttribute, , 11020, ) \
 	X(cuDevicePrimaryCtxGetState, , 7000, )
 
 #define INDEX(name, suffix, ...) name##suffix##_index,
@@ -79,6 +83,7 @@ CUresult managed_free(cuda_fn *real, word address, word stream);
 CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream);
 CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties);
 CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int type);
+CUresult pool_trim(cuda_fn *real, word pool, size_t wanted);
 CUresult pool_destroy(cuda_fn *real, word pool);
 CUresult context_destroy(cuda_fn *real, word context);
 CUresult primary_retain(cuda_fn *real, word *context, int device);

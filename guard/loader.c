@@ -45,13 +45,16 @@ __attribute__((visibility("hidden"))) void dlsym_for_libc(void);
 static volatile bool has_opened;
 static void *_Atomic libc_dlsym;
 
-/* A program enters what it has opened through dlsym, so a library that brought libcuda along is seen here too. */
+/* A program enters what it has opened through dlsym, so a library that brought libcuda along is seen here too.
+ * glibc is asked first: walking its objects takes a lock that stays locked in a child that is forked meanwhile.
+ * musl has no such lock, and would keep the error of a failed lookup. */
 ROUTE void *dlsym_route(void *handle, const char *name)
 {
 	bool is_cudas = name && name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
 	if (is_cudas || (has_opened && handle != RTLD_NEXT && handle != RTLD_DEFAULT)) {
 		has_opened = false;
-		hooks_install();
+		if (is_cudas || !&_r_debug || NEXT(dlsym)(handle, "cuInit"))
+			hooks_install();
 	}
 	return NEXT(dlsym);
 }

@@ -7,23 +7,41 @@ enum { SMALL_BLOCK = 512 };
 static _Atomic bool has_managed; /* until then, a free needs no look at the records */
 static _Atomic word primaries[MAX_GPUS];
 
+/* A pool keeps freed memory up to its release threshold. Its own record has that charge, until it hands the memory
+ * out again, is trimmed or ends. The rest goes at the next synchronisation, and is credited at once. */
+LOCKED static void release_to_pool(struct record *memory, uint64_t threshold)
+{
+	struct record *pool = records_find(POOLS, memory->owner);
+	uint64_t kept = pool && memory->gpu == (pool->gpu ?: memory->gpu) ? minus(threshold, pool->bytes) : 0;
+	if ((kept = least(kept, memory->bytes)))
+		pool->gpu = memory->gpu, pool->bytes += kept, memory->bytes -= kept;
+}
+
 /* Without a GPU nothing is counted, and the driver gives its own answer. It packs small allocations together. */
 static CUresult take_managed(struct record memory, cuda_fn *real, word *address, size_t bytes, word c, word d)
 {
 	if (!memory.gpu)
 		return CALL(real, address, bytes, c, d);
-	memory.bytes = bytes > GPU_PAGE / 2 ? round_up(bytes, GPU_PAGE) : round_up(bytes, SMALL_BLOCK);
-	if (!budget_charge(memory.gpu, memory.bytes)) {
-		note_refusal(memory.gpu, memory.bytes, true);
-		return CUDA_ERROR_OUT_OF_MEMORY;
-	}
-	CUresult result = CALL(real, address, bytes, c, d);
+	uint64_t size = bytes > GPU_PAGE / 2 ? round_up(bytes, GPU_PAGE) : round_up(bytes, SMALL_BLOCK);
+	lock();
+	struct record *pool = records_find(POOLS, memory.owner);
+	uint64_t reused = pool ? least(pool->bytes, size) : 0;
+	if (pool)
+		pool->bytes -= reused;
+	unlock();
+	bool fits = budget_charge(memory.gpu, size - reused);
+	if (!fits)
+		note_refusal(memory.gpu, size - reused, true);
+	CUresult result = fits ? CALL(real, address, bytes, c, d) : CUDA_ERROR_OUT_OF_MEMORY;
+	memory.bytes = fits ? size : reused;
 	lock();
 	if (result == CUDA_SUCCESS) {
 		has_managed = true;
 		records_add(MANAGED, *address, memory);
 		peak_check(memory.gpu);
 	} else {
+		pool = records_find(POOLS, memory.owner);
+		release_to_pool(&memory, pool ? pool->bytes + reused : 0);
 		budget_exchange(memory.gpu, memory.bytes, 0);
 	}
 	unlock();
@@ -44,30 +62,59 @@ CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, wo
 	const struct record *managed = records_find(POOLS, pool);
 	struct gpu *gpu = managed ? managed->gpu : NULL;
 	unlock();
-	struct record memory = {.gpu = managed ? gpu ?: current_gpu() ?: gpu_of(0) : NULL};
+	struct record memory = {.gpu = managed ? gpu ?: current_gpu() ?: gpu_of(0) : NULL, .owner = pool};
 	return take_managed(memory, real, address, bytes, pool, stream);
-}
-
-static CUresult end_record(enum kind kind, cuda_fn *real, word key, word stream)
-{
-	uint64_t mark = records_mark;
-	CUresult result = CALL(real, key, stream);
-	if (result == CUDA_SUCCESS && has_managed) {
-		lock();
-		records_drop(kind, records_find(kind, key), mark);
-		unlock();
-	}
-	return result;
 }
 
 CUresult managed_free(cuda_fn *real, word address, word stream)
 {
-	return end_record(MANAGED, real, address, stream);
+	uint64_t mark = records_mark, threshold = 0;
+	CUresult result = CALL(real, address, stream);
+	if (result != CUDA_SUCCESS || !has_managed)
+		return result;
+	lock();
+	struct record *memory = records_find(MANAGED, address);
+	word pool = memory && records_find(POOLS, memory->owner) ? memory->owner : 0;
+	unlock();
+	if (pool)
+		DRIVER(cuMemPoolGetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+	lock();
+	if ((memory = records_find(MANAGED, address)) && memory->serial <= mark)
+		release_to_pool(memory, threshold);
+	records_drop(MANAGED, memory, mark);
+	unlock();
+	return result;
+}
+
+/* A trim spares what was freed since the last synchronisation. */
+CUresult pool_trim(cuda_fn *real, word handle, size_t wanted)
+{
+	CUresult result = CALL(real, handle, wanted);
+	uint64_t reserved = 0, used = 0;
+	if (result == CUDA_SUCCESS && has_managed) {
+		DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
+		DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
+	}
+	uint64_t kept = minus(reserved, used);
+	lock();
+	struct record *pool = result == CUDA_SUCCESS ? records_find(POOLS, handle) : NULL;
+	if (pool && pool->bytes > kept) {
+		budget_exchange(pool->gpu, pool->bytes - kept, 0);
+		pool->bytes = kept;
+	}
+	unlock();
+	return result;
 }
 
 CUresult pool_destroy(cuda_fn *real, word pool)
 {
-	return end_record(POOLS, real, pool, 0);
+	uint64_t mark = records_mark;
+	CUresult result = CALL(real, pool);
+	lock();
+	if (result == CUDA_SUCCESS)
+		records_drop(POOLS, records_find(POOLS, pool), mark);
+	unlock();
+	return result;
 }
 
 /* A pool that is located on the host is the host's memory. */
@@ -93,7 +140,11 @@ CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties
 
 CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int type)
 {
-	return note_pool(CALL(real, pool, location, type), pool, location, type);
+	CUresult result = CALL(real, pool, location, type);
+	lock();
+	bool is_known = result == CUDA_SUCCESS && records_find(POOLS, *pool);
+	unlock();
+	return is_known ? result : note_pool(result, pool, location, type);
 }
 
 static bool in_context(const struct record *memory, const void *context)

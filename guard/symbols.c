@@ -2,8 +2,7 @@
  * of glibc, and one that is missing at start-up would stop every program in an older container. */
 #include "base.h"
 
-/* The list of loaded objects, as glibc and musl show it to debuggers. */
-#pragma weak _r_debug
+/* The list of loaded objects, as musl shows it to debuggers. */
 extern struct r_debug *_dl_debug_addr __attribute__((weak));
 
 EARLY void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables)

@@ -1,7 +1,7 @@
 /* The sizes that programs read. Under `view`, each of the step's GPUs has the size of the step's budget. */
 #include "kernel.h"
 
-__thread bool was_lowered;
+__thread uint64_t last_free;
 
 uint64_t visible_total(const struct gpu *gpu, uint64_t total)
 {
@@ -11,8 +11,7 @@ uint64_t visible_total(const struct gpu *gpu, uint64_t total)
 /* What is free can be had in one piece. */
 uint64_t visible_free(struct gpu *gpu, uint64_t free_on_card)
 {
-	was_lowered = true;
-	return least(free_on_card, budget_left(gpu, free_on_card) / GPU_PAGE * GPU_PAGE);
+	return last_free = least(free_on_card, budget_left(gpu, free_on_card) / GPU_PAGE * GPU_PAGE);
 }
 
 static void lower(struct gpu *gpu, struct kernel_figure *figure)

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from tests.guard import ways
 from tests.guard.job import ROOM
 from tests.guard.probe import MIB, OUT, ROUTES, RTLD_DEFAULT, RTLD_NEXT
-from tests.guard.toolchain import HOOKS
+from tests.guard.toolchain import HOOKS, NATIVE
 
 
 def preloaded(job, *others, first=True):
@@ -87,6 +88,11 @@ def test_dlerror_is_about_the_programs_own_lookup(job, neighbours):
     assert process.dlsym(process.driver, "cuMemAlloc_v2") and process.dlerror() is None
     assert process.dlsym(library, "cuMemAlloc_v2") == 0
     assert "cuMemAlloc_v2" in process.dlerror()
+
+
+def test_a_child_that_is_forked_during_another_threads_lookups_can_load_a_library(job):
+    program = NATIVE.compile("fork_in_lookups", ["fork_in_lookups.c"])
+    assert subprocess.run([program], env=job.env(LD_PRELOAD=NATIVE.library())).returncode == 0
 
 
 def test_rtld_next_starts_after_its_caller_every_time(job, neighbours):

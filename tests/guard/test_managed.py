@@ -29,6 +29,25 @@ def test_a_managed_pool_stops_at_the_budget_and_gives_it_back(job, gpus, pool, p
     assert job.held_mib() == 128
 
 
+@pytest.mark.parametrize("place", [DEVICE, NOWHERE])
+@pytest.mark.parametrize("pool", POOLS)
+def test_what_a_pool_keeps_by_its_release_threshold_stays_charged_until_it_is_trimmed(job, gpus, pool, place):
+    process = job.start()
+    handle = POOLS[pool](process, place)
+    process.call(process.address("cuMemPoolSetAttribute"), handle, 4, b"\xff" * 8)
+    for _ in range(2):
+        process.cuMemFreeAsync(process.cuMemAllocFromPoolAsync(OUT, ROOM * MIB, handle, 0), 0)
+        assert process.fill(2048, lambda mib: process.cuMemAllocFromPoolAsync(OUT, mib * MIB, handle, 0)) == 0
+        POOLS[pool](process, place)
+        assert process.fill() == 0
+    process.cuMemPoolTrimTo(handle, 0)
+    assert process.fill() == 0
+    process.cuCtxSynchronize()
+    process.cuMemPoolTrimTo(handle, 0)
+    assert process.fill() == ROOM
+    assert gpus.peak() == 1024 * MIB
+
+
 @pytest.mark.parametrize("location", [(DEVICE, 1), (LOCALITY_DOMAIN, 2 << 8 | 1)])
 def test_it_is_charged_to_the_gpu_of_its_location(job, location):
     process = job.start(0)

@@ -35,7 +35,7 @@ def test_constants_and_layouts_are_those_of_cuda_h(tmp_path):
     main = f"#include <stddef.h>\n#include <stdio.h>\nint main(void) {{ {lines} }}"
     ours = run_c(tmp_path, f'#include "libcuda.h"\n{main}')
     assert ours == run_c(tmp_path, f"#include <cuda.h>\n{main}", f"-I{packages.toolkit('13')}/include")
-    assert len(ours) == 14
+    assert len(ours) == 17
 
 
 # The kinds of the arguments that a handler reads or passes on: pointers, and integers of 8 or 4 bytes.
@@ -53,6 +53,7 @@ ARGUMENTS = {
     "pool_allocate": ("p8pp",),
     "pool_create": ("pp",),
     "pool_get": ("pp4",),
+    "pool_trim": ("p8",),
     "pool_destroy": ("p",),
 }
 
