@@ -40,6 +40,17 @@ def test_a_job_sees_its_budget_as_the_card_and_its_context_counts(cluster):
     assert cluster.gpus.peak() == 4096 * MIB
 
 
+def test_with_no_settings_two_processes_together_are_held_to_the_budget(cluster):
+    take = f"{cluster.gpus.take_gpu_memory} --block=4"
+    script = f"mkfifo end$$; {take} --hold 2000 <end$$ | {{ exec 3>end$$; head -2; {take} </dev/null; }}"
+    output = cluster.run("srun", SHARD, "sh", "-c", script).stdout
+    assert re.findall(r"^(took|out of memory after) (\d+)", output, re.M) == [
+        ("took", "2000"),
+        ("out of memory after", str(4096 - 2000 - 2 * 700)),
+    ]
+    assert cluster.gpus.peak() == 4096 * MIB
+
+
 def test_a_fraction_is_of_the_smaller_card_and_the_notice_gives_its_size(cluster):
     run = cluster.srun(SHARD)
     assert run.env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.875"
@@ -91,7 +102,7 @@ def test_quiet_drops_the_notice_and_keeps_the_refusal(cluster):
 
 
 def test_layers_that_a_batch_job_adds_hold_its_steps_to_one_budget(cluster):
-    cluster.configure("")
+    cluster.configure(TWO_LAYERS)
     step = f"{SRUN} --overlap {cluster.gpus.take_gpu_memory} --hold 2000"
     script = f"#SBATCH --shardguard=layers={ALL}\nmkfifo end$$\n"
     script += f"{step} <end$$ | {{ exec 3>end$$; head -2; {step} </dev/null; }}"
