@@ -11,8 +11,11 @@
 
 /* plan.c: SHARDGUARD_PLAN, as shardguard/plan.py writes it, and the budgets that follow. It keeps no state.
  *
- *     step=0 headroom=536870912 procs=auto view=1 gres=shard:a100 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
+ *     step=0 view=1 reserve=943718400 scale=5126409 gres=shard:a100 gpu=ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS gpu=...
  */
+#define PLAN_VARIABLE "SHARDGUARD_PLAN"
+#define LEDGER_VARIABLE "SHARDGUARD_LEDGER"
+
 enum { MAX_GPUS = 64, NAME_SIZE = 80, UUID_SIZE = 16 };
 
 struct share {
@@ -23,7 +26,7 @@ struct share {
 
 struct plan {
 	uint64_t step; /* a digest of its name */
-	int64_t number; /* the step's. -1 for `batch` and the like */
+	uint64_t reserve;
 	bool view;
 	bool lacks_uuid; /* so a device's index is needed */
 	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
@@ -37,18 +40,21 @@ struct device {
 	uint64_t memory; /* 0: unknown */
 	int index, count; /* NVML's, among so many cards. A count of 0: unknown */
 	bool is_unified; /* its memory is the host's */
+	bool is_recognised; /* it was met in a request to the kernel driver */
 };
 
 struct limits {
 	const struct share *share;
 	bool is_named; /* false: the device is none of the plan's, and the share stands in */
 	uint64_t job, step; /* budgets; 0 where no size is known */
+	uint64_t reserve; /* of the step's budget, what CUDA's total leaves out for a context and its libraries */
 };
 
 const char *plan_parse(const char *text, struct plan *plan); /* NULL, or what is wrong with the text */
 struct limits plan_limits(const struct plan *plan, const struct device *device);
 /* Reads "GPU-" or "MIG-" and a UUID, which CUDA allows to be cut short. Gives how many digits it has, or 0. */
 int uuid_parse(const char *name, unsigned char uuid[UUID_SIZE]);
+int64_t plan_number(const char *text, const char *key, int64_t otherwise); /* a key ends in = */
 int64_t step_number(const char *name, size_t length);
 uint64_t digest(const void *bytes, size_t length);
 
@@ -103,6 +109,7 @@ struct gpu {
 	uint64_t explained; /* the card's free memory plus the job's use, when a program last asked what is free */
 	time_t reaped; /* the second in which that question last led to ledger_reap */
 	unsigned channel_groups;
+	uint64_t context, before_context; /* what the latest context took as it was made, and what was held before */
 };
 
 extern struct plan plan;
@@ -150,6 +157,12 @@ LOCKED void refusals_forget(void);
 void report_uncounted(void); /* says once that the process has GPU memory that is not counted */
 
 /* process.c */
+struct job_variables {
+	const char *plan, *ledger; /* their values, or NULL */
+};
+struct job_variables find_plan(char *const env[]);
+extern char *inherited[3]; /* the environment that the process started with, as far as it is those two */
+void measure_context(bool is_made); /* before and after the driver makes one */
 bool guarding(void); /* whether there is a plan to enforce. The first call reads it */
 LOCKED struct gpu *gpu_enter(const struct device *device); /* NULL: it is new, and its size is unknown */
 extern struct gpu *_Atomic gpus_by_ordinal[MAX_GPUS]; /* CUDA's devices, as far as they have been met */

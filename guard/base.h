@@ -1,4 +1,4 @@
-/* What all parts of the library use. The parts import one way: libcuda.h, kernel.h, accounts.h, and this. */
+/* What all parts of the library use. The parts import one way: carrying.h, libcuda.h, kernel.h, accounts.h, and this. */
 #pragma once
 
 #include <link.h>
@@ -23,6 +23,11 @@
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 enum { GPU_PAGE = 2 << 20 };
+
+struct span {
+	const char *start;
+	size_t length;
+};
 
 static inline uint64_t least(uint64_t a, uint64_t b)
 {
@@ -61,10 +66,19 @@ __attribute__((format(printf, 1, 2))) void say(const char *format, ...);
 			say(__VA_ARGS__);           \
 	})
 
+/* variables.c. A variable is NAME=VALUE, and an environment may be NULL. */
+size_t count_variables(char *const env[]);
+const char *value_in(const char *variable, const char *name); /* NULL: it has another name */
+char **find_variable(char *const env[], const char *name);
+const char *find_value(char *const env[], const char *name);
+void *map_memory(size_t size); /* NULL: there is none */
+void *keep_memory(size_t size); /* zeroed memory that is never freed, or NULL */
+
 /* symbols.c: what an object's dynamic section points to. */
 struct tables {
 	const ElfW(Sym) *symbols;
 	const char *strings;
+	const uint16_t *versions;
 	const uint32_t *gnu_hash, *sysv_hash;
 	const ElfW(Rela) *relocations[2]; /* of data, and of the PLT */
 	size_t bytes[2], relative[2]; /* so many of the first relocations name no symbol */
@@ -74,15 +88,23 @@ void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *table
 uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t after);
 /* The first definition in the objects that were loaded after this one, or NULL. */
 void *next_definition(const char *name);
+void *any_definition(const char *name);
+const struct link_map *own_object(void);
 
 /* The functions that the program would have had without this library. NEXT(dlsym) has dlsym's type. */
-enum next { NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_COUNT };
+#define STARTERS(X)                                                                                        \
+	X(execve) X(execv) X(execvp) X(execvpe) X(execl) X(execlp) X(execle) X(fexecve) X(execveat) X(posix_spawn) \
+	X(posix_spawnp) X(system) X(popen)
+#define NEXT_INDEX(name) NEXT_##name,
+enum next { NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_getenv, STARTERS(NEXT_INDEX) NEXT_COUNT };
 #define NEXT(name) ((__typeof__(name) *)(next_functions[NEXT_##name] ?: find_next(NEXT_##name, #name)))
 extern void *volatile next_functions[NEXT_COUNT];
 void *find_next(enum next function, const char *name);
 
 /* redirect.c. The first loaded object whose file's name begins so. */
 bool find_object(const char *name, struct dl_phdr_info *object);
+bool is_inside(const struct dl_phdr_info *object, const void *address);
+bool is_beside(const void *address, const char *function); /* whether its object defines that function */
 /* Stores a function's address in `original`, if the object has it. Unless `replacement` is NULL, it then points the
  * object's symbol table there, for every later lookup and binding. False if that table cannot be written. */
 bool redirect_symbol(const struct dl_phdr_info *object, const char *name, void *replacement, void *_Atomic *original);

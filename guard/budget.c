@@ -79,7 +79,8 @@ uint64_t budget_left(struct gpu *gpu, uint64_t free_on_card)
 	}
 	gpu->explained = free_on_card + gpu->others.job + entry->held;
 	uint64_t most = least(minus(gpu->limits.job, gpu->others.job), minus(gpu->limits.step, gpu->others.step));
-	uint64_t left = minus(most, entry->held);
+	/* The process's own context comes out of the reserve, and the rest of that is not shown as free. */
+	uint64_t left = minus(most, entry->held + minus(gpu->limits.reserve, least(gpu->context, entry->held)));
 	unlock();
 	return left;
 }

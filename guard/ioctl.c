@@ -27,13 +27,13 @@ static int dispatch(const struct call *call, unsigned escape, unsigned size, voi
 
 HOT static int examine(int fd, unsigned long request, void *argument, ioctl_fn *next)
 {
-	static __thread bool is_inside; /* a library that wraps ioctl may send a call back here */
-	if ((request >> 30 & 3) != READ_AND_WRITE || !argument || is_inside || !guarding())
+	static __thread bool is_examining; /* a library that wraps ioctl may send a call back here */
+	if ((request >> 30 & 3) != READ_AND_WRITE || !argument || is_examining || !guarding())
 		return next(fd, request, argument);
-	is_inside = true;
+	is_examining = true;
 	int result =
 		dispatch(&(struct call){next, fd, request, argument}, request & 0xff, request >> 16 & 0x3fff, argument);
-	is_inside = false;
+	is_examining = false;
 	return result;
 }
 

@@ -57,7 +57,9 @@ CUresult memory_info(cuda_fn *real, size_t *available, size_t *total)
 /* A context needs GPU memory. If none was counted, the driver has a way to get it that the library does not know. */
 CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e)
 {
+	measure_context(false);
 	CUresult result = real(a, b, c, d, e);
+	measure_context(true);
 	if (result == CUDA_SUCCESS && !has_counted)
 		report_uncounted();
 	return result;
@@ -69,4 +71,18 @@ EXPORT void shardguard_flag(int ordinal, unsigned flags)
 	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
 	if (gpu)
 		peak_flag(gpu, flags);
+}
+
+/* For the Python hook, which has to know what the process sees of a device: the real card's size, or 0. */
+EXPORT uint64_t shardguard_card(int ordinal)
+{
+	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	return gpu ? gpu->device.memory : 0;
+}
+
+/* Also for the hook: whether the library can be trusted to hold this device without a framework's own limit. */
+EXPORT int shardguard_holds(int ordinal)
+{
+	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	return gpu && gpu->device.is_recognised && !gpu->device.is_unified;
 }

@@ -3,8 +3,9 @@
  * What RTLD_NEXT means, and where dlopen searches, depends on the caller, whom libc knows by the return address.
  * So each stub jumps to the function that its route gives, and leaves no frame of its own. */
 #include <dlfcn.h>
+#include <unistd.h>
 
-#include "libcuda.h"
+#include "carrying.h"
 
 #if defined(__x86_64__)
 #define JUMP(route)                                                                              \
@@ -45,13 +46,30 @@ __attribute__((visibility("hidden"))) void dlsym_for_libc(void);
 static volatile bool has_opened;
 static void *_Atomic libc_dlsym;
 
+/* For those who will bind to libc's own functions, past any that are preloaded. Before glibc 2.34, dlsym is
+ * libdl's. */
+static void replace_in_libc(void)
+{
+	struct dl_phdr_info home;
+	if (libc_dlsym || !NEXT(dlsym) || !guarding() || !find_object("libc.so", &home))
+		return;
+	ioctl_replace_in(&home);
+	exec_replace_in(&home);
+	redirect_symbol(&home, "dlsym", dlsym_for_libc, &libc_dlsym);
+	if (find_object("libdl.so", &home))
+		redirect_symbol(&home, "dlsym", dlsym_for_libc, &libc_dlsym);
+}
+
 /* A program enters what it has opened through dlsym, so a library that brought libcuda along is seen here too.
  * glibc is asked first: walking its objects takes a lock that stays locked in a child that is forked meanwhile.
  * musl has no such lock, and would keep the error of a failed lookup. */
 ROUTE void *dlsym_route(void *handle, const char *name)
 {
 	bool is_cudas = name && name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
-	if (is_cudas || (has_opened && handle != RTLD_NEXT && handle != RTLD_DEFAULT)) {
+	bool is_opened = handle != RTLD_NEXT && handle != RTLD_DEFAULT;
+	if (is_opened && name && preload.own && starts_programs(name)) /* as by ctypes.CDLL("libc.so.6") */
+		replace_in_libc();
+	if (is_cudas || (has_opened && is_opened)) {
 		has_opened = false;
 		if (is_cudas || !&_r_debug || NEXT(dlsym)(handle, "cuInit"))
 			hooks_install();
@@ -65,23 +83,20 @@ ROUTE void *dlsym_for_libc_route(void *handle, const char *name)
 	return libc_dlsym;
 }
 
-/* A library that is opened with RTLD_DEEPBIND binds to libc's functions, past any that are preloaded. Before
- * glibc 2.34, dlsym is libdl's. */
-ROUTE void *dlopen_route(const char *name UNUSED, int mode)
+ROUTE void *dlopen_route(const char *name, int mode)
 {
-	struct dl_phdr_info home;
-	if (mode & RTLD_DEEPBIND && !libc_dlsym && NEXT(dlsym) && guarding() && find_object("libc.so", &home)) {
-		ioctl_replace_in(&home);
-		redirect_symbol(&home, "dlsym", dlsym_for_libc, &libc_dlsym);
-		if (find_object("libdl.so", &home))
-			redirect_symbol(&home, "dlsym", dlsym_for_libc, &libc_dlsym);
-	}
+	if (mode & RTLD_DEEPBIND)
+		replace_in_libc();
+	if (name && preload.own && strstr(name, "libpython")) /* as in a frozen program */
+		fractions_show(PYTHON_WITHOUT_HOOK);
 	has_opened = true;
 	return NEXT(dlopen);
 }
 
-/* For a program that is linked with libcuda. */
-__attribute__((constructor)) static void look_for_driver(void)
+/* Only glibc passes the arguments. The hooks are for a program that is linked with libcuda. */
+__attribute__((constructor)) static void start(int argc, char **argv)
 {
+	if (environment_read(environ))
+		environment_hide(&_r_debug ? argc : 0, argv);
 	hooks_install();
 }

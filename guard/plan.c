@@ -5,11 +5,6 @@
 
 enum { LONGEST_COUNT = 19, UUID_DIGITS = 2 * UUID_SIZE };
 
-struct span {
-	const char *start;
-	size_t length;
-};
-
 /* FNV-1a */
 uint64_t digest(const void *bytes, size_t length)
 {
@@ -74,6 +69,16 @@ int64_t step_number(const char *name, size_t length)
 	return read_count((struct span){name, length}, &number) && number <= UINT32_MAX ? (int64_t)number : -1;
 }
 
+int64_t plan_number(const char *text, const char *key, int64_t otherwise)
+{
+	uint64_t number;
+	for (; *(text += strspn(text, SPACES)); text += strcspn(text, SPACES))
+		if (!strncmp(text, key, strlen(key)) &&
+		    read_count((struct span){text + strlen(key), strcspn(text, SPACES) - strlen(key)}, &number))
+			return (int64_t)least(number, INT64_MAX);
+	return otherwise;
+}
+
 static bool has_uuid(const struct share *share)
 {
 	return *share->uuid || strchr(share->id, '-');
@@ -81,14 +86,13 @@ static bool has_uuid(const struct share *share)
 
 const char *plan_parse(const char *text, struct plan *plan)
 {
-	*plan = (struct plan){.step = digest("", 0), .number = -1};
+	*plan = (struct plan){.step = digest("", 0), .reserve = (uint64_t)plan_number(text, "reserve=", 0)};
 	while (*(text += strspn(text, SPACES))) {
 		struct span value = {text, strcspn(text, SPACES)};
 		text += value.length;
 		struct span key = cut(&value, '=');
 		if (is(key, "step")) {
 			plan->step = digest(value.start, value.length);
-			plan->number = step_number(value.start, value.length);
 		} else if (is(key, "view")) {
 			plan->view = is(value, "1");
 		} else if (is(key, "gres") && !strncmp(value.start, "shard", strlen("shard"))) {
@@ -174,5 +178,6 @@ struct limits plan_limits(const struct plan *plan, const struct device *device)
 	const struct share *named = own_share(plan, device), *share = named ?: smallest(plan);
 	uint64_t memory = (named || plan->count == 1) && share->memory ? share->memory : device->memory;
 	uint64_t job = portion(memory, share->job, share->total);
-	return (struct limits){share, named, job, least(portion(memory, share->step, share->total), job)};
+	uint64_t step = least(portion(memory, share->step, share->total), job);
+	return (struct limits){share, named, job, step, plan->view ? least(plan->reserve, step / 2) : 0};
 }

@@ -1,13 +1,10 @@
 /* The start of a process's accounts, and their new start in a child. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #include "accounts.h"
 
-#define PLAN_VARIABLE "SHARDGUARD_PLAN"
-#define LEDGER_VARIABLE "SHARDGUARD_LEDGER"
-
+char *inherited[3];
 static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
 static struct gpu gpus[2 * MAX_GPUS]; /* room for cards, and for their MIG instances */
 static size_t gpu_count;
@@ -16,27 +13,36 @@ struct gpu *_Atomic gpus_by_ordinal[MAX_GPUS];
 /* MPICH's mpiexec starts a step on every node, and then overwrites each rank's variables with its own, which
  * are the first node's. Only names that mpiexec does not have survive. So a numbered step N also has
  * SHARDGUARD_PLAN_N and SHARDGUARD_LEDGER_N, and those of a later step than SHARDGUARD_PLAN's take its place. */
-static bool read_plan(void)
+struct job_variables find_plan(char *const env[])
 {
-	const char *text = getenv(PLAN_VARIABLE);
-	if (!text || !*text)
-		return false;
-	const char *fault = plan_parse(text, &plan);
-	char ledger[64] = LEDGER_VARIABLE;
-	int64_t latest = plan.number;
-	for (char **variable = environ; *variable; variable++) {
-		if (strncmp(*variable, PLAN_VARIABLE "_", strlen(PLAN_VARIABLE "_")))
+	struct job_variables found = {find_value(env, PLAN_VARIABLE), find_value(env, LEDGER_VARIABLE)};
+	int64_t latest = plan_number(found.plan ?: "", "step=", -1);
+	for (char *const *variable = env; found.plan && *found.plan && *variable; variable++) {
+		if (**variable != 'S' || strncmp(*variable, PLAN_VARIABLE "_", strlen(PLAN_VARIABLE "_")))
 			continue;
 		const char *suffix = *variable + strlen(PLAN_VARIABLE "_"), *equals = strchr(suffix, '=');
 		int64_t step = equals && equals[1] ? step_number(suffix, (size_t)(equals - suffix)) : -1;
 		if (step > latest) {
-			fault = plan_parse(equals + 1, &plan);
+			char ledger[64];
 			snprintf(ledger, sizeof ledger, LEDGER_VARIABLE "_%lld", (long long)(latest = step));
+			found = (struct job_variables){equals + 1, find_value(env, ledger)};
 		}
 	}
+	return found;
+}
+
+/* A program that has cleared its environment is still held. An empty plan turns the library off. */
+static bool read_plan(void)
+{
+	struct job_variables given = find_plan(environ), first = find_plan(inherited);
+	if (!given.plan || (!given.ledger && first.plan && !strcmp(given.plan, first.plan)))
+		given = first;
+	if (!given.plan || !*given.plan)
+		return false;
+	const char *fault = plan_parse(given.plan, &plan);
 	if (fault)
 		say("the driver layer is off, because SHARDGUARD_PLAN is damaged: %s", fault);
-	ledger_locate(getenv(ledger));
+	ledger_locate(given.ledger);
 	return !fault;
 }
 
@@ -73,10 +79,15 @@ bool guarding(void)
 	return mode == GUARDING;
 }
 
-/* For the Python hook, which must not take a share of a total that is already the budget. */
-EXPORT int shardguard_view(void)
+void measure_context(bool is_made)
 {
-	return guarding() && plan.view;
+	lock();
+	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++) {
+		if (is_made && gpu->entry.held > gpu->before_context)
+			gpu->context = gpu->entry.held - gpu->before_context;
+		gpu->before_context = gpu->entry.held;
+	}
+	unlock();
 }
 
 struct gpu *gpu_enter(const struct device *device)

@@ -38,6 +38,27 @@ static struct tables tables_of(const struct dl_phdr_info *object)
 	return tables;
 }
 
+bool is_inside(const struct dl_phdr_info *object, const void *address)
+{
+	for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
+		if (segment->p_type == PT_LOAD &&
+		    (uintptr_t)address - object->dlpi_addr - segment->p_vaddr < segment->p_memsz)
+			return true;
+	return false;
+}
+
+static int match_neighbour(struct dl_phdr_info *object, size_t size UNUSED, void *data)
+{
+	const void **wanted = data;
+	struct tables tables = tables_of(object);
+	return is_inside(object, wanted[0]) && find_symbol(&tables, wanted[1], 0);
+}
+
+bool is_beside(const void *address, const char *function)
+{
+	return NEXT(dl_iterate_phdr)(match_neighbour, (const void *[]){address, function});
+}
+
 /* The protection that the loader has left a page with. */
 static int protection(const struct dl_phdr_info *object, uintptr_t page, uintptr_t page_end)
 {

@@ -5,6 +5,8 @@
 /* The list of loaded objects, as musl shows it to debuggers. */
 extern struct r_debug *_dl_debug_addr __attribute__((weak));
 
+enum { OLD_VERSION = 0x8000 };
+
 EARLY void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables)
 {
 	for (size_t i = 0; i < sizeof *tables; i++) /* not by memset */
@@ -18,6 +20,8 @@ EARLY void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables 
 			tables->symbols = address;
 		else if (tag == DT_STRTAB)
 			tables->strings = address;
+		else if (tag == DT_VERSYM)
+			tables->versions = address;
 		else if (tag == DT_GNU_HASH)
 			tables->gnu_hash = address;
 		else if (tag == DT_HASH)
@@ -68,20 +72,41 @@ EARLY uint32_t find_symbol(const struct tables *tables, const char *name, uint32
 	return 0;
 }
 
-EARLY void *next_definition(const char *name)
+EARLY static const struct link_map *first_object(void)
 {
 	const struct r_debug *debug = &_r_debug ? &_r_debug : &_dl_debug_addr ? _dl_debug_addr : NULL;
-	const struct link_map *object = debug ? debug->r_map : NULL;
+	return debug ? debug->r_map : NULL;
+}
+
+EARLY const struct link_map *own_object(void)
+{
+	const struct link_map *object = first_object();
 	while (object && object->l_ld != _DYNAMIC)
 		object = object->l_next;
-	while (object && (object = object->l_next)) {
+	return object;
+}
+
+/* Of several versions it takes the default one, which new programs are linked to. */
+EARLY static void *definition_from(const struct link_map *object, const char *name)
+{
+	for (; object; object = object->l_next) {
 		struct tables tables;
 		read_tables(object->l_addr, object->l_ld, &tables);
-		uint32_t index = find_symbol(&tables, name, 0);
-		if (index)
-			return (void *)(object->l_addr + tables.symbols[index].st_value);
+		for (uint32_t index = 0; (index = find_symbol(&tables, name, index));)
+			if (!tables.versions || !(tables.versions[index] & OLD_VERSION))
+				return (void *)(object->l_addr + tables.symbols[index].st_value);
 	}
 	return NULL;
+}
+
+EARLY void *next_definition(const char *name)
+{
+	return own_object() ? definition_from(own_object()->l_next, name) : NULL;
+}
+
+void *any_definition(const char *name)
+{
+	return definition_from(first_object(), name);
 }
 
 /* Before glibc 2.34, a program need not have loaded libdl. */

@@ -1,11 +1,12 @@
-/* The sizes that programs read. Under `view`, each of the step's GPUs has the size of the step's budget. */
+/* The sizes that programs read. Under `view`, each of the step's GPUs has the size of the step's budget.
+ * As on a real card, CUDA's total is less than NVML's: by the reserve. */
 #include "kernel.h"
 
 __thread uint64_t last_free;
 
 uint64_t visible_total(const struct gpu *gpu, uint64_t total)
 {
-	return plan.view ? least(gpu->limits.step, total) : total;
+	return plan.view ? least(gpu->limits.step - gpu->limits.reserve, total) : total;
 }
 
 /* What is free can be had in one piece. */
@@ -19,7 +20,9 @@ static void lower(struct gpu *gpu, struct kernel_figure *figure)
 	uint64_t bytes = (uint64_t)figure->value << 10;
 	if (figure->index == FIGURE_FREE)
 		figure->value = (uint32_t)(visible_free(gpu, bytes) >> 10);
-	else if ((figure->index >= FIGURE_RAM && figure->index <= FIGURE_MAPPABLE) || figure->index == FIGURE_USABLE)
+	else if (figure->index == FIGURE_RAM || figure->index == FIGURE_TOTAL_RAM)
+		figure->value = (uint32_t)(least(gpu->limits.step, bytes) >> 10);
+	else if (figure->index == FIGURE_HEAP || figure->index == FIGURE_MAPPABLE || figure->index == FIGURE_USABLE)
 		figure->value = (uint32_t)(visible_total(gpu, bytes) >> 10);
 }
 

@@ -6,6 +6,8 @@ The plan travels in `SHARDGUARD_PLAN` to the start-up hook and the driver layer:
 
 Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are there only where they hold,
 and `gres=shard:a100` where a job can get more of its GPU with that name and a larger count.
+With `view=1` come `reserve=`, the most bytes that CUDA's total leaves out of the budget, and `scale=`,
+which in millionths converts the variables' fractions of the real card to the visible one.
 `rocm=1` says that the GPUs are AMD's, and `limited=0,2` has the positions of those that Slurm limits.
 Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
@@ -14,6 +16,7 @@ The hook loads this module into jobs, so it runs on Python 3.6.
 VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
 MIB = 1 << 20
+RESERVE = 900 * MIB  # on an H200, a context with cuBLAS, cuDNN, cuSOLVER and cuFFT takes 822 MiB
 
 
 def decimal(numerator: int, denominator: int) -> str:
@@ -82,7 +85,7 @@ def _spells(name: str, uuid: str) -> bool:
 
 
 class Cap:
-    """One process's limit: a fraction of the total that it sees, and bytes where the memory is known."""
+    """One process's limit: a fraction of the real card, and bytes where the memory is known."""
 
     def __init__(self, numerator: int, denominator: int, size: "int | None") -> None:
         self.text = decimal(numerator, denominator)
@@ -108,6 +111,7 @@ class Plan:
         self.procs_given = procs_given
         self.gpus = gpus
         self.view = False  # whether processes see each GPU as a card of the step's budget
+        self.reserve = 0  # that card's, in bytes; at most half of it is kept back
         self.quiet = False  # whether the user wants no notices
         self.gres = ""  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
         self.rocm = False  # whether ROCm numbers the GPUs, and not CUDA
@@ -129,15 +133,26 @@ class Plan:
         """
         memory = gpu.memory or memory
         if not memory:
-            return Cap(gpu.step, (gpu.step if self.view else gpu.total) * gpu.procs * workers, None)
+            return Cap(gpu.step, gpu.total * gpu.procs * workers, None)
         gpu = gpu.with_memory(memory)
         part = self.part(gpu, workers)
         size = max(part - self.headroom, part // 2, 1)
-        return Cap(size, max(gpu.step_budget, size) if self.view else memory, size)
+        return Cap(size, memory, size)
 
-    def percentage(self, cap: Cap) -> str:
-        """A cap of unknown size, in words. Under `view` its percent is not of the real card."""
-        return cap.percent + (" of the step's share" if self.view else " of the GPU's memory")
+    def leaving_reserve(self) -> "Plan":
+        """For the caps of a framework that never gives memory back to a library that loads later."""
+        plan = Plan(self.step, self.headroom, self.procs_given, self.gpus)
+        vars(plan).update(vars(self), headroom=max(self.headroom, self.reserve))
+        return plan
+
+    def visible_total(self, gpu: Gpu) -> int:
+        """CUDA's total under `view`, as guard/view.c has it. 0 where the GPU's memory is unknown."""
+        return gpu.step_budget - min(self.reserve, gpu.step_budget // 2)
+
+    def _scale(self) -> int:
+        gpu = min(self.gpus, key=lambda gpu: self.cap(gpu).fraction)
+        real, visible = (gpu.memory, self.visible_total(gpu)) if gpu.step_budget else (gpu.total, gpu.step)
+        return -(-real * 10**6 // visible)
 
     def smallest_cap(self) -> Cap:
         return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
@@ -161,11 +176,21 @@ class Plan:
 
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"
-        gpus = " ".join("gpu=" + gpu.encode() for gpu in self.gpus)
-        switches = "view=1 " * self.view + "quiet=1 " * self.quiet + f"gres={self.gres} " * bool(self.gres)
-        limited = ",".join(str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited)
-        switches += "rocm=1 " * self.rocm + f"limited={limited} " * bool(limited)
-        return f"step={self.step} headroom={self.headroom} procs={procs} {switches}{gpus}"
+        words = [f"step={self.step}", f"headroom={self.headroom}", f"procs={procs}"]
+        if self.view:
+            words.append("view=1")
+        if self.reserve:
+            words += [f"reserve={self.reserve}", f"scale={self._scale()}"]
+        if self.quiet:
+            words.append("quiet=1")
+        if self.gres:
+            words.append(f"gres={self.gres}")
+        if self.rocm:
+            words.append("rocm=1")
+        limited = [str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited]
+        if limited:
+            words.append("limited=" + ",".join(limited))
+        return " ".join(words + ["gpu=" + gpu.encode() for gpu in self.gpus])
 
     @classmethod
     def decode(cls, text: str) -> "Plan":
@@ -178,7 +203,7 @@ class Plan:
         headroom = _count(values.get("headroom", "0"))
         plan = cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
         plan.view, plan.quiet = values.get("view") == "1", values.get("quiet") == "1"
-        plan.gres = values.get("gres", "")
+        plan.gres, plan.reserve = values.get("gres", ""), _count(values.get("reserve", "0"))
         plan.rocm, limited = values.get("rocm") == "1", values.get("limited", "").split(",")
         plan.limited = [gpu for position, gpu in enumerate(gpus) if str(position) in limited]
         return plan

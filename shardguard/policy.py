@@ -6,8 +6,8 @@ from . import budget, decided, messages, option, ranks, record
 from .layers import apptainer
 from .layers.apply import apply as apply_layers
 from .layers.apply import avoid_preallocation
+from .plan import LEDGER, Plan
 from .plan import VARIABLE as PLAN
-from .plan import Plan
 from .text import quote
 
 TYPE_CHECKING = False
@@ -31,8 +31,9 @@ class Outcome:
 def without_cap(env: Mapping[str, str]) -> dict[str, str]:
     """The environment as the user made it."""
     restored = {name: value for name, value in env.items() if not ranks.is_copy(name)}
-    restored.pop(DECIDED, None)
     record.undo(restored)
+    for name in (DECIDED, PLAN, LEDGER):  # after `env -i`, the driver layer restores these without the record
+        restored.pop(name, None)
     return restored
 
 
@@ -76,8 +77,7 @@ def run(
             outcome.lines.append(messages.limited_by_slurm(allocation))
     if decision.plan and decision.reason != "other_partition" and is_news and not allocation.told_elsewhere:
         if not decision.plan.quiet:
-            notice = messages.notice(allocation, decision, decision.plan, settings, spelling)
-            outcome.lines += [notice, *edits.advice]
+            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
         if decision.off_ignored and not decision.reason:
             outcome.lines.append(messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT)
     return outcome

@@ -1,4 +1,4 @@
-"""Keeps an MPI rank on its own node's plan. guard/environment.c reads the same variables.
+"""Keeps an MPI rank on its own node's plan. guard/process.c reads the same variables.
 
 MPICH's mpiexec starts a step on every node, and then overwrites each rank's variables with its own, which are
 the first node's. Only names that mpiexec does not have survive. So in a job of several nodes, step N also has

@@ -2,7 +2,7 @@
 
 `SHARDGUARD_WROTE` lists what was written, as `NAME=text` words, or `NAME` for a variable that was unset.
 For a search path the text is our entry alone. `SHARDGUARD_WAS_<NAME>` holds the value from before, if there
-was one; for a search path, which keeps the user's entries, it is empty and only says that it was set.
+was one. A search path needs none: it keeps the user's entries, and ours is known by its ending.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
@@ -13,12 +13,17 @@ if TYPE_CHECKING:
 WROTE = "SHARDGUARD_WROTE"
 WAS = "SHARDGUARD_WAS_"
 
-# Linux and Slurm refuse a `NAME=value` of 128 KiB. This leaves room in the record for the other variables.
+# Linux and Slurm refuse a `NAME=value` of 128 KiB. This leaves room for the name, and in the record for ours.
 LONGEST_VALUE = 120000
 
-# The characters that separate entries in the variables that scripts append to. The first is the one we use.
-SEARCH_PATHS = {"PYTHONPATH": ":", "LD_PRELOAD": ": "}
-LISTS = {"PYTORCH_ALLOC_CONF": ", ", "APPTAINER_MOUNT": "\n", **SEARCH_PATHS}
+# As in guard/search_paths.c: the characters that separate entries, the ending of ours, and what stands after
+# ours where the user's value is set and empty. Python would take an empty entry for the working directory.
+SEARCH_PATHS = {
+    "PYTHONPATH": (":", "/shardguard/hook/site", "/"),
+    "LD_PRELOAD": (": ", "/libshardguard.so", ":"),
+}
+# The separators of the other variables that scripts append to. The first is the one we use.
+LISTS = {"PYTORCH_ALLOC_CONF": ", ", "APPTAINER_MOUNT": "\n"}
 
 
 def written(env: "Mapping[str, str]") -> "dict[str, str | None]":
@@ -49,7 +54,6 @@ class Edits:
     def __init__(self, env: "MutableMapping[str, str]") -> None:
         self.env = env
         self.warnings: "list[str]" = []
-        self.advice: "list[str]" = []  # shown only beside the notice
 
     def get(self, name: str) -> "str | None":
         return self.env.get(name)
@@ -66,18 +70,19 @@ class Edits:
             self.set(name, value)
 
     def prepend(self, name: str, entry: str) -> None:
-        """Puts `entry` first in a search path. An empty entry would stand for the working directory."""
-        before = self.get(name)
-        value = entry + ":" + before if before else entry
-        if not ((before or "") + ":").startswith(entry + ":"):
-            self._write(name, value, entry, None if before is None else "")
+        """Puts `entry` first in a search path."""
+        before = _without_our_entry(name, self.get(name))
+        rest = "" if before is None else ":" + before if before else SEARCH_PATHS[name][2]
+        self._write(name, entry + rest, entry, None)
 
     def _write(self, name: str, value: "str | None", ours: "str | None", was: "str | None") -> bool:
         word = _word(name, ours)
-        if max(_length(value), _length(was), _length(word)) > LONGEST_VALUE:
-            self.warn(f"{name} is longer than {LONGEST_VALUE} bytes, so it is left as it is, without a cap")
+        words = self.env[WROTE] + " " + word if WROTE in self.env else word
+        is_long = _length(word) > 4096 and _length(words) > LONGEST_VALUE
+        if is_long or max(_length(value), _length(was)) > LONGEST_VALUE:
+            self.warn(f"{name} is too long to be changed, so it is left as it is, without a cap")
             return False
-        self.env[WROTE] = self.env[WROTE] + " " + word if WROTE in self.env else word
+        self.env[WROTE] = words
         _assign(self.env, WAS + name, was)
         _assign(self.env, name, value)
         return True
@@ -97,6 +102,21 @@ def _around(value: str, ours: str, separators: str) -> "tuple[str, str] | None":
     return None if start < 0 else (value[:start], value[start + len(ours) :])
 
 
+def _without_our_entry(name: str, value: "str | None") -> "str | None":
+    if value is None:
+        return None
+    separators, ending, after_ours = SEARCH_PATHS[name]
+    kept: "list[str]" = []
+    start, is_empty = 0, False
+    for entry in value.replace(separators[-1], ":").split(":"):
+        if entry.endswith((ending, ending + after_ours)):
+            is_empty |= entry.endswith(after_ours)
+        else:
+            kept.append(value[start - 1 : start] + entry if kept else entry)
+        start += len(entry) + 1
+    return "".join(kept) if kept or is_empty else None
+
+
 def users_value(env: "Mapping[str, str]", name: str) -> "str | None":
     """What the variable would hold now had shardguard never written to it; None for unset."""
     return _users_value(env, name, written(env))
@@ -104,29 +124,27 @@ def users_value(env: "Mapping[str, str]", name: str) -> "str | None":
 
 def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str | None]") -> "str | None":
     value, was = env.get(name), env.get(WAS + name)
-    if name not in entries:
-        return value
-    ours = entries[name]
-    if value == ours:
+    ours = entries.get(name)
+    # The driver layer converts SHARDGUARD_FRACTION, so what srun passes on is not what was written.
+    if name in entries and (value == ours or name == "SHARDGUARD_FRACTION"):
         return was
+    if name in SEARCH_PATHS:
+        return _without_our_entry(name, value)
     around = _around(value, ours, LISTS[name]) if value and ours and name in LISTS else None
     if around is None:
         return value  # the user has replaced it since
     before, after = around
-    if name in SEARCH_PATHS:
-        # Without an earlier value, `$PYTHONPATH:/x` would have given ":/x", and `/x:$PYTHONPATH` "/x:".
-        # `module load`, which prepends, leaves no such empty entry.
-        if was is None and not (before and env.get("LOADEDMODULES")):
-            return before + after
-        return before + after[1:] if after else before[: -1 if was is None else None]
     kept = (text.strip(LISTS[name]) for text in (before, was or "", after))
     return LISTS[name][0].join(filter(None, kept))
 
 
 def undo(env: "MutableMapping[str, str]") -> None:
-    """Takes back what shardguard wrote, keeping what the user has changed or added since."""
+    """Takes back what shardguard wrote, keeping what the user has changed or added since.
+
+    Our entries in the search paths go even where a script has lost the record.
+    """
     entries = written(env)
-    for name in entries:
+    for name in {*entries, *SEARCH_PATHS}:
         _assign(env, name, _users_value(env, name, entries))
     for name in [name for name in env if name == WROTE or name.startswith(WAS)]:
         del env[name]

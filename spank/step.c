@@ -120,7 +120,8 @@ void step_begin(struct step *step, spank_t spank, const char *option)
 
 	spank_get_item(spank, S_JOB_STEPID, &id);
 	step->has_shards = job_has(spank, SHARDS_VARIABLE);
-	step->has_policy = id != SLURM_EXTERN_CONT && (step->has_shards || job_has(spank, "SHARDGUARD_WROTE"));
+	step->has_policy = id != SLURM_EXTERN_CONT && (step->has_shards || job_has(spank, "SHARDGUARD_WROTE") ||
+						       job_has(spank, "SHARDGUARD_PLAN"));
 	if (!step->has_policy)
 		return;
 

@@ -2,6 +2,7 @@
  * A task, as its user, just before it is executed: send the environment to the policy process, and make
  * the changes that come back. shardguard/launch/wire.py describes the records.
  */
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -162,6 +163,17 @@ static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t
 	return policy_start(step, false) && ask(exchange, step, spank);
 }
 
+/* Slurm runs the TaskProlog after this hook, and that may replace LD_PRELOAD. The library puts itself back. */
+static void hand_over(spank_t spank, const char *path)
+{
+	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+	void (*adopt)(char **) = library ? dlsym(library, "shardguard_adopt") : NULL;
+	char **env;
+
+	if (adopt && spank_get_item(spank, S_JOB_ENV, &env) == ESPANK_SUCCESS)
+		adopt(env);
+}
+
 static void obey(spank_t spank, char *record)
 {
 	for (char *next; *record; record = next) {
@@ -173,6 +185,8 @@ static void obey(spank_t spank, char *record)
 			spank_setenv(spank, text, equals + 1, 1);
 		} else if (*record == '-') {
 			spank_unsetenv(spank, text);
+		} else if (*record == 'L') {
+			hand_over(spank, text);
 		} else if (*record == 'U') {
 			dprintf(STDERR_FILENO, "shardguard: %s\n", text);
 		} else if (*record == 'A') {

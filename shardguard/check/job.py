@@ -57,7 +57,7 @@ def counted() -> int:
 
 
 class Worker:
-    def __init__(self, variables: Mapping[str, str], timeout: float, deadline: float) -> None:
+    def __init__(self, env: Mapping[str, str], timeout: float, deadline: float) -> None:
         self._timeout, self._deadline = timeout, deadline
         self._process = subprocess.Popen(
             command(sys.executable, Path(__file__).parents[2], "worker"),
@@ -65,7 +65,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
-            env={**os.environ, **variables},
+            env=env,
         )
         self.pid = self._process.pid
         self._said: str | None = None
@@ -108,12 +108,12 @@ class Job:
         self._gres = plan.gres or "shard"
         # This worker sees the true card. It makes no context, and stays out of the ledger.
         whole = {VARIABLE: Plan.of_shards(0, 1, 1, 0).encode(), LEDGER: os.devnull}
-        self.witness = Worker(whole, *self._times)
+        self.witness = Worker({**os.environ, **whole}, *self._times)
         self.card, self.uuid = self.witness.ask("card")
         memory = self.witness.ask("total")
         gpu = plan.match(self.uuid, "")
         self.gpu = gpu.with_memory(gpu.memory or memory)
-        self.budget = self.gpu.step_budget
+        self.budget, self.cuda_total = self.gpu.step_budget, plan.visible_total(self.gpu)
         if self.budget >= memory:
             raise NotChecked(f"the budget is no less than the card's {describe(memory)}; correct gpu_memory=")
         self._shard: int = min(self.gpu.memory, memory) // gpu.total  # gpu_memory= may overstate the card
@@ -133,7 +133,7 @@ class Job:
         try:
             return bool(worker.ask("make_context"))
         except Failed:
-            control = Worker({VARIABLE: ""}, *self._times)
+            control = Worker({**os.environ, VARIABLE: ""}, *self._times)
             try:
                 control.ask("make_context")
             except Failed as error:
@@ -143,10 +143,15 @@ class Job:
             raise
 
     @contextlib.contextmanager
-    def worker(self, limit: int = 0, has_context: bool = True) -> Iterator[Worker]:
-        """With a `limit`, that is its budget. Without one it has the job's own environment."""
+    def worker(self, limit: int = 0, has_context: bool = True, is_cleared: bool = False) -> Iterator[Worker]:
+        """With a `limit`, that is its budget. Without one it has the job's own environment.
+
+        A cleared one has only what finds the driver and the GPU.
+        """
         plan = Plan("check", 0, False, [Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)])
-        worker = Worker({VARIABLE: plan.encode()} if limit else {}, *self._times)
+        kept = ("CUDA_", "LD_LIBRARY_PATH") if is_cleared else ""
+        env = {name: value for name, value in os.environ.items() if name.startswith(kept)}
+        worker = Worker({**env, VARIABLE: plan.encode()} if limit else env, *self._times)
         try:
             if has_context and not self._make_context(worker):
                 place = "budget" if worker.was_refused() else "card"

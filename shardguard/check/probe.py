@@ -35,11 +35,6 @@ class Result(NamedTuple):
     layer: str = ""
 
 
-def cuda_total(budget: int) -> int:
-    """What CUDA should report under `view`."""
-    return budget
-
-
 def _compare(program: str, shown: int, expected: int) -> str:
     if abs(shown - expected) > PAGE:
         raise Failed(f"{program} shows a GPU of {shown // MIB} MiB instead of {expected // MIB} MiB")
@@ -48,7 +43,7 @@ def _compare(program: str, shown: int, expected: int) -> str:
 
 def total_memory(job: Job) -> str:
     with job.worker(has_context=False) as worker:
-        return _compare("CUDA", worker.ask("total"), cuda_total(job.budget))
+        return _compare("CUDA", worker.ask("total"), job.cuda_total)
 
 
 def nvidia_smi(job: Job) -> str:
@@ -64,15 +59,16 @@ def nvidia_smi(job: Job) -> str:
     return _compare("nvidia-smi", int(answer.stdout) * MIB, job.budget)
 
 
-def free_memory(job: Job) -> str:
+def free_memory(job: Job, is_cleared: bool = False) -> str:
     job.require(1)
-    with job.worker() as worker:
+    with job.worker(is_cleared=is_cleared) as worker:
         free, on_card = worker.ask("free_memory"), job.witness.ask("nvml_card", job.uuid)[1]
     if free > job.budget:
         raise Failed(f"CUDA shows {free // MIB} MiB free, which is more than the budget")
     if on_card is not None and on_card <= job.budget:
         raise NotChecked("the card itself has no more free than the budget now")
-    return f"CUDA shows {free // MIB} MiB free beside a context"
+    where = "in a child that has cleared its environment" if is_cleared else "beside a context"
+    return f"CUDA shows {free // MIB} MiB free {where}"
 
 
 def count(job: Job) -> str:
@@ -126,6 +122,7 @@ CHECKS = (
     Check("total memory", "view", total_memory),
     Check("nvidia-smi", "view", nvidia_smi),
     Check("free memory", "driver", free_memory),
+    Check("env -i", "driver", lambda job: free_memory(job, is_cleared=True)),
     Check("count", "driver", count),
     Check("one process", "driver", lambda job: _fill(job, 1)),
     Check("two processes", "driver", lambda job: _fill(job, 2)),

@@ -46,10 +46,16 @@ def _steps(gpu: Gpu, plan: Plan, workers: int) -> Iterator[tuple[str, str, str]]
     if gpu.job != gpu.step:
         yield "job's budget", mib(gpu.job_budget), f"{gpu.job} of {gpu.total} shards"
     yield "share", mib(gpu.step_budget), f"{gpu.step} of {gpu.total} shards{seen}"
+    if plan.reserve:
+        yield (
+            "CUDA's total",
+            mib(plan.visible_total(gpu)),
+            "the share less room for a context and its libraries",
+        )
     yield "part", mib(part), f"the share over {processes}"
     halved = " (at most half of the part)" if part - plan.headroom != cap.size else ""
     yield "headroom", mib(part - (cap.size or 0)), f"kept back for the CUDA context{halved}"
-    yield "cap", mib(cap.size), f"for each process; the fraction {cap.text}{' of that GPU' * plan.view}"
+    yield "cap", mib(cap.size), f"for each process; the fraction {cap.text} of the real GPU"
 
 
 def _read_use(explained: ExplainedJob) -> JobUse:
@@ -92,7 +98,7 @@ def _in_use(use: JobUse, found: OnGpu | None) -> tuple[str, str, str]:
 
 def _amount(plan: Plan) -> str:
     cap = plan.smallest_cap()
-    return mib(cap.size) if cap.size else plan.percentage(cap)
+    return mib(cap.size) if cap.size else f"{cap.percent} of the GPU's memory"
 
 
 def _verdict(explained: ExplainedJob) -> str:
@@ -188,7 +194,7 @@ def run(args: argparse.Namespace) -> int:
         return OK
     held = None
     if explained.plan and not explained.reason and explained.is_inside:
-        held = audit(os.environ, explained.plan, explained.layers, explained.files)
+        held = audit(exports.callers_environment(), explained.plan, explained.layers, explained.files)
     for gpu in (
         explained.plan.gpus if explained.plan else ()
     ):  # after the audit, which needs the launch's plan

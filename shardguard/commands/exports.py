@@ -34,6 +34,8 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
     outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
     explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
     new = outcome.env
+    if record.users_value(own, "LD_PRELOAD") != own.get("LD_PRELOAD"):
+        new.setdefault(record.WROTE, "")  # the library carries on only what a record has, if there is one
     ours = {
         *record.written(new),
         *(name for name in new if name == record.WROTE or name.startswith(record.WAS)),
@@ -57,7 +59,7 @@ def where_capped(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, s
 
 
 def callers_environment() -> dict[str, str]:
-    """As it was given. In the C locale, Python adds LC_CTYPE to its own."""
+    """As it was given. The driver layer hides its entries from `os.environ`, and Python adds LC_CTYPE."""
     with open("/proc/self/environ", "rb") as file:
         entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
     return {name: value for name, equals, value in reversed(entries) if name and equals}
@@ -75,7 +77,7 @@ def print_notes(explained: ExplainedJob) -> None:
 
 
 def show(explained: ExplainedJob, as_json: bool) -> None:
-    changes = variables(explained, os.environ)
+    changes = variables(explained, callers_environment())
     if as_json:
         from .output import print_json  # it imports rich, which a login should not wait for
 

@@ -19,7 +19,7 @@ from ..text import plain, quote
 MIG_TYPE = re.compile(r"\d+g\.\d+gb", re.IGNORECASE)
 # Without LD_PRELOAD it sees the true card. An old driver has no memory.reserved.
 PROBE = (
-    'unset LD_PRELOAD; echo "gpu=$CUDA_VISIBLE_DEVICES"; q="nvidia-smi --format=csv,noheader,nounits '
+    'export SHARDGUARD_PLAN=; echo "gpu=$CUDA_VISIBLE_DEVICES"; q="nvidia-smi --format=csv,noheader,nounits '
     '--query-gpu=index,uuid,memory.total"; $q,memory.reserved 2>/dev/null || $q'
 )
 CARD = re.compile(r"^(\d{1,4}), (\S+), (\d{1,9})(?:, (?:(\d{1,9})|.*))?$", re.MULTILINE)

@@ -52,11 +52,6 @@ class PyTorch(Framework):
             edits.warn(
                 "PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it"
             )
-        if hooked and not target.has_guard and HIDING[-1] in edits.env:
-            edits.advice.append(
-                f"{HIDING[-1]} is set, so only the hook on PYTHONPATH caps PyTorch; add to PYTHONPATH "
-                "instead of replacing it, or use --shardguard=layers=env+python+driver+view"
-            )
         if target.expandable_segments and "expandable_segments" not in everything:
             settings["expandable_segments"] = "True"
 

@@ -43,7 +43,7 @@ def layouts() -> list[object]:
 
 
 def _read(devices: Sequence[Device], with_processes: bool) -> Reading:
-    os.environ.pop(plan.VARIABLE, None)  # inside a job, the `view` layer would show the budget as the card
+    os.environ[plan.VARIABLE] = ""  # inside a job, the `view` layer would show the budget as the card
     reading, errors, vendors = Reading(), [], vendors_of(devices)
     for vendor in vendors:
         try:

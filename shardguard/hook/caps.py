@@ -30,7 +30,8 @@ FIRST_WORKER = (
     "MPI_LOCALRANKID",
     "SLURM_LOCALID",
 )
-
+# So that a converted fraction allows no less than before, after a framework has rounded it.
+ROUNDED_UP = 1.00001
 
 _remembered: "dict[str, str]" = {}
 
@@ -91,15 +92,10 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
-def _card_memory(gpu: "Gpu", seen: int) -> int:
-    """Under `view` a process sees the budget as the total, unless a script has dropped the library."""
-    return gpu.memory or (-(-seen * gpu.total // gpu.step) if driver.shows_budget() else seen)
-
-
 def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
     """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
     share = share_of(plan, ordinal)
-    gpu = share.with_memory(share.memory or _card_memory(share, driver.memory(ordinal)))
+    gpu = share.with_memory(share.memory or driver.real_memory(ordinal) or driver.memory(ordinal))
     gpu.procs *= workers(plan, _environment())
     return gpu
 
@@ -110,22 +106,34 @@ def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
         return Cap(1, 1, seen or None) if gpu in plan.limited else plan.cap(gpu, seen, count)
     if gpu in plan.limited:
         return Cap(1, 1, seen or driver.memory(ordinal) or None)
-    if not plan.view:
+    real = plan.view and driver.real_memory(ordinal)
+    if not real:
         return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
-    seen = seen or driver.memory(ordinal)
-    cap = plan.cap(gpu, _card_memory(gpu, seen), count)
-    return Cap(min(cap.size, seen), seen, cap.size) if cap.size and seen else cap
+    size, seen = plan.cap(gpu, real, count).size or 0, seen or driver.memory(ordinal)
+    return Cap(min(int(size * ROUNDED_UP), seen), seen, size)
+
+
+def as_seen(plan: "Plan", ordinal: int, fraction: float, preallocates: bool = False) -> float:
+    """A program's own fraction, which is of the real card, as one of the card that the process sees.
+
+    One that it preallocates, and that is above the job's share, is meant as a part of whatever card it gets:
+    two workers at 0.45 must still fit.
+    """
+    real = plan.view and driver.real_memory(ordinal)
+    if not real or (preallocates and fraction > share_of(plan, ordinal).share):
+        return fraction
+    return fraction * ROUNDED_UP * real / driver.memory(ordinal)
 
 
 def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
-    """`memory` is the device's total as this process sees it, where the framework can tell."""
+    """Its fraction is of the total that this process sees. That is `memory`, where the framework can tell."""
     env = _environment()
     peaks.note_use(plan.step, env)
     count = workers(plan, env)
     cap = _cap(plan, ordinal, memory, count)
     # The notice could not know of the workers. The first one corrects it.
     if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in FIRST_WORKER):
-        amount = describe(cap.size) if cap.size else plan.percentage(cap)
+        amount = describe(cap.size) if cap.size else f"{cap.percent} of the GPU's memory"
         tell(
             "workers",
             f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that",

@@ -1,12 +1,13 @@
 """CuPy: keeps the limit of the memory pool in use, which a program can set at any time, within the cap."""
 
 import functools
+import os
 import re
 import sys
 
 from ..frameworks.cupy import FRAMEWORK, VARIABLE, parse
 from . import shortage, variables
-from .caps import cap_of, current_plan
+from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes
 
 TYPE_CHECKING = False
@@ -30,9 +31,9 @@ def _capped_malloc(pool: "Any", runtime: "Any") -> "Any":
         plan = current_plan()
         if plan:
             memory = runtime.memGetInfo()[1]
-            # Our own variable holds the least of the step's caps, which may be another GPU's.
-            if device not in checked and limit == _in_bytes(variables.ours(VARIABLE), memory):
-                limit = _in_bytes(variables.users(VARIABLE), memory)
+            # Our own value is the least of the step's caps, and the user's percentage is of the real card.
+            if device not in checked and limit == _in_bytes(os.environ.get(VARIABLE, ""), memory):
+                limit = _in_bytes(variables.users(VARIABLE), int(as_seen(plan, device, 1.0) * memory))
             cap = cap_of(plan, device, memory).size or memory
             pool.set_limit(size=min(limit or cap, cap))
 

@@ -3,8 +3,6 @@
 They start the driver, which a forked child then cannot use, so they wait until the framework starts it too.
 """
 
-import os
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ctypes import CDLL
@@ -32,17 +30,8 @@ def _ask(size: int, function: str, *arguments: int) -> bytes:
     return b"" if getattr(driver, function)(answer, *arguments) else answer.raw
 
 
-def is_guarded() -> bool:
-    """Whether the driver layer's library is in this process. It does not start the driver."""
-    try:
-        with open("/proc/self/maps", "rb") as maps:
-            return any(b"/libshardguard.so" in line for line in maps)
-    except OSError:
-        return "libshardguard.so" in os.environ.get("LD_PRELOAD", "")
-
-
 def exported(name: str) -> "Any":
-    """A function of that library's, or None."""
+    """A function of the driver layer's library, or None."""
     try:
         import ctypes
 
@@ -51,10 +40,26 @@ def exported(name: str) -> "Any":
         return None
 
 
-def shows_budget() -> bool:
-    """Whether that library is giving this process the step's budget as each GPU's total."""
-    view = exported("shardguard_view")
-    return bool(view and view())
+def is_guarded() -> bool:
+    """Whether the driver layer's library is in this process. It does not start the driver."""
+    return bool(exported("shardguard_flag"))
+
+
+def holds(ordinal: int) -> bool:
+    """Whether that library knows the device's kernel driver, and needs no help from a framework's limit."""
+    ask = exported("shardguard_holds")
+    return bool(ask and _driver() and ask(ordinal))
+
+
+def real_memory(ordinal: int) -> int:
+    """The size of the card, whatever the library shows. 0 without the library."""
+    ask = exported("shardguard_card")
+    if not (ask and _driver()):
+        return 0
+    from ctypes import c_uint64
+
+    ask.restype = c_uint64
+    return int(ask(ordinal))
 
 
 def flag(ordinal: int, flags: int) -> None:

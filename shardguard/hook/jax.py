@@ -9,7 +9,7 @@ from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
 from ..frameworks.target import number
 from ..ledger import SIZED_ITSELF
 from . import driver, shortage, variables
-from .caps import cap_of, current_plan, ordinals
+from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes, tell
 
 TYPE_CHECKING = False
@@ -52,14 +52,16 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
         escapes(NAME, f"--{jax.POLICY_FLAG} in XLA_FLAGS overrides its limit")
     _turn_off_unified_memory()
     devices = options.get("visible_devices") or ordinals(plan)
-    limits = [cap_of(plan, ordinal).fraction for ordinal in devices]
-    for ordinal in devices if options.get("preallocate", True) else ():
+    preallocates = options.get("preallocate", True)
+    limits = [cap_of(plan.leaving_reserve(), ordinal).fraction for ordinal in devices]
+    for ordinal in devices if preallocates else ():
         driver.flag(ordinal, SIZED_ITSELF)
-    limits += filter(None, (number(variables.users(name)) for name in (OLD, NEW)))
+    own = [number(variables.users(name)) for name in (OLD, NEW)]
     asked = number(str(options.get("memory_fraction")))
     # Our own variable holds the least of the step's caps, which may be on a GPU that this client leaves out.
-    if asked and asked != number(variables.ours(OLD) or variables.ours(NEW)):
-        limits.append(asked)
+    if asked != number(variables.ours(OLD) or variables.ours(NEW)):
+        own.append(asked)
+    limits += [as_seen(plan, ordinal, each, preallocates) for each in own if each for ordinal in devices]
     return {**options, "memory_fraction": min(limits)}
 
 
@@ -79,7 +81,7 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 @contained(NAME)
 def patch(xla_client: "Any") -> None:
     if hasattr(xla_client, "XlaRuntimeError"):
-        shortage.explain_errors(xla_client.XlaRuntimeError, _read_error, is_exact=False)
+        shortage.explain_errors(xla_client.XlaRuntimeError, _read_error, keeps=True)
         shortage.explain_uncaught(ValueError, _read_error)  # what its fast dispatch raises instead
     if set(PLATFORMS) & set(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())):
         escapes(NAME, "it had started before shardguard was imported")

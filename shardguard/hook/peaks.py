@@ -30,5 +30,5 @@ def note_use(step: str, env: "Mapping[str, str]") -> None:
     if _is_noted or not path:
         return
     _is_noted = True
-    if not driver.exported("shardguard_view"):
+    if not driver.is_guarded():
         _mark_missed(path)

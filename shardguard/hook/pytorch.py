@@ -9,7 +9,7 @@ import threading
 from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
 from ..ledger import SIZED_ITSELF
 from . import driver, pytorch_old, shortage, variables
-from .caps import cap_of, current_plan
+from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes
 
 TYPE_CHECKING = False
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 NAME = FRAMEWORK.name
 # These take a fraction of the memory that they find, however little they need.
 SIZE_THEMSELVES = ("vllm", "sglang")
+ALMOST_ALL = 0.999999
 
 
 def _users_fraction() -> float:
@@ -57,11 +58,19 @@ class Fractions:
         self._cuda, self._native = cuda, native
         self._set = native._cuda_setMemoryFraction
         self._caps: "dict[int, float]" = {}
+        self._scales: "dict[int, float]" = {}  # from a fraction of the real card to one of the visible card
         self._in_force: "dict[int, float]" = {}
+        self._lifts = False  # whether the allocator takes a fraction of 1 for no limit
         self.no_room: "Exception | None" = None  # why no GPU could be capped: none had room for a context
 
     def set_within_cap(self, fraction: float, device: int) -> None:
-        fraction = min(fraction, self._caps.get(device, 1.0))
+        """The visible card is smaller than the budget, so a limit of all of it is left to the library."""
+        fraction = min(fraction * self._scales.get(device, 1.0), self._caps.get(device, 1.0))
+        if fraction == 1 and self._scales.get(device, 1.0) > 1:
+            if not driver.holds(device):
+                fraction = ALMOST_ALL
+            elif not (self._lifts or device in self._in_force):
+                return
         self._set(fraction, device)
         self._in_force[device] = fraction
 
@@ -77,20 +86,25 @@ class Fractions:
             escapes(NAME, "PYTORCH_NO_CUDA_MEMORY_CACHING turns its allocator off")
         own = _users_fraction()
         count = self._native._cuda_getDeviceCount()
-        # cudaMallocAsync keeps a stream in the context that it makes, and another thread might start to use
-        # the context meanwhile. With one GPU it is the context that the program needs anyway.
-        resettable = backend == "native" and (count > 1 or threading.active_count() == 1)
+        is_old = pytorch_old.is_old()
+        self._lifts = backend == "native" and not is_old
+        # cudaMallocAsync keeps a stream in the context that it makes. Another thread might start to use it.
+        resettable = backend == "native" and threading.active_count() == 1 and not driver.is_guarded()
         errors = []
         for device in range(count):
             memory = self._cuda.get_device_properties(device).total_memory
             self._caps[device] = cap_of(plan, device, memory).fraction
+            self._scales[device] = as_seen(plan, device, 1.0)
+            if is_old and count > 1 and driver.holds(device):
+                continue  # the setter would leave a context on a GPU that the process may never use
             hold = functools.partial(self._hold, device, own, late)
             errors.append(set_leaving_no_context(hold, device, resettable))
         self._report(errors)
 
     def _hold(self, device: int, own: float, late: bool) -> None:
         getter = late and getattr(self._native, "_cuda_getMemoryFraction", None)
-        self.set_within_cap(min(own, (getter and getter(device)) or 1.0), device)
+        earlier = (getter and getter(device)) or 1.0
+        self.set_within_cap(min(own, earlier / self._scales[device] if earlier < 1 else 1.0), device)
 
     def _report(self, errors: "list[Exception | None]") -> None:
         """`errors` has an entry for each device."""

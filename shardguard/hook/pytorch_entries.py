@@ -8,7 +8,6 @@ import sys
 
 from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
 from . import driver, pytorch_old
-from .caps import current_plan
 from .faults import contained
 
 TYPE_CHECKING = False
@@ -76,11 +75,9 @@ def _watch(owner: "Any", name: str, names_cuda: "Callable[..., bool]") -> None:
 
 
 def _variable_holds() -> bool:
-    """Under `view` without the library, the variable's fraction is far too large for the whole card."""
-    plan = current_plan()
     is_hidden = any(name in os.environ for name in HIDING)
     is_set = fraction_in(os.environ.get(VARIABLE, "")) is not None
-    return is_set and not (pytorch_old.is_old() or is_hidden or (plan and plan.view))
+    return is_set and not (pytorch_old.is_old() or is_hidden)
 
 
 @contained(FRAMEWORK.name)

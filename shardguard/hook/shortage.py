@@ -41,10 +41,11 @@ def size_after(words: str, text: str) -> int:
     return int(float(found.group(1)) * _UNITS.get(found.group(2), 1)) if found else 0
 
 
-def _by_cap(device: int, needed: int, is_exact: bool) -> str:
+def _by_cap(device: int, needed: int, keeps: bool, is_exact: bool) -> str:
     plan = caps.current_plan()
     if not plan:
         return ""
+    plan = plan.leaving_reserve() if keeps else plan
     gpu = caps.share_with_workers(plan, device)
     cap = plan.cap(gpu).size
     if not cap or 0 < needed <= (cap - ROUNDING if is_exact else cap // 2):
@@ -64,7 +65,7 @@ def _by_cap(device: int, needed: int, is_exact: bool) -> str:
     )
 
 
-def _explain(text: str, read: "Reader", is_exact: bool) -> str:
+def _explain(text: str, read: "Reader", keeps: bool) -> str:
     global _shown
     found = None if PREFIX in text else read(text)  # a worker's error, raised again with its traceback
     if not found:
@@ -72,8 +73,8 @@ def _explain(text: str, read: "Reader", is_exact: bool) -> str:
     has_told, refusal = driver.refusal()
     _shown = _shown or has_told
     # A refusal may be left from a request that the program got over, so a need past the cap comes first.
-    line = _by_cap(*found, is_exact=True) if found[1] else ""
-    line = line or refusal or _by_cap(*found, is_exact=is_exact)
+    line = _by_cap(*found, keeps, is_exact=True) if found[1] else ""
+    line = line or refusal or _by_cap(*found, keeps, is_exact=not keeps)
     if line:
         _latest[os.getpid()] = line
     return line and PREFIX + line
@@ -107,17 +108,18 @@ def _keep_notes(kind: "Any") -> None:
         kind.__str__ = text_with_note
 
 
-def explain_errors(kind: "Any", read: "Reader", is_exact: bool = True) -> None:
+def explain_errors(kind: "Any", read: "Reader", keeps: bool = False) -> None:
     """Has each new error of this class explained. Its type and its `args` stay as they are.
 
-    `is_exact` is false for an allocator whose gaps may bring it to its cap from half of that need on.
+    `keeps` is for an allocator that never gives memory back. Its cap leaves the reserve, and its gaps may
+    bring it there from half of that need on.
     """
     plain_init, plain_text = kind.__init__, kind.__str__
 
     def init(error: BaseException, *args: "Any", **kwargs: "Any") -> None:
         plain_init(error, *args, **kwargs)
         with suppress(Exception):
-            note = _explain(plain_text(error), read, is_exact)
+            note = _explain(plain_text(error), read, keeps)
             if note:
                 vars(error).update(
                     {"__notes__": [note]} if sys.version_info >= (3, 11) else {"_shardguard": note}
@@ -139,7 +141,7 @@ def explain_uncaught(kind: "type[BaseException]", read: "Reader") -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, kind):
             with suppress(Exception):
-                _explain(str(error), read, False)
+                _explain(str(error), read, keeps=True)
             _tell_if_unseen()
 
     atexit.register(explain)

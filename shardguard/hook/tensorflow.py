@@ -9,9 +9,9 @@ import os
 import re
 import sys
 
-from ..frameworks.tensorflow import FRAMEWORK
+from ..frameworks.tensorflow import FRAMEWORK, VARIABLE
 from . import shortage
-from .caps import cap_of, current_plan, ordinals
+from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes
 
 TYPE_CHECKING = False
@@ -42,10 +42,13 @@ def _cap(config: "Any") -> None:
         escapes(NAME, f"TF_GPU_ALLOCATOR={os.environ['TF_GPU_ALLOCATOR']} has no limit")
     options = config.gpu_options
     listed = [int(entry) for entry in options.visible_device_list.split(",") if entry]
-    caps = [cap_of(plan, ordinal) for ordinal in listed or ordinals(plan)][:wanted]
-    own = options.per_process_gpu_memory_fraction or 1.0
+    devices = (listed or ordinals(plan))[:wanted]
+    caps = [cap_of(plan.leaving_reserve(), ordinal) for ordinal in devices]
+    grows = {"true": True, "false": False}.get(os.environ.get(VARIABLE, ""), options.allow_growth)
+    asked = options.per_process_gpu_memory_fraction or 1.0
+    own = [as_seen(plan, ordinal, asked, not grows) for ordinal in devices]
     logical = options.experimental.virtual_devices
-    fractions = {min(own, cap.fraction) for cap in caps}
+    fractions = {min(each, cap.fraction) for each, cap in zip(own, caps)}
     # The fraction is one for all GPUs, and this variable overrides it.
     fraction_serves = len(fractions) == 1 and "TF_DEVICE_MIN_SYS_MEMORY_IN_MB" not in os.environ
     if logical:
@@ -55,8 +58,8 @@ def _cap(config: "Any") -> None:
         options.per_process_gpu_memory_fraction = min(fractions)
     else:
         options.ClearField("per_process_gpu_memory_fraction")  # an error beside logical devices
-        for cap in caps:
-            logical.add(memory_limit_mb=[max(int((cap.mib or 0) * min(own / cap.fraction, 1)), 1)])
+        for each, cap in zip(own, caps):
+            logical.add(memory_limit_mb=[max(int((cap.mib or 0) * min(each / cap.fraction, 1)), 1)])
 
 
 @contained(NAME)
@@ -121,4 +124,4 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 
 @contained(NAME)
 def patch_errors(errors: "Any") -> None:
-    shortage.explain_errors(errors.ResourceExhaustedError, _read_error, is_exact=False)
+    shortage.explain_errors(errors.ResourceExhaustedError, _read_error, keeps=True)

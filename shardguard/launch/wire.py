@@ -5,12 +5,15 @@ The task sends its local id, then its environment. The first byte of each record
     +NAME=value   set          Utext   tell the user      !text   a fault: change nothing
     -NAME         unset        Atext   tell the admin     ?path   answer y or n: can you read this?
     Cslot         count the launch; see node/launches.py
+    Lpath         load the driver layer's library, which then makes the task's own exec
     G             answer with your /proc/self/cgroup, and a NUL
 """
 
 from __future__ import annotations
 
 import posix
+
+from ..record import written
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,5 +65,7 @@ class Task:
     ) -> None:
         records = ["-" + name for name in self.env if name not in env]
         records += [f"+{name}={value}" for name, value in env.items() if self.env.get(name) != value]
+        if library := written(env).get("LD_PRELOAD"):
+            records.append("L" + library)
         records += ["U" + line for line in for_user] + ["A" + line for line in for_admin]
         self._send(records + [f"C{slot}" for slot in slots])

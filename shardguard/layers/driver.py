@@ -1,4 +1,7 @@
-"""The `driver` layer: preloads the library in `guard/`, which holds a job's processes to one budget."""
+"""The `driver` layer: preloads the library in `guard/`, which holds a job's processes to one budget.
+
+The library also carries the layers from each process to the next.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +35,9 @@ class Driver(Layer):
         coverage.together = "CUDA programs"
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
-        library = record.written(env).get("LD_PRELOAD") or task.files.guard
-        if library not in env.get("LD_PRELOAD", "").replace(" ", ":").split(":"):
-            return dict.fromkeys(PROGRAMS, "LD_PRELOAD has lost the library")
-        unset = (f"{name} is unset" for name in (plan.VARIABLE, plan.LEDGER) if name not in env)
-        return dict.fromkeys(PROGRAMS, next(unset, ""))
+        """The library carries itself on, but not through a setuid program or into a container without it."""
+        is_carried = record.users_value(env, "LD_PRELOAD") != env.get("LD_PRELOAD")
+        return dict.fromkeys(PROGRAMS, "" if is_carried else "this process was started without the library")
 
 
 LAYER = Driver()

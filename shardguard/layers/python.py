@@ -24,7 +24,7 @@ PACKAGES = ",".join({module.partition(".")[0]: 0 for framework in HOOKED for mod
 
 
 def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
-    entries = env.get("PYTHONPATH", "").split(":")
+    entries = [entry.rstrip("/") or entry for entry in env.get("PYTHONPATH", "").split(":")]
     if folder not in entries:
         return "PYTHONPATH has lost the hook"
     for entry in (entry or "." for entry in entries[: entries.index(folder)]):

@@ -1,11 +1,11 @@
 """The `view` layer: the driver layer's library shows the job a card of its budget's size.
 
-The frameworks' fractions are then of that smaller card. A container that kept those variables and lost the
-library would be all but uncapped, so this layer also takes the library into Apptainer.
+It also takes the library into Apptainer, so that a container sees the same card.
 """
 
 from __future__ import annotations
 
+from ..plan import RESERVE
 from . import apptainer
 from .layer import Layer
 
@@ -24,7 +24,7 @@ class View(Layer):
         return all(countable)
 
     def adjust(self, plan: Plan) -> None:
-        plan.view = True
+        plan.view, plan.reserve = True, RESERVE
 
     def apply(self, edits: Edits, task: Task) -> None:
         apptainer.carry_in(edits, task.files)

@@ -40,8 +40,6 @@ _sg_prepend() {
 	if test -v "$name"; then _sg_value=${!name}; else _sg_from_host "$name"; fi
 	[[ :${_sg_value// /:}: != *":$ours:"* ]] || return 0
 	export "$name=$ours${_sg_value:+:$_sg_value}"
-	# Otherwise the hook would take the other entries for a script's `$PYTHONPATH:/x`.
-	[ -z "$_sg_value" ] || export "SHARDGUARD_WAS_$name=$_sg_value"
 }
 
 _sg_apply() {

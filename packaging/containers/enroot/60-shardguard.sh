@@ -38,8 +38,6 @@ for word in $SHARDGUARD_WROTE; do
 		[ -z "$cleaned" ] || put "$name" "$text"
 	elif [[ :${value// /:}: != *":$text:"* ]]; then
 		put "$name" "$text${value:+:$value}"
-		# Otherwise the hook would take the other entries for a script's `$PYTHONPATH:/x`.
-		put "SHARDGUARD_WAS_$name" "$value"
 	fi
 done
 [ -z "$cleaned" ] || put SHARDGUARD_WROTE "$SHARDGUARD_WROTE"

@@ -76,12 +76,7 @@ if sys.version_info >= (3, 6) and "SHARDGUARD_PLAN" in os.environ:
 
 if _here in sys.path and __name__ == "sitecustomize":
     _place = sys.path.index(_here)
-    # A script's `$PYTHONPATH:/x` would have had an empty entry, the working directory, where ours is.
-    _unset = " PYTHONPATH=" in _wrote and "SHARDGUARD_WAS_PYTHONPATH" not in os.environ
-    _path = os.environ.get("PYTHONPATH", "")
     del sys.path[_place]
-    if _unset and ":" in _path and (_path.startswith(_here) or not os.environ.get("LOADEDMODULES")):
-        sys.path.insert(_place, __import__("site").makepath("")[0])
     _self = sys.modules.pop(__name__)
     try:
         __import__(__name__)  # the one that this file shadows
@@ -90,4 +85,6 @@ if _here in sys.path and __name__ == "sitecustomize":
             raise
     finally:
         sys.modules.setdefault(__name__, _self)
-        sys.path.insert(_place, _here)
+        # Without the library to carry it, the hook reaches the children of a program that passes sys.path on.
+        if _here in os.environ.get("PYTHONPATH", ""):
+            sys.path.insert(_place, _here)

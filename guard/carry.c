@@ -1,0 +1,147 @@
+/* The environment of a new program: the one that its parent gives it, with the layers put back. */
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "carrying.h"
+
+enum { MOST_ON_STACK = 8192, ADDED = 4 };
+enum treatment { AS_GIVEN, PUT_FIRST, TAKEN_OUT };
+
+struct cargo {
+	enum treatment library, hook;
+};
+
+static const struct search_path *path_of(const char *variable, const char **value)
+{
+	const struct search_path *path = *variable == 'L' ? &preload : &python_path;
+	return (*value = value_in(variable, path->name)) ? path : NULL;
+}
+
+static size_t room_for(char *const env[])
+{
+	size_t room = room_for_own(&preload, NULL) + room_for_own(&python_path, NULL), count = count_variables(env);
+	const struct search_path *path;
+	const char *value;
+	for (size_t i = 0; i < count; i++)
+		if ((path = path_of(env[i], &value)))
+			room += room_for_own(path, value);
+	return room + (count + ADDED + 1) * sizeof *env;
+}
+
+/* Each variable keeps its place, and those that were missing follow. A ledger goes with its own plan alone. */
+static char **fill(char **list, char *const env[], struct cargo cargo)
+{
+	size_t count = count_variables(env);
+	char *text = (char *)(list + count + ADDED + 1), **end = list + count;
+	for (size_t i = 0; i < count; i++) {
+		const char *value;
+		const struct search_path *path = path_of(env[i], &value);
+		enum treatment treatment = !path ? AS_GIVEN : path == &preload ? cargo.library : cargo.hook;
+		list[i] = treatment == AS_GIVEN ? fraction_as_given(env[i]) : text;
+		if (treatment != AS_GIVEN)
+			(treatment == PUT_FIRST ? write_with_own : write_without_own)(text, path, value);
+		text += list[i] == text ? strlen(text) + 1 : 0;
+	}
+	if (cargo.library == PUT_FIRST && !find_variable(env, preload.name))
+		text = write_with_own(*end++ = text, &preload, NULL);
+	if (cargo.hook == PUT_FIRST && !find_variable(env, python_path.name))
+		write_with_own(*end++ = text, &python_path, NULL);
+	char **given = find_variable(env, PLAN_VARIABLE);
+	if ((cargo.library == PUT_FIRST || cargo.hook == PUT_FIRST) && (!given || !strcmp(*given, inherited[0]))) {
+		if (!given)
+			*end++ = inherited[0];
+		if (inherited[1] && !find_variable(env, LEDGER_VARIABLE))
+			*end++ = inherited[1];
+	}
+	*end = NULL;
+	return list;
+}
+
+/* A child of vfork cannot unmap what it executes with. It leaves that to its parent's next launch. */
+static int start_with(const struct launch *launch, struct cargo cargo)
+{
+	static __thread struct mapping {
+		char **list;
+		size_t size;
+		long owner;
+	} left;
+	size_t size = room_for(launch->env);
+	if (size <= MOST_ON_STACK)
+		return launch->start(launch, fill(__builtin_alloca(size), launch->env, cargo));
+	struct mapping own = {map_memory(size), size, syscall(SYS_getpid)};
+	if (!own.list)
+		return ENOMEM;
+	if (left.list && left.owner != own.owner)
+		munmap(left.list, left.size);
+	left = own;
+	int error = launch->start(launch, fill(own.list, launch->env, cargo));
+	left.list = NULL;
+	munmap(own.list, size);
+	return error;
+}
+
+static bool is_here(const char *path)
+{
+	return !syscall(SYS_faccessat, AT_FDCWD, path, R_OK);
+}
+
+/* An environment that has an empty plan, or a record of edits that omits a layer, is to go without it. That is how
+ * `shardguard exec` enters another job. A container may lack our files, and its loader would complain. */
+static struct cargo cargo_for(const struct launch *launch)
+{
+	const char *record = find_value(launch->env, "SHARDGUARD_WROTE");
+	if (!*(find_value(launch->env, PLAN_VARIABLE) ?: "missing") || (record && !strstr(record, "LD_PRELOAD=")))
+		return (struct cargo){AS_GIVEN, AS_GIVEN};
+	bool has_library = is_here(preload.own);
+	bool has_hook = python_path.own && (!record || strstr(record, "PYTHONPATH=")) &&
+			(has_library || is_here(python_path.own));
+	enum treatment library = is_foreign(launch->program) ? TAKEN_OUT : has_library ? PUT_FIRST : AS_GIVEN;
+	return (struct cargo){library, has_hook ? PUT_FIRST : AS_GIVEN};
+}
+
+/* Whether the kernel would take the launch as the program made it. */
+static bool fits_as_given(const struct launch *launch)
+{
+	size_t total = strlen(launch->program.path) + 1;
+	char *const *lists[] = {launch->argv, launch->env};
+	for (int i = 0; i < 2; i++)
+		for (char *const *string = lists[i]; string && *string; string++) {
+			if (strlen(*string) >= LONGEST_STRING)
+				return false;
+			total += strlen(*string) + 1 + sizeof *string;
+		}
+	return total <= (size_t)sysconf(_SC_ARG_MAX);
+}
+
+/* The loader drops LD_PRELOAD for a setuid program, and these two go on to run the job's own commands. */
+static void tell_of_setuid(const char *path)
+{
+	const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+	if ((!strcmp(name, "sg") || !strcmp(name, "newgrp")) && syscall(SYS_getuid) &&
+	    (name == path || is_here(path)))
+		say("%s is setuid and drops the driver layer, so what it starts is held only by each framework's own limit",
+		    name);
+}
+
+int carry(const struct launch *launch)
+{
+	if (!preload.own || !launch->program.path)
+		return launch->start(launch, launch->env);
+	struct cargo cargo = cargo_for(launch);
+	if (cargo.library == PUT_FIRST)
+		tell_of_setuid(launch->program.path);
+	int error = start_with(launch, cargo);
+	enum treatment *layers[] = {&cargo.hook, &cargo.library};
+	for (int i = 0; i < 2 && error == E2BIG && fits_as_given(launch); i++) {
+		if (*layers[i] != PUT_FIRST)
+			continue;
+		say("%.200s starts without the %s layer, since its arguments and environment leave no room for it",
+		    launch->program.path, i ? "driver" : "python");
+		*layers[i] = TAKEN_OUT;
+		error = start_with(launch, cargo);
+	}
+	return error;
+}

@@ -1,0 +1,97 @@
+/* What a program sees of its environment: the user's own LD_PRELOAD and PYTHONPATH.
+ *
+ * Our entries are hidden in a copy of `environ`. The kernel's array keeps them, for Go programs, which read that
+ * one and start their children without libc. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "carrying.h"
+
+#define IN_PYTHON "Py_IsInitialized"
+
+static bool skips_site;
+
+static const char *kept_text(const char *start, struct span text)
+{
+	char *copy = text.start ? keep_memory(strlen(start) + text.length + 1) : NULL;
+	if (copy)
+		memcpy(stpcpy(copy, start), text.start, text.length);
+	return copy;
+}
+
+static struct span whole(const char *text)
+{
+	return (struct span){text, strlen(text ?: "")};
+}
+
+/* All is copied, since a program may write its title over the kernel's strings. */
+bool environment_read(char *const env[])
+{
+	struct job_variables given = find_plan(env);
+	const char *library = own_object() ? own_object()->l_name : "";
+	if (!given.plan || !*given.plan || *library != '/')
+		return false;
+	inherited[0] = (char *)kept_text(PLAN_VARIABLE "=", whole(given.plan));
+	inherited[1] = (char *)kept_text(LEDGER_VARIABLE "=", whole(given.ledger));
+	python_path.own = kept_text("", own_entry(&python_path, find_value(env, python_path.name)));
+	preload.own = inherited[0] ? library : NULL;
+	return preload.own;
+}
+
+static char *without_own(char *variable, const struct search_path *path)
+{
+	const char *value = value_in(variable, path->name);
+	char *shown = own_entry(path, value).start ? keep_memory(strlen(variable) + 1) : NULL;
+	return !shown ? variable : write_without_own(shown, path, value) ? shown : NULL;
+}
+
+/* Whether Python's options have -S, under which the hook would not run. */
+static bool has_option_s(int argc, char **argv)
+{
+	for (int i = 1; i < argc && argv[i][0] == '-'; i++) {
+		const char *letter = argv[i][1] == '-' ? "" : argv[i] + strcspn(argv[i], "ScmWX");
+		if (*letter && strchr("Scm", *letter))
+			return *letter == 'S';
+		i += *letter && !letter[1]; /* the value of -W or -X */
+	}
+	return false;
+}
+
+/* The copy ends in three NULLs, which is an empty auxiliary vector to a program that looks for that there. */
+void environment_hide(int argc, char **argv)
+{
+	char **copy = keep_memory((count_variables(environ) + 3) * sizeof *copy), **end = copy;
+	if (!copy)
+		return;
+	for (char **variable = environ; *variable; variable++)
+		if ((*end = without_own(*variable, **variable == 'L' ? &preload : &python_path)))
+			end++;
+	environ = copy;
+	fractions_start(inherited[0] + strlen(PLAN_VARIABLE "="));
+	bool is_python = any_definition(IN_PYTHON);
+	skips_site = is_python && has_option_s(argc, argv);
+	fractions_show(is_python ? ANY_PROGRAM | PYTHON_WITHOUT_HOOK : ANY_PROGRAM);
+}
+
+/* Python asks getenv for its search path, and fills os.environ from `environ`. So it alone is told of the hook. */
+static char *with_hook(char *value)
+{
+	char *variable = keep_memory(room_for_own(&python_path, value));
+	if (!variable)
+		return value;
+	write_with_own(variable, &python_path, value);
+	fractions_restore(PYTHON_WITHOUT_HOOK);
+	return variable + strlen(python_path.name) + 1;
+}
+
+/* Allocators and sanitizers call this before any constructor has run. */
+EXPORT EARLY char *getenv(const char *name)
+{
+	char *value = NEXT(getenv)(name);
+	if (LIKELY(!preload.own || (*name != 'P' && *name != 'J')))
+		return value;
+	if (strcmp(name, python_path.name))
+		return fraction_for_getenv(name, value);
+	bool wants_hook = python_path.own && !skips_site && is_beside(__builtin_return_address(0), IN_PYTHON);
+	return wants_hook ? with_hook(value) : value;
+}

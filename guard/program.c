@@ -1,0 +1,64 @@
+/* Looks at the file that is about to be executed. System calls are made directly, past other preloaded libraries
+ * and with no cancellation point. In doubt, a program is taken to be of this library's kind. */
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "carrying.h"
+
+#if defined(__x86_64__)
+enum { OWN_MACHINE = EM_X86_64 };
+#else
+enum { OWN_MACHINE = EM_AARCH64 };
+#endif
+
+union beginning {
+	ElfW(Ehdr) elf;
+	char text[256]; /* as much as the kernel reads of a script */
+};
+
+/* False if the file is not one that a search of PATH would end at. */
+static bool read_beginning(int folder, const char *path, union beginning *beginning)
+{
+	*beginning = (union beginning){.text = ""};
+	if (*path && syscall(SYS_faccessat, folder, path, X_OK))
+		return false;
+	long fd = *path ? syscall(SYS_openat, folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : folder;
+	bool is_file = fd < 0 || syscall(SYS_pread64, fd, beginning->text, sizeof beginning->text - 1, 0L) >= 0;
+	if (*path && fd >= 0)
+		syscall(SYS_close, fd);
+	return is_file;
+}
+
+static void search(const char *name, union beginning *beginning)
+{
+	char path[PATH_MAX];
+	const char *folder = find_value(environ, "PATH") ?: "/bin:/usr/bin";
+	do {
+		size_t length = strcspn(folder, ":");
+		if (length + strlen(name) + sizeof "/" <= sizeof path) {
+			strcpy(stpcpy(mempcpy(path, folder, length), length ? "/" : ""), name);
+			if (read_beginning(AT_FDCWD, path, beginning))
+				return;
+		}
+		folder += length;
+	} while (*folder++);
+}
+
+COLD bool is_foreign(struct program program)
+{
+	union beginning beginning = {.text = ""}, script;
+	if (program.is_on_path && *program.path && !strchr(program.path, '/'))
+		search(program.path, &beginning);
+	else
+		read_beginning(program.folder, program.path, &beginning);
+	if (!memcmp(beginning.text, "#!", 2)) {
+		script = beginning;
+		char *interpreter = script.text + 2 + strspn(script.text + 2, " \t");
+		interpreter[strcspn(interpreter, " \t\n")] = '\0';
+		read_beginning(AT_FDCWD, interpreter, &beginning);
+	}
+	return !memcmp(beginning.elf.e_ident, ELFMAG, SELFMAG) &&
+	       (beginning.elf.e_ident[EI_CLASS] != ELFCLASS64 || beginning.elf.e_machine != OWN_MACHINE);
+}
