@@ -61,6 +61,7 @@ test-frameworks: .venv/ready
 	SHARDGUARD_TEST_FRAMEWORKS=$(FRAMEWORKS) $(PYTEST) tests/frameworks
 
 test-everyday: .venv/ready
+	@tools/setup.sh gdb valgrind fakeroot nodejs default-jdk-headless
 	$(PYTEST) tests/everyday
 
 test-toolchains: .venv/ready
