@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from shardguard.sandbox.cluster import public_folder
+from tests.containers import jobs
 from tests.simgpu import SimulatedGpus
 
 
@@ -15,7 +16,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def gpus(folder):
-    return SimulatedGpus(folder / "gpus", [16384, 16384])
+    return SimulatedGpus(folder / "gpus", [16384, 16384], context_mib=jobs.CONTEXT)
 
 
 @pytest.fixture(scope="module")

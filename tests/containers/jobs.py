@@ -11,6 +11,7 @@ from tests.cache import cache_dir
 from tests.frameworks import cases, environments
 
 BUDGET = 4096  # MiB: one of 4 shards
+CONTEXT = 512
 PROBE = Path(cases.__file__).with_name("probe.py")
 LINKS = ("bin", "sbin", "lib", "lib64")
 

@@ -103,8 +103,8 @@ def test_the_hook_holds_in_a_sif_image(site, gpus):
 @every_way
 def test_processes_inside_and_outside_share_the_jobs_budget(site, gpus, way):
     inside = [*site.container(*way), *jobs.raw(gpus, MOST)]
-    run = site.srun(*jobs.raw(gpus, 1024), *inside, settings="layers=driver headroom=0")
-    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024)], run.stderr
+    run = site.srun(*jobs.raw(gpus, 1024), *inside, settings="layers=driver")
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
     assert "ledger" not in run.stderr
 
 
@@ -133,7 +133,7 @@ def test_status_sees_the_overrun_of_a_container_without_the_library(site, gpus):
         status = site.cluster.run("shardguard", "status", "--json", user="root")
         job.communicate()
     (found,) = json.loads(status.stdout)["gpus"][0]["jobs"]
-    assert (found["used_bytes"], found["over"]) == (MOST << 20, True)
+    assert (found["used_bytes"], found["over"]) == ((MOST + jobs.CONTEXT) << 20, True)
 
 
 def test_a_writable_container_still_starts(site):
@@ -149,8 +149,8 @@ def test_a_writable_container_still_starts(site):
 
 def test_a_ledger_that_has_gone_does_not_stop_the_container(site, gpus):
     inside = ["env", "SHARDGUARD_LEDGER=/gone", *site.container("wrapper"), *jobs.raw(gpus, MOST)]
-    run = site.srun(*inside, settings="layers=driver headroom=0")
-    assert run.stdout.split() == [str(jobs.BUDGET)]
+    run = site.srun(*inside, settings="layers=driver")
+    assert run.stdout.split() == [str(jobs.BUDGET - jobs.CONTEXT)]
     assert run.stderr.count("cannot use the job's ledger") == 1
 
 

@@ -28,8 +28,8 @@ def srun(site, *command, settings="", **options):
 @however_isolated
 def test_processes_inside_and_outside_share_the_jobs_budget(site, gpus, options):
     inside = [*site.container("bare", *options), *jobs.raw(gpus, MOST)]
-    run = srun(site, *jobs.raw(gpus, 1024), *inside, settings="headroom=0")
-    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024)], run.stderr
+    run = srun(site, *jobs.raw(gpus, 1024), *inside)
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
     assert "ledger" not in run.stderr
 
 

@@ -80,14 +80,14 @@ def test_an_old_pytorch_is_held_only_with_the_hook(site, gpus, runtime, hook, ex
 @pytest.mark.parametrize("options", [[], ["--container-remap-root"]])
 def test_the_processes_in_a_pyxis_container_share_the_jobs_budget(site, gpus, options):
     two = [*jobs.raw(gpus, 1024), *jobs.raw(gpus, MOST)]
-    run = site.srun("pyxis", two, *options, settings="layers=driver headroom=0")
-    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024)], run.stderr
+    run = site.srun("pyxis", two, *options, settings="layers=driver")
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
 
 
 def test_processes_inside_and_outside_enroot_share_the_jobs_budget(site, gpus):
     outside = jobs.raw(gpus, 1024)
-    run = site.srun("enroot", jobs.raw(gpus, MOST), outside=outside, settings="layers=driver headroom=0")
-    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024)], run.stderr
+    run = site.srun("enroot", jobs.raw(gpus, MOST), outside=outside, settings="layers=driver")
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
 
 
 @RUNTIMES
