@@ -314,7 +314,8 @@ def test_it_goes_to_a_partition_where_the_site_enforces(cluster):
 def test_an_interruption_leaves_no_job_behind(cluster, is_queued, number, status):
     others = [cluster.hold("-w", "n1", "--gres=shard:4")] if is_queued else []
     cluster.gpus.set_nvml_faults("hang")
-    command = [cluster.installation.command, "check", "--job", "--node=n1", "--timeout=600"]
+    command = ["env", "--default-signal=INT", cluster.installation.command]
+    command += ["check", "--job", "--node=n1", "--timeout=600"]
     with cluster.popen(*command) as running:
         if is_queued:
             assert any("is waiting in the queue; Ctrl-C cancels it" in line for line in running.stderr)
