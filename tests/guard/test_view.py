@@ -185,20 +185,51 @@ def test_without_view_every_total_is_true(viewed, cards, word):
     process = viewed.start(**settings)
     assert by_cuda(process) == (CARD, BUDGET - CONTEXT)
     assert nvidia_smi(viewed, cards, **settings)[0] == (TRUE_TOTAL, CONTEXT, CARD - CONTEXT)
-    assert process.run("shardguard_view") % 2**32 == 0
 
 
-def test_a_program_can_ask_whether_its_totals_are_budgets(viewed):
-    assert viewed.process().run("shardguard_view") % 2**32 == 1
-    assert viewed.process(SHARDGUARD_PLAN=None).run("shardguard_view") % 2**32 == 0
-
-
-def test_a_program_that_unsets_the_plan_before_its_first_call_sees_the_true_card(viewed):
-    process = viewed.process()
-    process.run("unsetenv", "SHARDGUARD_PLAN")
-    card = nvml_card(process)
-    memory = nvml_call(process, "nvmlDeviceGetMemoryInfo", card, bytes(24))[1]
+def test_a_program_that_unsets_the_plan_is_still_held_and_one_that_empties_it_sees_the_true_card(viewed):
+    viewed.start()
+    unset, emptied = viewed.process(), viewed.process()
+    for name in ("SHARDGUARD_PLAN", "SHARDGUARD_LEDGER"):
+        unset.run("unsetenv", name)
+    assert by_nvml(unset) == (BUDGET, CONTEXT, BUDGET - CONTEXT)
+    emptied.run("setenv", "SHARDGUARD_PLAN", "", 1)
+    memory = nvml_call(emptied, "nvmlDeviceGetMemoryInfo", nvml_card(emptied), bytes(24))[1]
     assert struct.unpack("3Q", memory)[0] == TRUE_TOTAL * MIB
+
+
+def test_the_hook_can_ask_for_the_real_card(viewed):
+    process = viewed.start()
+    assert (process.run("shardguard_card", 0), process.run("shardguard_holds", 0) % 2**32) == (CARD * MIB, 1)
+    assert viewed.start(SHARDGUARD_PLAN=None).run("shardguard_card", 0) == 0
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_cudas_total_leaves_a_reserve_out_of_which_the_context_comes(viewed, cards, route):
+    viewed.reserve_mib, total = 900, BUDGET - 900
+    assert nvidia_smi(viewed, cards)[0] == (BUDGET, 0, total)
+    process = viewed.start(route=route)
+    assert by_cuda(process) == (total, total)
+    process.allocate(1000)
+    assert by_cuda(process) == (total, total - 1000)
+    assert nvidia_smi(viewed, cards)[0] == (BUDGET, CONTEXT + 1000, total - CONTEXT - 1000)
+    process.allocate(total - 1000)
+    assert by_cuda(process) == (total, 0)
+    process.cuModuleLoadData(OUT, "image")
+    assert cards.peak() == BUDGET * MIB
+
+
+def test_another_processs_context_is_not_free_and_the_reserve_can_still_be_allocated(viewed):
+    viewed.reserve_mib = 900
+    viewed.start()
+    process = viewed.start()
+    assert by_cuda(process) == (BUDGET - 900, BUDGET - 900 - CONTEXT)
+    process.allocate(BUDGET - 2 * CONTEXT)
+
+
+def test_the_reserve_is_at_most_half_and_a_larger_context_lowers_what_is_free(viewed, cards):
+    viewed.reserve_mib, viewed.shares = 900, [share("0", cards.uuids[0], CARD, total=16)]
+    assert by_cuda(viewed.start()) == (512, 1024 - CONTEXT)
 
 
 def test_a_wrong_call_gets_nvidias_own_error(viewed):

@@ -65,15 +65,18 @@ def test_the_hook_gives_a_device_the_same_budget_as_the_driver_layer(monkeypatch
     assert gpu.with_memory(gpu.memory or case["memory_mib"] * MIB).step_budget == case["budget_mib"] * MIB
 
 
+@pytest.mark.parametrize("planned_gib", [16, 0])
 @pytest.mark.parametrize(
-    ("planned_gib", "seen_gib", "guarded", "fraction"),
-    [(16, 4, True, 0.875), (16, 16, False, 0.21875), (0, 4, True, 0.875), (0, 16, False, 0.21875)],
+    ("real_mib", "seen_mib"), [(16384, 3196), (0, 16384)], ids=["guarded", "library lost"]
 )
-def test_under_view_the_fraction_is_of_the_total_that_the_process_sees(
-    monkeypatch, planned_gib, seen_gib, guarded, fraction
+def test_under_view_a_fraction_is_of_the_total_that_the_process_sees(
+    monkeypatch, planned_gib, real_mib, seen_mib
 ):
-    monkeypatch.setattr(caps.driver, "shows_budget", lambda: guarded)
-    plan = plan_of(Gpu("0", "", planned_gib * GIB, 4, 1, 1, 1))
-    plan.view = True
-    cap = caps.cap_of(plan, 0, seen_gib * GIB)
-    assert (cap.mib, cap.fraction) == (3584, fraction)
+    monkeypatch.setattr(caps.driver, "real_memory", lambda ordinal: real_mib * MIB)
+    monkeypatch.setattr(caps.driver, "memory", lambda ordinal: seen_mib * MIB)
+    plan = plan_of(Gpu("0", "", planned_gib * GIB, 4, 1, 1, 2))
+    plan.view, plan.reserve = True, 900 * MIB
+    for cap, mib in ((caps.cap_of(plan, 0), 1536), (caps.cap_of(plan.leaving_reserve(), 0), 1148)):
+        assert cap.mib == mib and mib - (not real_mib) <= cap.fraction * seen_mib < mib + 1
+    assert 2048 <= caps.as_seen(plan, 0, 0.125, preallocates=True) * seen_mib < 2049
+    assert caps.as_seen(plan, 0, 0.45, preallocates=True) == 0.45

@@ -33,7 +33,6 @@ def set_default(job, env, name, *values):
         ("JULIA_CUDA_HARD_MEMORY_LIMIT", "1GiB", "1GiB"),
         ("FLAGS_gpu_memory_limit_mb", "9000", "3584"),
         ("PYTHONPATH", "/x", f"{PACKAGE}/hook/site:/x"),
-        ("LD_PRELOAD", "libdl.so.2", "libm.so.6:libdl.so.2"),
         ("UNRELATED", "x", "x"),
     ],
 )
