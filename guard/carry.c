@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -60,6 +61,29 @@ static char **fill(char **list, char *const env[], struct cargo cargo)
 	return list;
 }
 
+/* Whether the kernel would take it. It allows a quarter of the stack's limit, within bounds. */
+static bool has_room(const struct launch *launch, char *const env[])
+{
+	size_t total = strlen(launch->program.path) + 1;
+	char *const *lists[] = {launch->argv, env};
+	for (int i = 0; i < 2; i++)
+		for (char *const *string = lists[i]; string && *string; string++) {
+			size_t size = strlen(*string) + 1;
+			if (size > LONGEST_STRING)
+				return false;
+			total += size + sizeof *string;
+		}
+	struct rlimit stack;
+	return total <= LONGEST_STRING || getrlimit(RLIMIT_STACK, &stack) ||
+	       total <= least(stack.rlim_cur / 4, 6 << 20);
+}
+
+/* It looks first, since an old glibc's posix_spawn does not report the kernel's error. */
+static int start_if_room(const struct launch *launch, char *const env[])
+{
+	return !has_room(launch, env) && has_room(launch, launch->env) ? E2BIG : launch->start(launch, env);
+}
+
 /* A child of vfork cannot unmap what it executes with. It leaves that to its parent's next launch. */
 static int start_with(const struct launch *launch, struct cargo cargo)
 {
@@ -70,14 +94,14 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 	} left;
 	size_t size = room_for(launch->env);
 	if (size <= MOST_ON_STACK)
-		return launch->start(launch, fill(__builtin_alloca(size), launch->env, cargo));
+		return start_if_room(launch, fill(__builtin_alloca(size), launch->env, cargo));
 	struct mapping own = {map_memory(size), size, syscall(SYS_getpid)};
 	if (!own.list)
 		return ENOMEM;
 	if (left.list && left.owner != own.owner)
 		munmap(left.list, left.size);
 	left = own;
-	int error = launch->start(launch, fill(own.list, launch->env, cargo));
+	int error = start_if_room(launch, fill(own.list, launch->env, cargo));
 	left.list = NULL;
 	munmap(own.list, size);
 	return error;
@@ -102,20 +126,6 @@ static struct cargo cargo_for(const struct launch *launch)
 	return (struct cargo){library, has_hook ? PUT_FIRST : AS_GIVEN};
 }
 
-/* Whether the kernel would take the launch as the program made it. */
-static bool fits_as_given(const struct launch *launch)
-{
-	size_t total = strlen(launch->program.path) + 1;
-	char *const *lists[] = {launch->argv, launch->env};
-	for (int i = 0; i < 2; i++)
-		for (char *const *string = lists[i]; string && *string; string++) {
-			if (strlen(*string) >= LONGEST_STRING)
-				return false;
-			total += strlen(*string) + 1 + sizeof *string;
-		}
-	return total <= (size_t)sysconf(_SC_ARG_MAX);
-}
-
 /* The loader drops LD_PRELOAD for a setuid program, and these two go on to run the job's own commands. */
 static void tell_of_setuid(const char *path)
 {
@@ -135,7 +145,7 @@ int carry(const struct launch *launch)
 		tell_of_setuid(launch->program.path);
 	int error = start_with(launch, cargo);
 	enum treatment *layers[] = {&cargo.hook, &cargo.library};
-	for (int i = 0; i < 2 && error == E2BIG && fits_as_given(launch); i++) {
+	for (int i = 0; i < 2 && error == E2BIG && has_room(launch, launch->env); i++) {
 		if (*layers[i] != PUT_FIRST)
 			continue;
 		say("%.200s starts without the %s layer, since its arguments and environment leave no room for it",

@@ -132,7 +132,7 @@ static int start_shell(const struct launch *launch, char *const env[])
 	char *line = NULL, *to = NULL;
 	bool fits = true;
 	for (size_t i = 0; fits && env && env[i]; i++) {
-		if (i < given && env[i] == launch->env[i])
+		if (i < given && !strcmp(env[i], launch->env[i]))
 			continue;
 		if (!line && !(to = line = map_memory(size)))
 			return errno = ENOMEM;

@@ -73,6 +73,8 @@ static const struct conversion *convert(const struct fraction *fraction, const c
 	const char *number = strchr(variable, '=') + 1, *key = number;
 	while (fraction->form == IN_SETTINGS && (key = strstr(key, TORCH_KEY)))
 		key += strlen(TORCH_KEY), number = key + strspn(key, " ");
+	if (fraction->form == IN_SETTINGS && number[-1] == '=')
+		return NULL;
 	uint64_t given, whole = fraction->form == PERCENT ? 100ull * BILLION : BILLION;
 	const char *rest = read_decimal(number, &given);
 	if (!given || given > whole || (fraction->form == PERCENT ? *rest != '%' : !strchr(", ", *rest)) ||

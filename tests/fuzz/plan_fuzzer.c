@@ -24,10 +24,11 @@ static void read_plan(const char *text, const char *name)
 	struct device device = {.memory = 16ull << 30};
 	assert((size_t)uuid_parse(name, device.uuid) <= strlen(name));
 	const char *fault = plan_parse(text, &plan);
-	assert(plan.number >= -1 && plan.number <= UINT32_MAX);
+	assert(plan_number(text, "step=", -1) >= -1);
 	for (; !fault && device.count < 4; device.index = device.count++) {
 		struct limits limits = plan_limits(&plan, &device);
 		assert(plan.count <= MAX_GPUS && limits.share >= plan.shares && limits.share < plan.shares + plan.count);
+		assert(limits.reserve <= limits.step / 2);
 		assert(limits.step <= limits.job && (limits.job <= device.memory || limits.job <= limits.share->memory));
 	}
 }

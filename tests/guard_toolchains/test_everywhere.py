@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 import pytest
 
+from tests.guard.test_carrying import *
 from tests.guard.test_contexts import *
 from tests.guard.test_counting import *
 from tests.guard.test_devices import *
