@@ -3,7 +3,7 @@
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests.cluster.shorthand import NOTICE, SRUN, said
+from tests.cluster.shorthand import SRUN, said
 
 ONE_SHARD = "(1 of 4 shards of a 16 GiB a100)"
 LONG_TYPE = "nvidia_rtx_pro_6000_blackwell_server_edition"
@@ -61,14 +61,6 @@ def test_a_step_with_a_part_of_the_jobs_shards_is_told_its_own(cluster):
     assert notices(output) == [
         "this job has 12 GiB of GPU memory (3 of 4 shards of a 16 GiB a100)",
         f"this step has 4 GiB of GPU memory {ONE_SHARD}",
-    ]
-
-
-def test_an_ignored_opt_out_has_a_line_of_its_own(cluster):
-    cluster.configure("gpu_memory=16G allow_off=no")
-    assert said(cluster.srun("-wn1", "--gres=shard:1", "--shardguard=off").stderr) == [
-        NOTICE,
-        "shardguard: this site ignores --shardguard=off (allow_off=no)",
     ]
 
 

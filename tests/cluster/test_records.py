@@ -209,7 +209,7 @@ def notices(cluster, *flags):
 
 def test_a_step_on_many_nodes_tells_each_cap_once(cluster):
     [notice] = notices(cluster, "--gres=shard:1", "-wn[1-3]")
-    assert "3.5 GiB per process (1 of 4 shards" in notice
+    assert "4 GiB of GPU memory per node (1 of 4 shards" in notice
     told = notices(cluster, "--gres=shard:1", "-wn[1-4]")
     assert sorted(re.search(r"\d of \d+", notice)[0] for notice in told) == ["1 of 16", "1 of 4"]
     assert len(notices(cluster, "--gres=shard:2", "-wn[1-2]", "-n3")) == 2  # two tasks, and one
@@ -223,4 +223,4 @@ def test_like_gpus_are_named_once(start_cluster):
     for _ in range(4):
         cluster.hold("--gres=shard:3", "-wn1")
     [notice] = notices(cluster, "-wn1", "-n4", "--tres-per-task=gres/shard:1", "--tres-bind=gres/shard:none")
-    assert "(1 of 4 shards of a 16 GiB a100, on each of 4 GPUs" in notice
+    assert "4 GiB on each of 4 GPUs (1 of 4 shards of a 16 GiB a100)" in notice

@@ -4,7 +4,7 @@ import pytest
 
 from shardguard.frameworks import alloc_conf
 from tests import cases
-from tests.cluster.shorthand import ONE, SHOW, SRUN, caps, ours, said
+from tests.cluster.shorthand import NOTICE, ONE, SHOW, SRUN, caps, ours, said
 
 
 @pytest.mark.parametrize(
@@ -34,14 +34,13 @@ def test_an_unknown_size_gives_percentages(cluster):
     result = cluster.srun("--gres=shard:1")
     assert result.env["CUPY_GPU_MEMORY_LIMIT"] == result.env["JULIA_CUDA_HARD_MEMORY_LIMIT"] == "25%"
     assert "FLAGS_gpu_memory_limit_mb" not in result.env
-    assert "25% of the GPU's memory per process (1 of 4 shards of one a100)" in result.stderr
+    assert "25% of the GPU's memory (1 of 4 shards of one a100)" in result.stderr
 
 
 def test_under_view_a_percentage_is_said_to_be_of_the_share(cluster):
     cluster.configure("layers=env,python,driver,view")
     result = cluster.run("srun", "--gres=shard:1", "--shardguard=procs=2", "shardguard", "explain")
-    assert "see 25% of the GPU's memory as the whole GPU" in result.stderr
-    assert "may use 50% of that per process" in result.stderr
+    assert "has 25% of the GPU's memory, 12.5% per process" in result.stderr
     assert "The cap is 50% of the step's share per process" in result.stdout
 
 
@@ -50,8 +49,7 @@ def test_report_mode_tells_and_logs_but_caps_nothing(cluster):
     result = cluster.srun("--gres=shard:1")
     assert ours(result.env) == {}
     [notice] = said(result.stderr)
-    assert "nothing is capped" in notice
-    assert "3.5 GiB per process" in notice
+    assert "report mode: this job would get 4 GiB" in notice
     assert "cap=none reason=report_mode would_cap=3584M" in cluster.logged()[-1]
 
 
@@ -87,9 +85,8 @@ def test_an_opt_out_that_is_not_allowed_is_ignored_and_the_user_is_told(cluster,
     cluster.configure(f"gpu_memory=16G allow_off=no quiet={quiet}")
     result = cluster.srun("--gres=shard:1", "--shardguard=off")
     assert result.env["SHARDGUARD_FRACTION"] == ONE
-    [line] = said(result.stderr)
-    assert line.endswith("this site ignores --shardguard=off (allow_off=no)")
-    assert "opt out" not in cluster.srun("--gres=shard:1").stderr
+    ignored = "shardguard: this site ignores --shardguard=off (allow_off=no)"
+    assert said(result.stderr) == ([ignored] if quiet == "yes" else [NOTICE, ignored])
 
 
 def test_quiet_drops_the_notice_but_not_the_log_line(cluster):
@@ -111,13 +108,13 @@ def test_expandable_segments_is_added_where_the_user_has_not_set_it(cluster, own
 @pytest.mark.parametrize(
     ("layers", "variables", "holds"),
     [
-        ("env", {"PYTORCH_ALLOC_CONF"}, "PyTorch 2.10+, JAX and CuPy may use 3.5 GiB per process ("),
-        ("python", {"PYTHONPATH"}, "PyTorch, JAX, TensorFlow and CuPy may use 3.5 GiB per process ("),
-        ("driver", {"LD_PRELOAD"}, "CUDA programs may use 4 GiB together ("),
+        ("env", {"PYTORCH_ALLOC_CONF"}, "4 GiB of GPU memory, 3.5 GiB per process ("),
+        ("python", {"PYTHONPATH"}, "4 GiB of GPU memory, 3.5 GiB per process ("),
+        ("driver", {"LD_PRELOAD"}, "4 GiB of GPU memory ("),
         (
             "driver,python,env",
             {"PYTORCH_ALLOC_CONF", "PYTHONPATH", "LD_PRELOAD"},
-            "3.5 GiB per process, and all CUDA programs 4 GiB together (",
+            "4 GiB of GPU memory (",
         ),
     ],
 )

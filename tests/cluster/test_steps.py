@@ -32,11 +32,11 @@ def test_tasks_divide_the_share_and_the_step_speaks_once(cluster):
     result = cluster.run("sh", "-c", f"{SRUN} -n4 --gres=shard:2 {SHOW}")
     assert caps(result.stdout) == ["0.09375"] * 4
     [notice] = said(result.stderr)
-    assert "1.5 GiB per process" in notice
-    assert "divided among 4 processes; --shardguard=procs=N" in notice
+    assert "8 GiB of GPU memory, 1.5 GiB per process" in notice
     [line] = cluster.logged()[before:]
     assert line.endswith(
-        f" step=0 user={cluster.user} shards=2/4 gpus=0 cap=1536M fraction=0.09375 procs=4 layers=env,python"
+        f" step=0 user={cluster.user} shards=2/4 gpus=0 cap=1536M fraction=0.09375 procs=4 "
+        "layers=env,python,driver,view"
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from shardguard.sandbox.config import Layout
 from tests import debs
-from tests.cluster.shorthand import ONE, SRUN, said
+from tests.cluster.shorthand import NOTICE, ONE, SRUN, said
 from tests.clusters import CHECKOUT
 from tests.prepared import prepared
 from tests.simgpu import MIB, SimulatedGpus
@@ -55,7 +55,7 @@ def test_a_fraction_is_of_the_smaller_card_and_the_notice_gives_its_size(cluster
     run = cluster.srun(SHARD)
     assert run.env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.875"
     assert (run.env["SHARDGUARD_FRACTION"], run.env["SHARDGUARD_LIMIT_MB"]) == ("0.875", "3584")
-    assert "CUDA programs see a 4 GiB GPU" in said(run.stderr)[0]
+    assert said(run.stderr) == [NOTICE]
 
 
 def test_the_library_still_gives_the_share(cluster, installation):
@@ -92,7 +92,7 @@ def test_a_job_may_add_a_layer_and_drop_one_where_it_may_opt_out(
 def test_a_job_is_told_that_it_may_not_drop_a_layer_even_when_quiet(cluster):
     cluster.configure("allow_off=no")
     told = "this site does not let a job drop a layer (allow_off=no)"
-    assert cluster.srun(SHARD, "--shardguard=layers=env").stderr.endswith(f"; {told}\n")
+    assert said(cluster.srun(SHARD, "--shardguard=layers=env").stderr) == [NOTICE, f"shardguard: {told}"]
     assert said(cluster.srun(SHARD, "--shardguard=layers=env,quiet").stderr) == [f"shardguard: {told}"]
 
 

@@ -74,10 +74,9 @@ def test_outside_a_job_it_does_nothing(cluster):
     assert (answers(result.stdout), result.stderr) == ([UNTOUCHED], "")
 
 
-def test_the_notice_names_the_variable_that_opts_out(cluster):
-    assert step(cluster, "-w n1 --gres=shard:1").stderr.endswith(
-        "; for more, ask for more shards, or opt out with SHARDGUARD=off\n"
-    )
+def test_the_notice_gives_the_share(cluster):
+    notice = step(cluster, "-w n1 --gres=shard:1").stderr
+    assert notice.startswith("shardguard: this job has 25% of the GPU's memory (1 of 4 shards")
 
 
 def test_a_batch_job_on_several_nodes_and_its_inner_step_each_get_their_own(cluster):

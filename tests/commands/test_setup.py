@@ -11,8 +11,6 @@ from shardguard.sandbox.config import Layout
 from tests.commands.running import MIB, report, rows, shardguard
 from tests.simgpu import SimulatedGpus
 
-LAYERS = "layers=env,python,driver,view"
-
 
 @pytest.fixture(scope="module")
 def shared(start_module_cluster):
@@ -25,7 +23,7 @@ def shared(start_module_cluster):
 
 
 @pytest.fixture
-def bare(shared):
+def cluster(shared):
     shared.configure(None)
     return shared
 
@@ -34,49 +32,53 @@ def with_smi(cluster):
     return {"PATH": f"{cluster.gpus.folder}:{cluster.environment()['PATH']}"}
 
 
-def test_it_announces_a_job_for_each_type_and_prints_a_line_that_lets_fit_answer(bare):
-    result = shardguard(bare, "setup", env={**with_smi(bare), "SLURM_JOB_ID": "99"})
-    line = f"optional {bare.installation.plugin} {LAYERS} gpu_memory=a100:40000M,t4:15000M"
+def test_it_announces_a_job_for_each_type_and_prints_a_line_that_lets_fit_answer(cluster):
+    result = shardguard(cluster, "setup", env={**with_smi(cluster), "SLURM_JOB_ID": "99"})
+    line = f"optional {cluster.installation.plugin} gpu_memory=a100:40000M,t4:15000M"
     assert result.returncode == 0 and line in rows(result.stdout), result.stdout
     assert [said.split()[9] for said in result.stderr.splitlines()] == [
         "--gres=shard:a100:1",
         "--gres=gpu:a100:1",  # on the node without shards
         "--gres=gpu:t4:1",
     ]
-    assert (bare.etc / "plugstack.conf").read_text() == "\n"
-    (bare.work / "draft.conf").write_text(line)
-    (answer,) = report(bare, "fit", "6G", "--plugstack", bare.work / "draft.conf")["gpus"]
+    assert (cluster.etc / "plugstack.conf").read_text() == "\n"
+    (cluster.work / "draft.conf").write_text(line)
+    (answer,) = report(cluster, "fit", "6G", "--plugstack", cluster.work / "draft.conf")["gpus"]
     assert (answer["gres"], answer["memory_bytes"]) == ("--gres=shard:a100:2", 40000 * MIB)
 
 
-def test_with_no_jobs_or_no_nvidia_smi_it_says_which_sizes_it_lacks(bare):
-    result = shardguard(bare, "setup", "--no-jobs", env=with_smi(bare))
+def test_with_no_jobs_or_no_nvidia_smi_it_says_which_sizes_it_lacks(cluster):
+    result = shardguard(cluster, "setup", "--no-jobs", env=with_smi(cluster))
     assert (result.returncode, result.stderr) == (1, "")
     assert "The size of the type t4 is unknown" in result.stdout and "gpu_memory=a100" not in result.stdout
-    failing = bare.work / "failing"
+    failing = cluster.work / "failing"
     failing.mkdir()
     (failing / "nvidia-smi").symlink_to("/bin/false")
-    result = shardguard(bare, "setup", env={"PATH": f"{failing}:{bare.environment()['PATH']}"})
+    result = shardguard(cluster, "setup", env={"PATH": f"{failing}:{cluster.environment()['PATH']}"})
     assert result.returncode == 1 and "a100 n1,n2 ? srun failed" in " ".join(rows(result.stdout))
 
 
 @pytest.mark.root
-def test_write_keeps_the_other_lines_and_the_present_words_and_jobs_are_then_capped(bare):
-    path, plugin = bare.etc / "plugstack.conf", bare.installation.plugin
-    path.write_text(f"# ours\nrequired {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G # why\n# end\n")
-    assert "cannot write" in report(bare, "setup", "--write", "--no-jobs", status=3)["error"]
-    line = f"required {plugin} state_dir={bare.state_dir} gpu_memory=t4:14G,a100:40000M"
+def test_write_keeps_the_other_lines_and_the_present_words_and_jobs_are_then_capped(cluster):
+    path, plugin = cluster.etc / "plugstack.conf", cluster.installation.plugin
+    path.write_text(
+        f"# ours\nrequired {plugin} state_dir={cluster.state_dir} gpu_memory=t4:14G # why\n# end\n"
+    )
+    assert "cannot write" in report(cluster, "setup", "--write", "--no-jobs", status=3)["error"]
+    line = f"required {plugin} state_dir={cluster.state_dir} gpu_memory=t4:14G,a100:40000M"
     for _ in range(2):
-        answer = report(bare, "setup", "--write", user="root", env=with_smi(bare))
-        assert answer["written"] == str(path) and answer["notes"][0].startswith(f"Add {LAYERS} to")
+        answer = report(cluster, "setup", "--write", user="root", env=with_smi(cluster))
+        assert answer["written"] == str(path) and "layers" not in str(answer["notes"])
         assert path.read_text() == f"# ours\n{line} # why\n# end\n"
-    assert bare.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == str(5000 - 512)
+    assert cluster.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == str(5000 - 512)
 
 
-def test_a_new_line_goes_before_a_container_plugin(bare):
-    draft = bare.work / "new.conf"
+def test_a_new_line_goes_before_a_container_plugin(cluster):
+    draft = cluster.work / "new.conf"
     draft.write_text("required spank_pyxis.so\n")
-    line = report(bare, "setup", "--write", "--no-jobs", "--plugstack", draft, user="root", status=1)["line"]
+    line = report(cluster, "setup", "--write", "--no-jobs", "--plugstack", draft, user="root", status=1)[
+        "line"
+    ]
     assert draft.read_text() == f"{line}\nrequired spank_pyxis.so\n"
 
 
@@ -105,8 +107,8 @@ def test_the_size_is_that_of_the_jobs_card_less_what_the_driver_reserves(output,
             parse_probe(output)
 
 
-def test_usage_names_the_settings_to_turn_on(bare):
-    error = report(bare, "usage", status=3)["error"]
+def test_usage_names_the_settings_to_turn_on(cluster):
+    error = report(cluster, "usage", status=3)["error"]
     needs = ("accounting_storage/slurmdbd", "gres/gpu,gres/shard", "JobAcctGatherType", "AutoDetect=nvml")
     assert all(need in error for need in (*needs, "--prometheus URL"))
 

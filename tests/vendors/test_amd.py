@@ -56,9 +56,7 @@ def test_the_inventory_has_each_cards_file_uuid_and_address(cluster):
 def test_the_default_layers_give_fractions_of_the_true_card_and_no_library(cluster):
     result = cluster.run("srun", "--gres=shard:1", "true")
     (notice,) = said(result.stderr)
-    assert (
-        "may use 15.49 GiB per process" in notice and "other programs are held only with NVIDIA's" in notice
-    )
+    assert "this job has 15.99 GiB of GPU memory, 15.49 GiB per process (1 of 4 shards" in notice
     env = cluster.srun("--gres=shard:1").env
     assert (env["ROCR_VISIBLE_DEVICES"], env["SHARDGUARD_LIMIT_MB"]) == ("0", "15868")
     assert env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.242185"
@@ -83,6 +81,23 @@ def test_the_notice_and_check_say_what_holds(cluster):
         in cluster.findings()
     )
     assert "nothing is capped" in cluster.run("srun", "--gres=shard:1", "true").stderr
+
+
+def test_check_asks_for_nothing_that_only_the_library_needs(cluster):
+    with open(cluster.etc / "plugstack.conf", "a") as plugstack:
+        print("optional /opt/spank_pyxis.so", file=plugstack)
+    findings = cluster.findings()
+    assert "warning" not in findings and "fault" not in findings, findings
+
+
+def test_a_job_that_can_get_no_ledger_needs_none(cluster):
+    jobs = cluster.state_dir / "n1/jobs"
+    jobs.chmod(0o777)
+    try:
+        assert len(said(cluster.srun("--gres=shard:1").stderr)) == 1
+        assert "cannot keep the state" in cluster.logged()[-2] and "ledger" not in cluster.logged()[-1]
+    finally:
+        jobs.chmod(0o755)
 
 
 def test_a_command_outside_the_steps_gets_the_card_in_rocms_variable(cluster):

@@ -61,7 +61,7 @@ def test_the_health_check_passes_on_a_kernel_that_can_limit_gpu_memory(cluster):
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
-def test_where_slurm_limits_a_job_it_gets_no_cap_but_the_advice_and_no_preallocation(cluster, module_kernel):
+def test_where_slurm_limits_a_job_it_gets_no_cap_but_the_notice_and_no_preallocation(cluster, module_kernel):
     step, _ = limited_job(cluster, module_kernel, 1, {FIRST: 4 * GIB})
     result = cluster.srun(*step)
     assert {name: value for name, value in ours(result.env).items() if "WROTE" not in name} == {
@@ -69,8 +69,7 @@ def test_where_slurm_limits_a_job_it_gets_no_cap_but_the_advice_and_no_prealloca
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
     assert said(result.stderr) == [
-        "shardguard: Slurm lets all programs use 4 GiB together (1 of 4 shards of a 16 GiB a100); "
-        "for more, ask for more shards"
+        "shardguard: this job has 4 GiB of GPU memory (1 of 4 shards of a 16 GiB a100); Slurm limits it"
     ]
     assert cluster.logged()[-1].endswith("cap=none reason=slurm_enforces")
     assert "Slurm limits" in cluster.run("srun", *step, "shardguard", "explain").stdout
