@@ -23,8 +23,8 @@ class Habit(NamedTuple):
     needs: str = ""  # of habit_tools.TOOLS, and apptainer
     submitted_with: str = ""  # NAME=value words in the environment of sbatch
     task_prolog: str = ""  # what the site's TaskProlog prints
-    differs: tuple = ()  # text in the control's output, and what the job has in its place
-    told: str = ""  # a pattern for a `shardguard:` line that the job gets, and a plain job does not
+    differs: tuple = ()  # pairs: text in the control's output, and what the job has in its place
+    told: str = ""  # a pattern for a `shardguard:` line that the job gets beside the usual ones
 
 
 def sees(preload="(unset)", path="(unset)", mapped=""):
@@ -44,7 +44,6 @@ def in_each_shell(name, shows, sh, csh=None, **options):
     return {f"{name}, {shell}": Habit(script, shows, shell, **options) for shell, script in scripts.items()}
 
 
-PLAIN = "nothing, bash"
 SHELL_HABITS = {
     **in_each_shell("nothing", NOTHING, "./probe.py"),
     **in_each_shell(
@@ -305,7 +304,15 @@ TOOL_HABITS = {
         outcome=CAPPED,
         needs="charliecloud torch",
     ),
-    "sg": Habit(f'sg $(id -gn) -c "{TORCH}"', NOTHING, outcome=CAPPED, needs="torch", told=r"\bsg\b"),
+    # With no library to carry it, the hook stays in sight, and so reaches the children.
+    "sg": Habit(
+        f'sg $(id -gn) -c "{TORCH}"',
+        NOTHING,
+        outcome=CAPPED,
+        needs="torch",
+        told="^sg is setuid",
+        differs=(("PYTHONPATH=(unset)", "PYTHONPATH={hook}"), ("sys.path: ~ ", "sys.path: ~ {hook} ")),
+    ),
     "a 32-bit program": Habit("$I386/hello32; sh -c $I386/hello32; ./probe.py", "32 bits\n32", needs="i386"),
     "python -I": Habit("PYTHONPATH=/own python3 -I probe.py", "PYTHONPATH=/own", outcome=NO_HOOK),
 }
@@ -320,7 +327,7 @@ def c_launcher(ways, program="$C/launch", shows=LAUNCHED):
 
 
 LAUNCHERS = {
-    "Python": Habit("python3 launch.py", "python: None None", probes=9),
+    "Python": Habit("python3 launch.py", "python: None None", probes=10),
     "Perl": Habit("perl launch.pl", "perl: undef undef", probes=3),
     "Node": Habit("node launch.js", "node: undefined undefined", probes=3),
     "Java": Habit(
@@ -331,8 +338,10 @@ LAUNCHERS = {
         BOTH,
         needs="go",
         differs=(
-            "go: LD_PRELOAD=~/libown.so PYTHONPATH=/own",
-            "go: LD_PRELOAD={library}:~/libown.so PYTHONPATH={hook}:/own",
+            (
+                "go: LD_PRELOAD=~/libown.so PYTHONPATH=",
+                "go: LD_PRELOAD={library}:~/libown.so PYTHONPATH={hook}:",
+            ),
         ),
     ),
     "C's exec calls": c_launcher(f"{EXEC_CALLS} null-environment signal-handler"),

@@ -8,10 +8,11 @@ import pytest
 from tests.everyday.habit_jobs import MEMORY, NODES, SHARDS, Site
 from tests.everyday.habit_programs.probe import BLOCK, WANTED
 from tests.everyday.habit_tools import HAS_32_BITS
-from tests.everyday.habits import CAPPED, FREE, HABITS, HELD, PLAIN
+from tests.everyday.habits import CAPPED, FREE, HABITS, HELD
 
 BUDGET = MEMORY // SHARDS
 CAP = BUDGET - 512  # PyTorch's, which leaves room for its context
+USUAL = re.compile(r"^this job has |; ask for --gres=|^peak ")  # the notice, a refusal and the receipt
 NAMES = [name for name, habit in HABITS.items() if HAS_32_BITS or habit.needs != "i386"]
 
 
@@ -19,7 +20,7 @@ NAMES = [name for name, habit in HABITS.items() if HAS_32_BITS or habit.needs !=
 def runs(request, start_module_cluster, public_module_path):
     """Starts the job and the control of each selected test, and gives a function that waits for a pair."""
     selected = [item.callspec.params["name"] for item in request.session.items if item.path == request.path]
-    habits = {name: HABITS[name] for name in (PLAIN, *selected)}
+    habits = {name: HABITS[name] for name in selected}
     kinds = {bool(habit.task_prolog) for habit in habits.values()}
     sites = {kind: Site(start_module_cluster, public_module_path, kind) for kind in kinds}
     pool = ThreadPoolExecutor(2 * NODES * SHARDS)
@@ -52,10 +53,6 @@ def check_outcome(habit, job):
             assert BUDGET - 2 * BLOCK < job.peak <= BUDGET
 
 
-def kinds_of(lines):
-    return {re.sub(r"\d+", "N", line) for line in lines}
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_habit_works_as_in_an_opted_out_job_and_keeps_the_cap(runs, installation, name):
     habit, (job, control) = HABITS[name], runs(name)
@@ -63,13 +60,11 @@ def test_a_habit_works_as_in_an_opted_out_job_and_keeps_the_cap(runs, installati
         print(f"==== {title}: {run._replace(output='')}\n{run.output[-3000:]}")
     check_control(habit, control)
 
-    expected = control.output
-    if habit.differs:
-        usual, instead = habit.differs
-        hook = installation.packages / "shardguard/hook/site"
+    expected, hook = control.output, installation.packages / "shardguard/hook/site"
+    for usual, instead in habit.differs:
         expected = expected.replace(usual, instead.format(library=installation.guard, hook=hook))
     assert (job.status, job.output) == (0, expected)
     check_outcome(habit, job)
 
-    unusual = kinds_of(job.told) - kinds_of(runs(PLAIN)[0].told) - kinds_of(control.told)
+    unusual = [line for line in job.told if not USUAL.search(line)]
     assert len(unusual) == bool(habit.told) and all(re.search(habit.told, line) for line in unusual), unusual

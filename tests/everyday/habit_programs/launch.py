@@ -1,5 +1,6 @@
 """Prints the two variables, and starts the probe in each of Python's ways."""
 
+import ctypes
 import multiprocessing
 import os
 import subprocess
@@ -21,6 +22,7 @@ if __name__ == "__main__":
     os.waitpid(os.posix_spawn(PROBE, [PROBE], {"PYTHONPATH": "/spawned"}), 0)
     os.environ.setdefault("PYTHONPATH", "/own")
     os.system(PROBE)
+    ctypes.CDLL("libc.so.6").system(PROBE.encode())
     for method in ("fork", "spawn", "forkserver"):
         process = multiprocessing.get_context(method).Process(target=worker)
         process.start()
