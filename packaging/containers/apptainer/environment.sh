@@ -85,8 +85,8 @@ _sg_forget_binds() {
 
 _sg_apply
 if [ -d "$_sg_mounted/apptainer" ]; then
-	for _sg_name in ${!SHARDGUARD_LEDGER@}; do
-		! _sg_locate "${!_sg_name}" || _sg_relocate "$_sg_name" "${!_sg_name}"
+	for _sg_name in ${!SHARDGUARD_LEDGER@}; do # this also lists the host's while they are unset
+		[ -z "${!_sg_name}" ] || ! _sg_locate "${!_sg_name}" || _sg_relocate "$_sg_name" "${!_sg_name}"
 	done
 	_sg_forget_binds
 fi
