@@ -27,7 +27,12 @@ while held < int(sys.argv[1]) and not cuda.cuMemAlloc_v2(ctypes.byref(handle), c
 print(held, flush=True)
 sys.exit(sys.argv[2:] and subprocess.call(sys.argv[2:]) or 0)
 """
-REPORT = "import json, os, sys; print(json.dumps({**os.environ, 'sys.path': sys.path}))"
+# What a program sees, and the layers that it has.
+REPORT = """
+import json, os, sys
+has = {"hook": "Tripwire" in str(sys.meta_path), "library": "libshardguard" in open("/proc/self/maps").read()}
+print(json.dumps({**os.environ, "sys.path": sys.path, "has": [name for name in has if has[name]]}))
+"""
 
 
 def needed_folders(gpus):

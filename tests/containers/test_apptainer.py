@@ -16,7 +16,8 @@ from tests.prepared import prepared
 from tests.quick import slow
 
 VERSION = "1.4.5"
-ALL_LAYERS = "layers=env,python,driver"
+# The recipes are for lines without the view layer.
+WITH_DRIVER, WITHOUT_DRIVER = "layers=env,python,driver", "layers=env,python"
 # The tests' installation is under /tmp, which must not come into a container by itself.
 CONFIGURATION = "mount tmp = no\nmount home = no\nbind path = /etc/hosts\n"
 DEFINITION = """\
@@ -71,7 +72,7 @@ class Site:
         start = ["env", f"PATH={self.path(way in ('wrapper', 'both'))}", program, "--config", str(conf)]
         return [*start, *verb.split(), *self.binds, *options, str(self.folder / image)]
 
-    def srun(self, *command, settings="", **options):
+    def srun(self, *command, settings=WITHOUT_DRIVER, **options):
         self.cluster.configure(settings)
         return self.cluster.run("srun", "--gres=shard:1", *command, **options)
 
@@ -111,18 +112,18 @@ def test_processes_inside_and_outside_share_the_jobs_budget(site, gpus, way):
 def test_an_unbound_library_is_an_error_line_per_command_and_the_recipe_ends_that(site):
     """https://github.com/apptainer/apptainer/issues/2537: an error line for each command."""
     commands = ["/bin/sh", "-c", "/bin/true; /bin/true"]
-    bare = site.srun(*site.container("bare"), *commands, settings=ALL_LAYERS)
+    bare = site.srun(*site.container("bare"), *commands, settings=WITH_DRIVER)
     assert bare.returncode == 0
     assert bare.stderr.count("libshardguard.so' from LD_PRELOAD cannot be preloaded") >= 3
     for way in ("conf", "wrapper"):
-        bound = site.srun(*site.container(way), *commands, settings=f"{ALL_LAYERS} quiet=yes")
+        bound = site.srun(*site.container(way), *commands, settings=f"{WITH_DRIVER} quiet=yes")
         assert (bound.returncode, bound.stderr) == (0, "")
 
 
 def test_without_the_library_the_job_runs_and_the_env_layer_still_holds_it(site, gpus):
     bare = site.container("bare")
-    assert site.srun(*bare, *jobs.raw(gpus, MOST), settings=ALL_LAYERS).stdout.split() == [str(MOST)]
-    assert jobs.held(site.srun(*bare, *jobs.torch(gpus, environments.NEW_TORCH), settings=ALL_LAYERS)) == CAP
+    assert site.srun(*bare, *jobs.raw(gpus, MOST), settings=WITH_DRIVER).stdout.split() == [str(MOST)]
+    assert jobs.held(site.srun(*bare, *jobs.torch(gpus, environments.NEW_TORCH), settings=WITH_DRIVER)) == CAP
 
 
 def test_status_sees_the_overrun_of_a_container_without_the_library(site, gpus):
@@ -155,14 +156,17 @@ def test_a_ledger_that_has_gone_does_not_stop_the_container(site, gpus):
 
 
 @every_way
-def test_an_images_own_search_paths_are_kept_behind_ours(site, gpus, installation, way):
-    run = site.srun(*site.container(*way, image="own-paths"), *jobs.report(gpus), settings=ALL_LAYERS)
+def test_an_image_sees_its_own_search_paths_and_has_the_layers(site, gpus, way):
+    run = site.srun(*site.container(*way, image="own-paths"), *jobs.report(gpus), settings=WITH_DRIVER)
+    check_own_paths(run)
+
+
+def check_own_paths(run):
     (seen,) = jobs.reports(run)
-    hook = f"{installation.packages}/shardguard/hook/site"
-    assert seen["PYTHONPATH"] == f"{hook}:/opt/app:/opt/lib"
-    assert seen["LD_PRELOAD"] == f"{installation.guard}:libm.so.6"
+    assert seen["has"] == ["hook", "library"]
+    assert (seen["PYTHONPATH"], seen["LD_PRELOAD"]) == ("/opt/app:/opt/lib", "libm.so.6")
     assert seen["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:512"
-    assert seen["sys.path"][:4] == ["", hook, "/opt/app", "/opt/lib"]  # and no working directory is added
+    assert seen["sys.path"][:3] == ["", "/opt/app", "/opt/lib"]  # and no working directory is added
 
 
 @pytest.mark.parametrize(
@@ -178,18 +182,21 @@ def test_the_users_own_search_path_arrives_as_it_would_have(site, gpus, options,
     command = ["env", *script.split(), *site.container("wrapper", *options), *jobs.report(gpus)]
     (seen,) = jobs.reports(site.srun(*command, env={"PYTHONPATH": "/mine"}))
     assert seen["PYTHONPATH"].endswith("/hook/site" + expected)
+    (seen,) = jobs.reports(site.srun(*command, env={"PYTHONPATH": "/mine"}, settings=WITH_DRIVER))
+    assert (seen.get("PYTHONPATH", ""), seen["has"]) == (expected[1:], ["hook", "library"])
 
 
 def test_cleanenv_keeps_what_shardguard_wrote_as_text_and_nothing_else(site, gpus):
     odd = "odd:$(id)`id`\"'\\%s%20*é"
     env = {"PYTORCH_ALLOC_CONF": odd, "OTHER": "1"}
-    (outside,) = jobs.reports(site.srun(*jobs.report(gpus), env=env, settings=ALL_LAYERS))
+    (outside,) = jobs.reports(site.srun(*jobs.report(gpus), env=env, settings=WITH_DRIVER))
     container = site.container("wrapper", "--cleanenv")
-    (inside,) = jobs.reports(site.srun(*container, *jobs.report(gpus), env=env, settings=ALL_LAYERS))
+    (inside,) = jobs.reports(site.srun(*container, *jobs.report(gpus), env=env, settings=WITH_DRIVER))
     names = {word.partition("=")[0] for word in outside["SHARDGUARD_WROTE"].split()} - {"SHARDGUARD_LEDGER"}
     names |= {"CUDA_VISIBLE_DEVICES", "SLURM_GTIDS"}
     assert odd in outside["PYTORCH_ALLOC_CONF"] and len(names) > 8
-    assert {name: inside.get(name) for name in names} == {name: outside[name] for name in names}
+    assert {name: inside.get(name) for name in names} == {name: outside.get(name) for name in names}
+    assert inside["has"] == outside["has"] == ["hook", "library"]
     assert not {"OTHER", "SHARDGUARD_CARRIED"} & set(inside)
 
 
@@ -201,7 +208,7 @@ def test_a_huge_setting_stays_behind_and_the_cap_does_not(site, gpus):
 
 
 def test_each_step_of_a_batch_job_takes_its_own_cap_in(site):
-    site.cluster.configure("quiet=yes")
+    site.cluster.configure(f"{WITHOUT_DRIVER} quiet=yes")
     show = ["/bin/sh", "-c", "echo ${SHARDGUARD_LIMIT_MB:-none}"]
     line = shlex.join([*site.container("wrapper", "--cleanenv"), *show])
     script = f"{line}\nsrun --gres=shard:1 {line}\nsrun --shardguard=off {line}"
@@ -210,7 +217,7 @@ def test_each_step_of_a_batch_job_takes_its_own_cap_in(site):
 
 @pytest.mark.parametrize("way", ["conf", "wrapper"])
 def test_a_job_without_shards_gets_the_container_that_it_would_have(site, gpus, way):
-    site.cluster.configure(ALL_LAYERS)
+    site.cluster.configure(WITH_DRIVER)
     bare, seen = (
         jobs.reports(site.cluster.run("srun", *site.container(each, "-e"), *jobs.report(gpus)))
         for each in ("bare", way)
@@ -238,7 +245,7 @@ def test_the_wrapper_passes_other_verbs_through_and_says_where_apptainer_is_miss
 @pytest.mark.parametrize("engine", ["apptainer", "singularity"])
 def test_the_nextflow_options_cap_a_container_that_is_started_as_nextflow_does(site, gpus, recipes, engine):
     """Nextflow itself does not run here. This is the line that its SingularityBuilder writes for a task."""
-    site.cluster.configure(f"{ALL_LAYERS} quiet=yes")
+    site.cluster.configure(f"{WITH_DRIVER} quiet=yes")
     text = (recipes / "nextflow.config").read_text()
     options = re.search(rf"^{engine}\.runOptions = '(.*)'$", text, re.M)[1]
     launch = f'set +u; env - PATH="$PATH" {engine} --config {site.folder}/plain.conf exec --no-home --pid '

@@ -5,7 +5,8 @@ import shlex
 import pytest
 
 from tests.containers import jobs
-from tests.containers.test_apptainer import DEFINITION, Site
+from tests.containers.test_apptainer import DEFINITION, Site, check_own_paths
+from tests.frameworks import environments
 from tests.frameworks.cases import CAP, MOST
 from tests.quick import slow
 
@@ -42,8 +43,23 @@ def test_a_container_prints_nothing_of_ours(site, options):
     "options", [pytest.param((), marks=slow), ("--containall",)], ids=["plain", "containall"]
 )
 def test_the_hook_comes_along_and_holds_an_old_pytorch(site, gpus, options):
-    command = [*site.container("bare", *options), "env", "-u", "LD_PRELOAD", *jobs.torch(gpus)]
-    assert jobs.held(srun(site, *command)) == CAP
+    """The library alone would leave this process the whole budget."""
+    command = [*site.container("bare", *options), *jobs.torch(gpus)]
+    assert jobs.held(site.srun("--shardguard=procs=2", *command, settings="")) == jobs.BUDGET // 2 - 512
+
+
+def test_a_container_that_keeps_the_variables_and_loses_the_library_is_held_by_them(site, gpus):
+    container = ["env", "-u", "APPTAINER_MOUNT", *site.container("bare")]
+    assert jobs.reports(srun(site, *container, *jobs.report(gpus)))[0]["has"] == []
+    assert jobs.held(srun(site, *container, *jobs.torch(gpus, environments.NEW_TORCH))) == CAP
+
+
+@pytest.mark.parametrize("options", [(), ("--containall",)], ids=["plain", "containall"])
+def test_a_command_that_clears_its_environment_inside_keeps_the_layers_and_the_ledger(site, gpus, options):
+    container = [*site.container("bare", *options), "/usr/bin/env", "-i"]
+    assert jobs.reports(srun(site, *container, *jobs.report(gpus)))[0]["has"] == ["hook", "library"]
+    run = srun(site, *jobs.raw(gpus, 1024), *container, *jobs.raw(gpus, MOST))
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
 
 
 def test_a_sif_image_is_held(site, gpus):
@@ -51,10 +67,10 @@ def test_a_sif_image_is_held(site, gpus):
     assert srun(site, *container, *jobs.raw(gpus, MOST)).stdout.split() == [str(CAP)]
 
 
-@pytest.mark.parametrize("way", ["conf", "wrapper", "both"])
+@pytest.mark.parametrize("way", ["conf", "conf --cleanenv", "wrapper --cleanenv", "both --cleanenv"])
 def test_a_site_may_keep_its_recipes(site, gpus, way):
-    run = srun(site, *site.container(way, "--cleanenv"), *jobs.raw(gpus, MOST))
-    assert run.stdout.split() == [str(CAP)], run.stderr
+    run = srun(site, *jobs.raw(gpus, 1024), *site.container(*way.split()), *jobs.raw(gpus, MOST))
+    assert run.stdout.split() == ["1024", str(jobs.BUDGET - 1024 - 2 * jobs.CONTEXT)], run.stderr
     assert "ledger" not in run.stderr and "preloaded" not in run.stderr
 
 
@@ -71,18 +87,13 @@ def test_a_writable_container_starts_is_held_and_is_left_as_it_was(site, gpus):
 
 
 @however_isolated
-def test_an_images_own_search_paths_are_kept_behind_ours(site, gpus, options):
-    (seen,) = jobs.reports(
-        srun(site, *site.container("bare", *options, image="own-paths"), *jobs.report(gpus))
-    )
-    assert seen["PYTHONPATH"].endswith("/hook/site:/opt/app:/opt/lib")
-    assert seen["LD_PRELOAD"].endswith("/libshardguard.so:libm.so.6")
-    assert seen["PYTORCH_ALLOC_CONF"] == "max_split_size_mb:512"
+def test_an_image_sees_its_own_search_paths_and_has_the_layers(site, gpus, options):
+    check_own_paths(srun(site, *site.container("bare", *options, image="own-paths"), *jobs.report(gpus)))
 
 
 def test_each_step_of_a_batch_job_takes_its_own_cap_in(site):
     site.cluster.configure("")
-    show = ["/bin/sh", "-c", "echo ${SHARDGUARD_LIMIT_MB:-none} ${LD_PRELOAD##*/}"]
+    show = ["/bin/sh", "-c", "echo ${SHARDGUARD_LIMIT_MB:-none} $(grep -om1 libshardguard.so /proc/$$/maps)"]
     line = shlex.join([*site.container("bare", "--cleanenv"), *show])
     script = f"{line}\nsrun --gres=shard:1 {line}\nsrun --shardguard=off {line}"
     output = site.cluster.sbatch(script, "--gres=shard:2", "--shardguard=quiet")

@@ -15,6 +15,7 @@ from tests.frameworks.cases import CAP, MOST
 
 PYXIS = os.environ.get("SHARDGUARD_TEST_PYXIS")
 pytestmark = pytest.mark.skipif(not PYXIS, reason="SHARDGUARD_TEST_PYXIS does not name spank_pyxis.so")
+WITHOUT_DRIVER = "layers=env,python"
 RUNTIMES = pytest.mark.parametrize("runtime", ["enroot", "pyxis"])
 
 
@@ -51,7 +52,7 @@ class Site:
         created = self.cluster.run("env", f"PATH={self.path}", "enroot", "create", f"{root}.sqsh")
         assert created.returncode == 0, created.stderr
 
-    def srun(self, runtime, command, *options, image="plain", hook=True, settings="", outside=()):
+    def srun(self, runtime, command, *options, image="plain", hook=True, settings=WITHOUT_DRIVER, outside=()):
         link = self.folder / "config/hooks.d" / self.hook.name
         link.unlink(missing_ok=True)
         if hook:
@@ -91,16 +92,10 @@ def test_processes_inside_and_outside_enroot_share_the_jobs_budget(site, gpus):
 
 
 @RUNTIMES
-def test_an_images_own_search_paths_are_kept_behind_ours(site, gpus, installation, runtime):
-    run = site.srun(runtime, jobs.report(gpus), image="own-paths", settings="layers=python,driver")
-    (seen,) = jobs.reports(run)
-    assert seen["sys.path"][:4] == [
-        "",
-        f"{installation.packages}/shardguard/hook/site",
-        "/opt/app",
-        "/opt/lib",
-    ]
-    assert seen["LD_PRELOAD"] == f"{installation.guard}:libm.so.6"
+def test_an_image_sees_its_own_search_paths_and_has_the_layers(site, gpus, runtime):
+    (seen,) = jobs.reports(site.srun(runtime, jobs.report(gpus), image="own-paths", settings=""))
+    assert seen["has"] == ["hook", "library"]
+    assert (seen["sys.path"][:3], seen["LD_PRELOAD"]) == (["", "/opt/app", "/opt/lib"], "libm.so.6")
 
 
 def test_under_pyxis_the_ranks_divide_the_share(site):

@@ -43,7 +43,6 @@ def test_an_images_own_settings_are_kept(run_hook, installation, env):
     image = "PYTHONPATH=/old\nPYTHONPATH=/opt/app\nLD_PRELOAD=\nCUPY_GPU_MEMORY_LIMIT=5\n"
     _, seen = run_hook("--gres=shard:1", image=image, **env)
     assert seen["PYTHONPATH"] == f"{installation.packages}/shardguard/hook/site:/opt/app"
-    assert seen["SHARDGUARD_WAS_PYTHONPATH"] == "/opt/app"
     assert seen["LD_PRELOAD"] == str(installation.guard)
     assert seen["CUPY_GPU_MEMORY_LIMIT"] == "5"
 
