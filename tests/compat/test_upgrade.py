@@ -48,7 +48,7 @@ def start_jobs(cluster, node, programs):
 @pytest.fixture(scope="module")
 def upgraded(folder, start_module_cluster):
     installed = released.install(folder / "upgraded")
-    gpus = SimulatedGpus(folder / "gpus-upgrade", memory_mib=[16384, 16384])
+    gpus = SimulatedGpus(folder / "gpus-upgrade", memory_mib=[16384, 16384], context_mib=512)
     cluster = start_module_cluster(
         "layers=env,python,driver", gpus=gpus, installation=installed, layouts=[TWO_A100] * 2
     )
