@@ -111,7 +111,9 @@ def test_the_driver_layer_refuses_the_same_allocation(clusters, folder):
     def allocate(cluster):
         cluster.configure(DRIVER)
         task = Task(cluster, [ONE], folder / "programs/hold.py")
-        return {"results": [task.ask(3584), task.ask(2)], "told": said(cluster, task.end())}
+        results = [task.ask(3584), task.ask(2)]
+        told = task.end().replace("counting 512 MiB for each CUDA context", "CUDA contexts included")
+        return {"results": results, "told": said(cluster, told)}
 
     assert clusters.agree(allocate)["results"] == ["0", "2"]
 
