@@ -209,6 +209,7 @@ EXPORT void shardguard_adopt(char *const env[])
 {
 	void *_Atomic original = NULL;
 	struct dl_phdr_info libc;
+	next_functions[NEXT_dl_iterate_phdr] = any_definition("dl_iterate_phdr"); /* here libc comes first */
 	if (!environment_read(env) || !find_object("libc.so", &libc))
 		return;
 	redirect_symbol(&libc, "execve", own_execve, &original);
