@@ -16,8 +16,8 @@ def start_jobs(start_module_cluster):
 
 @pytest.fixture(scope="module")
 def jobs(start_jobs):
-    """A cluster with the default settings."""
-    return start_jobs()
+    """A cluster on which each framework's own limit is all that holds it."""
+    return start_jobs("layers=env,python")
 
 
 @pytest.fixture(scope="module")

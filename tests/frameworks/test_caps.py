@@ -1,4 +1,4 @@
-"""Real frameworks under the default layers, through real srun, each beside an opted-out control."""
+"""Real frameworks under `layers=env,python`, through real srun, each beside an opted-out control."""
 
 import pytest
 

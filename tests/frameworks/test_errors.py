@@ -45,13 +45,13 @@ def shared_jobs(start_jobs):
 
 
 @pytest.fixture
-def bare(shared_jobs):
+def per_process(shared_jobs):
     shared_jobs.cluster.configure("layers=env,python quiet=yes")
     return shared_jobs
 
 
 @pytest.fixture
-def shipped(shared_jobs):
+def default(shared_jobs):
     shared_jobs.cluster.configure("")
     return shared_jobs
 
@@ -66,27 +66,27 @@ def quick_first(names):
 
 
 @pytest.mark.parametrize("name", quick_first(environments.selected("torch", "jax", "tensorflow", "cupy")))
-def test_under_a_bare_line_the_traceback_ends_in_the_request_that_would_do(bare, name):
-    failed = run(bare, name, "kept = take(2); take(3)")
+def test_without_the_library_the_traceback_ends_in_the_request_that_would_do(per_process, name):
+    failed = run(per_process, name, "kept = take(2); take(3)")
     assert (failed.returncode, said(failed.stderr)) == (1, [FIVE]), failed.stderr[-3000:]
     assert re.search(r"Error: .*\n+" + re.escape(FIVE), failed.stderr, re.DOTALL)
 
 
 @slow
 @pytest.mark.parametrize("name", environments.selected("torch", "jax", "tensorflow", "cupy"))
-def test_that_request_does(bare, name):
-    advised = run(bare, name, "kept = take(2); take(3)", FIVE.split()[-1])
+def test_that_request_does(per_process, name):
+    advised = run(per_process, name, "kept = take(2); take(3)", FIVE.split()[-1])
     assert (advised.returncode, said(advised.stderr)) == (0, []), advised.stderr[-3000:]
 
 
-def test_the_advice_follows_the_need_and_a_lower_limit_of_the_programs_own_gets_none(bare):
+def test_the_advice_follows_the_need_and_a_lower_limit_of_the_programs_own_gets_none(per_process):
     program = """
 for gib in (7.4, 7.6, 12, 17):
     print(traceback.format_exception_only(error_of(gib))[-1].strip().split("; ")[-1])
 torch.cuda.set_per_process_memory_fraction(0.05)
 print(len(traceback.format_exception_only(error_of(2))))
 """
-    result = run(bare, NEW_TORCH, SEARCH + program)
+    result = run(per_process, NEW_TORCH, SEARCH + program)
     assert result.stdout.splitlines() == [
         "ask for --gres=shard:a100:2",
         "ask for --gres=shard:a100:3",
@@ -97,28 +97,28 @@ print(len(traceback.format_exception_only(error_of(2))))
     assert said(result.stderr) == [], "the program has shown the errors itself"
 
 
-def test_a_search_that_catches_its_errors_hears_one_line_at_its_exit(bare):
-    result = run(bare, OLD_TORCH, SEARCH + "assert all(error_of(gib) for gib in range(60, 4, -1))")
+def test_a_search_that_catches_its_errors_hears_one_line_at_its_exit(per_process):
+    result = run(per_process, OLD_TORCH, SEARCH + "assert all(error_of(gib) for gib in range(60, 4, -1))")
     assert (result.returncode, result.stderr) == (0, FIVE + "\n")
 
 
 @slow
-def test_a_card_that_a_neighbour_has_filled_is_not_blamed_on_the_cap(bare):
-    with bare.gpus.pretend(1, 15000):
-        failed = run(bare, NEW_TORCH, "take(2)", env=bare.gpus.env())
+def test_a_card_that_a_neighbour_has_filled_is_not_blamed_on_the_cap(per_process):
+    with per_process.gpus.pretend(1, 15000):
+        failed = run(per_process, NEW_TORCH, "take(2)", env=per_process.gpus.env())
     assert "OutOfMemoryError" in failed.stderr and said(failed.stderr) == []
 
 
 @slow
 @pytest.mark.parametrize("allocator", ["backend:cudaMallocAsync", "expandable_segments:True"])
-def test_pytorchs_other_allocators_are_explained(bare, allocator):
-    failed = run(bare, NEW_TORCH, "take(5)", env={"PYTORCH_ALLOC_CONF": allocator})
+def test_pytorchs_other_allocators_are_explained(per_process, allocator):
+    failed = run(per_process, NEW_TORCH, "take(5)", env={"PYTORCH_ALLOC_CONF": allocator})
     assert said(failed.stderr) == [FIVE], failed.stderr
 
 
 @slow
-def test_tasks_that_divide_a_share_are_advised_together(bare):
-    failed = run(bare, NEW_TORCH, "take(4)", "--shardguard=procs=2")
+def test_tasks_that_divide_a_share_are_advised_together(per_process):
+    failed = run(per_process, NEW_TORCH, "take(4)", "--shardguard=procs=2")
     assert said(failed.stderr) == [
         "shardguard: this process's cap on GPU 0 is 1.5 GiB (1 of 4 shards, divided among 2 processes); "
         "it needed at least 4 GiB; ask for --gres=shard:a100:3"
@@ -126,7 +126,7 @@ def test_tasks_that_divide_a_share_are_advised_together(bare):
 
 
 @slow
-def test_a_notebook_shows_it_in_the_cells_output(bare):
+def test_a_notebook_shows_it_in_the_cells_output(per_process):
     program = f"""
 from jupyter_client.manager import start_new_kernel
 manager, client = start_new_kernel()
@@ -134,16 +134,16 @@ reply = client.execute({START["torch"]!r} + "; take(5)", reply=True, timeout=200
 manager.shutdown_kernel()
 print(reply["ename"], *reply["traceback"], sep="\\n")
 """
-    home = {"HOME": str(bare.cluster.work)}
-    result = bare.run(environments.python("more-tools"), "-c", program, env=home)
+    home = {"HOME": str(per_process.cluster.work)}
+    result = per_process.run(environments.python("more-tools"), "-c", program, env=home)
     assert result.stdout.startswith("OutOfMemoryError\n"), result.stderr
     assert said(result.stdout + result.stderr) == [FIVE]
 
 
-def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(shipped):
+def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(default):
     readme = (CHECKOUT / "README.md").read_text()
-    failed = run(shipped, NEW_TORCH, "kept = take(2); take(3)")
-    spare = run(shipped, NEW_TORCH, "take(2.4)", "--gres=shard:3")
+    failed = run(default, NEW_TORCH, "kept = take(2); take(3)")
+    spare = run(default, NEW_TORCH, "take(2.4)", "--gres=shard:3")
     lines = said(failed.stderr)[1:] + said(spare.stderr)[1:]
     assert lines == [
         FIVE,
@@ -154,7 +154,7 @@ def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(shipped)
     assert [line for line in lines if f"\n{line}\n" not in readme] == []
 
 
-def test_a_refusal_by_the_driver_layer_is_in_pytorchs_error_too(shipped):
+def test_a_refusal_by_the_driver_layer_is_in_pytorchs_error_too(default):
     """The process is within its cap, and another of the job's holds the rest."""
     program = """
 import subprocess, sys
@@ -165,7 +165,7 @@ for _ in range(20):
 other.kill()
 print(traceback.format_exception_only(error)[-1])
 """
-    result = run(shipped, OLD_TORCH, SEARCH + program)
+    result = run(default, OLD_TORCH, SEARCH + program)
     _, refusal, receipt = said(result.stderr)
     assert refusal.startswith("shardguard: refused 2 GiB") and refusal.endswith("ask for --gres=shard:a100:2")
     assert said(result.stdout) == [refusal] and receipt.endswith("the job ran into its cap")
@@ -180,15 +180,16 @@ print(traceback.format_exception_only(error)[-1])
     ],
     ids=["JAX preallocates", "a server takes a fraction"],
 )
-def test_a_job_that_sizes_itself_gets_no_advice(shipped, name, program, env):
-    result = run(shipped, name, program, "--gres=shard:3", env=env)
+def test_a_job_that_sizes_itself_gets_no_advice(default, name, program, env):
+    result = run(default, name, program, "--gres=shard:3", env=env)
     assert (result.returncode, said(result.stderr)[1:]) == (0, []), result.stderr
     assert 1024 < result.peak < 2048
 
 
 @slow
-def test_a_job_gets_no_advice_after_a_process_that_dropped_the_library(shipped):
+def test_a_job_gets_no_advice_after_a_process_that_dropped_the_library(default, installation):
+    hook = installation.packages / "shardguard/hook/site"
     python = environments.python(NEW_TORCH)
-    script = f'LD_PRELOAD= {python} -c "$0"; {python} take.py 100'
-    result = shipped.run("--gres=shard:3", "sh", "-c", script, START["torch"] + "; take(9)")
+    script = f'SHARDGUARD_WROTE= PYTHONPATH={hook} {python} -c "$0"; {python} take.py 100'
+    result = default.run("--gres=shard:3", "sh", "-c", script, START["torch"] + "; take(9)")
     assert (result.returncode, said(result.stderr)[1:]) == (0, []) and result.peak > 9000, result.stderr

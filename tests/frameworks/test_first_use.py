@@ -1,4 +1,4 @@
-"""Unusual ways to start a framework, under the default layers, each beside an opted-out control."""
+"""Unusual ways to start a framework, under `layers=env,python`, each beside an opted-out control."""
 
 import subprocess
 

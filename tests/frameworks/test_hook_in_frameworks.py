@@ -82,12 +82,14 @@ def test_pytorch_has_a_context_only_where_the_program_works(ahead, name):
     assert (result["held"], result["report"]) == ([CAP], [[[False, False], 0], [True, False]])
 
 
+@pytest.mark.parametrize("visible", ["0", "0,1"])
 @pytest.mark.parametrize(("threads", "kept"), [(0, False), (1, True)])
-def test_old_pytorchs_context_on_a_sole_gpu_is_kept_if_another_thread_could_be_using_it(ahead, threads, kept):
-    def work(threads, kept):
+def test_old_pytorchs_context_is_kept_if_another_thread_could_be_using_it(ahead, threads, kept, visible):
+    def work(threads, kept, visible):
         start = "threading.Thread(target=threading.Event().wait, daemon=True).start(); " * threads
         after = f"import threading; {start}torch.cuda.init(); kept = torch._C._cuda_hasPrimaryContext(0)"
-        return run(OLD_TORCH, "--after", after, "--report", "kept", CUDA_VISIBLE_DEVICES="0")
+        options = "--after", after, "--report", "kept", "--device", "0"
+        return run(OLD_TORCH, *options, CUDA_VISIBLE_DEVICES=visible)
 
     (result,) = results(ahead(work))
     assert (result["held"], result["report"]) == ([CAP], kept)

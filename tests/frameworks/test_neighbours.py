@@ -1,4 +1,7 @@
-"""Two jobs share one simulated GPU: a greedy one, then a neighbour that keeps to its share."""
+"""Two jobs share one simulated GPU: a greedy one, then a neighbour that keeps to its share.
+
+A context takes nothing there, so under the driver layer a job gets its whole budget.
+"""
 
 import json
 import subprocess
@@ -16,8 +19,8 @@ NEEDED = 3072
     ("settings", "name", "greedy_gets", "neighbour_gets"),
     [
         pytest.param(None, NEW_TORCH, MEMORY, 0, id="without the plugin it starves"),
-        pytest.param("", NEW_TORCH, CAP, NEEDED, id="with the plugin it finishes"),
-        pytest.param("", OLD_TORCH, CAP, NEEDED, id="also beside PyTorch 2.8"),
+        pytest.param("", NEW_TORCH, MEMORY // 4, NEEDED, id="with the plugin it finishes"),
+        pytest.param("", OLD_TORCH, MEMORY // 4, NEEDED, id="also beside PyTorch 2.8"),
         pytest.param("layers=env", NEW_TORCH, CAP, NEEDED, id="also by the variables alone"),
         pytest.param("layers=python", NEW_TORCH, CAP, NEEDED, id="also by the hook alone"),
     ],
