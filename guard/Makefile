@@ -9,6 +9,8 @@ WERROR ?= -Werror
 NEEDED = -std=gnu11 -Wall -Wextra $(WERROR) -D_GNU_SOURCE -Wp,-U_FORTIFY_SOURCE -fno-stack-protector -fno-lto \
 	-fPIC -fno-plt -fvisibility=hidden -ftls-model=initial-exec
 LINK = -shared -Wl,-soname,libshardguard.so,--as-needed,-z,relro,-z,now,-z,nodelete,-z,noexecstack
+# Every program of a job maps the library, and two segments take fewer system calls and page faults than four.
+LINK += -Wl,-z,noseparate-code
 # Each of these makes the loader demand a newer glibc. A linker that was given one knows its opposite.
 NEWER = pack-relative-relocs mark-plt
 OPPOSITES = $(foreach option,$(NEWER),$(if $(findstring $(option),$(CC) $(CFLAGS) $(LDFLAGS)),-Xlinker -zno$(option)))

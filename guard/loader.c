@@ -96,7 +96,9 @@ ROUTE void *dlopen_route(const char *name, int mode)
 /* Only glibc passes the arguments. The hooks are for a program that is linked with libcuda. */
 __attribute__((constructor)) static void start(int argc, char **argv)
 {
-	if (environment_read(environ))
+	if (environment_read(environ)) {
 		environment_hide(&_r_debug ? argc : 0, argv);
+		find_next(NEXT_execve, "execve"); /* or else each child of a shell would, with page faults */
+	}
 	hooks_install();
 }

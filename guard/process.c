@@ -6,7 +6,7 @@
 
 char *inherited[3];
 static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
-static struct gpu gpus[2 * MAX_GPUS]; /* room for cards, and for their MIG instances */
+COLD_DATA static struct gpu gpus[2 * MAX_GPUS]; /* room for cards, and for their MIG instances */
 static size_t gpu_count;
 struct gpu *_Atomic gpus_by_ordinal[MAX_GPUS];
 

@@ -40,7 +40,7 @@ void *map_memory(size_t size)
 
 void *keep_memory(size_t size)
 {
-	static void *arena[2048];
+	static void *arena[2048] __attribute__((section(".bss.arena"))); /* after the small variables, on their page */
 	static _Atomic size_t used;
 	size_t words = size / sizeof *arena + 1, start = atomic_fetch_add(&used, words);
 	return start + words <= sizeof arena / sizeof *arena ? arena + start : map_memory(size);

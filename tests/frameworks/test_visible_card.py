@@ -1,4 +1,4 @@
-"""Real frameworks under a line with no settings: what they get of the visible card, and when a layer is lost."""
+"""Real frameworks under a line with no settings: on the visible card, and where a layer is lost."""
 
 import itertools
 
