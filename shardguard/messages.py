@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .layers.apply import coverage
+from .layers.apply import BY_NAME
 from .sizes import describe
 from .slurm import gres
 from .text import word
@@ -90,14 +90,15 @@ def _process_cap(plan: Plan) -> str:
 
 def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings, spelling: str) -> str:
     """What the job has. `spelling` is a released parameter, and has no effect."""
-    covered = coverage(settings.layers)
+    layers = [BY_NAME[name] for name in settings.layers]
+    is_each_capped = any(layer.caps_each_process for layer in layers)
     countable = [gpu.device.is_countable for gpu in allocation.gpus]
-    if not any(countable) and not covered.per_process:
+    if not any(countable) and not is_each_capped:
         return "nothing is capped, since the driver layer needs NVIDIA's Linux driver"
     # One process's cap is news where it is a part of the budget, or all that the layers enforce.
-    is_held_together = covered.together and all(countable)
+    is_held_together = all(countable) and any(layer.holds_job_together for layer in layers)
     is_divided = any(gpu.procs > 1 for gpu in plan.gpus)
-    each = _process_cap(plan) if covered.per_process and (is_divided or not is_held_together) else ""
+    each = _process_cap(plan) if is_each_capped and (is_divided or not is_held_together) else ""
     if decision.reason:
         return _sentence(allocation, "would get", each, start="report mode: ")
     return _sentence(allocation, "has", each)

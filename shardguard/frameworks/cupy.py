@@ -17,7 +17,7 @@ def parse(text: str) -> "Limit":
 
 
 class CuPy(Framework):
-    name = name_without_hook = "CuPy"
+    name = "CuPy"
     limits = (VARIABLE,)
     patches = {"cupy.cuda": "hook.cupy.patch"}
 

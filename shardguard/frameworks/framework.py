@@ -15,8 +15,6 @@ def describe_change(env: "Mapping[str, str]", variable: str) -> str:
 
 class Framework:
     name = ""
-    # How the notice names it where only the `env` layer is on. Empty leaves it out.
-    name_without_hook = ""
     # The variables that cap it, which `shardguard explain` audits.
     limits: "tuple[str, ...]" = ()
     # The other variables that `apply` sets. `os.environ.setdefault` works on these and on the limits.

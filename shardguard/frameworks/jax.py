@@ -32,7 +32,7 @@ def has_policy_flag(env: "Mapping[str, str]") -> bool:
 
 
 class Jax(Framework):
-    name = name_without_hook = "JAX"
+    name = "JAX"
     limits = (OLD, NEW)
     switches = (PREALLOCATE,)
     patches = {"jaxlib.xla_client": "hook.jax.patch"}

@@ -36,7 +36,6 @@ def _read(edits: "Edits", name: str, rewritten: bool) -> "dict[str, str]":
 
 class PyTorch(Framework):
     name = "PyTorch"
-    name_without_hook = "PyTorch 2.10+"
     limits = (VARIABLE,)
     patches = {"torch.cuda": "hook.pytorch.patch", "torch._ops": "hook.pytorch_entries.patch"}
 

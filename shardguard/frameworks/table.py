@@ -4,7 +4,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .framework import Framework
 
-# In the order in which the notice and `shardguard explain` name them.
+# In the order in which `shardguard explain` names them.
 MODULES = (
     "pytorch",
     "jax",

@@ -6,8 +6,8 @@ from .. import plan as plans
 from ..frameworks.table import FRAMEWORKS
 from ..frameworks.target import Target
 from ..settings import LAYERS
-from .layer import Coverage, Task
 from .layer import Files as Files
+from .layer import Task
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,13 +54,6 @@ def apply(edits: Edits, plan: plans.Plan, settings: Settings, files: Files) -> N
     edits.set(plans.VARIABLE, plan.encode())
     for name in settings.layers:
         BY_NAME[name].apply(edits, task)
-
-
-def coverage(layers: Sequence[str]) -> Coverage:
-    covered = Coverage()
-    for name in layers:
-        BY_NAME[name].describe(covered)
-    return covered
 
 
 class Audit:

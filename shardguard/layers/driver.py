@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
     from ..frameworks.target import Target
     from ..record import Edits
-    from .layer import Coverage, Task
+    from .layer import Task
 
 PROGRAMS = [*(framework.name for framework in FRAMEWORKS), "other CUDA programs"]
 
 
 class Driver(Layer):
+    holds_job_together = True
+
     def suits(self, countable: Sequence[bool]) -> bool:
         return any(countable)
 
@@ -30,9 +32,6 @@ class Driver(Layer):
     def apply(self, edits: Edits, task: Task) -> None:
         edits.prepend("LD_PRELOAD", task.files.guard)
         edits.set(plan.LEDGER, task.files.ledger or None)
-
-    def describe(self, coverage: Coverage) -> None:
-        coverage.together = "CUDA programs"
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
         """The library carries itself on, but not through a setuid program or into a container without it."""

@@ -10,16 +10,15 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from ..record import Edits
-    from .layer import Coverage, Task
+    from .layer import Task
 
 
 class Env(Layer):
+    caps_each_process = True
+
     def apply(self, edits: Edits, task: Task) -> None:
         for framework in FRAMEWORKS:
             framework.apply(edits, task.target)
-
-    def describe(self, coverage: Coverage) -> None:
-        coverage.per_process = [each.name_without_hook for each in FRAMEWORKS if each.name_without_hook]
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
         causes = {framework.name: framework.audit(env, task.target) for framework in FRAMEWORKS}

@@ -1,4 +1,4 @@
-"""What every layer does: it applies itself, describes itself for the notice, and audits an environment."""
+"""What every layer does: it applies itself, and audits an environment."""
 
 from __future__ import annotations
 
@@ -30,16 +30,11 @@ class Task:
         self.files = files
 
 
-class Coverage:
-    """Which programs the layers hold, for the notice. A later layer may replace an earlier one's entry."""
-
-    def __init__(self) -> None:
-        self.per_process: list[str] = []  # each process is held to the cap
-        self.together = ""  # all of these share the budget
-        self.sees_budget = False  # whether those see a GPU of the budget's size
-
-
 class Layer:
+    # For the notice:
+    caps_each_process = False
+    holds_job_together = False
+
     def suits(self, countable: Sequence[bool]) -> bool:
         """False where it must stand aside. `countable` has an entry for each of a task's GPUs."""
         return True
@@ -51,9 +46,6 @@ class Layer:
         """Tells the frameworks what this layer takes care of, before any layer is applied."""
 
     def apply(self, edits: Edits, task: Task) -> None:
-        raise NotImplementedError
-
-    def describe(self, coverage: Coverage) -> None:
         raise NotImplementedError
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from ..frameworks.target import Target
     from ..record import Edits
-    from .layer import Coverage, Task
+    from .layer import Task
 
 HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
 # The packages whose import makes sitecustomize.py load the rest of the hook. It imports nothing to learn
@@ -34,15 +34,14 @@ def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
 
 
 class Python(Layer):
+    caps_each_process = True
+
     def announce(self, target: Target) -> None:
         target.has_hook = True
 
     def apply(self, edits: Edits, task: Task) -> None:
         edits.set(TRIGGERS, None if PACKAGES == WHEN_UNSET else PACKAGES)
         edits.prepend("PYTHONPATH", task.files.hook)
-
-    def describe(self, coverage: Coverage) -> None:
-        coverage.per_process = [each.name for each in FRAMEWORKS if each.patches or each.name_without_hook]
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
         cause = _what_hides_the_hook(env, record.written(env).get("PYTHONPATH") or task.files.hook)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from ..plan import Plan
     from ..record import Edits
-    from .layer import Coverage, Task
+    from .layer import Task
 
 
 class View(Layer):
@@ -28,9 +28,6 @@ class View(Layer):
 
     def apply(self, edits: Edits, task: Task) -> None:
         apptainer.carry_in(edits, task.files)
-
-    def describe(self, coverage: Coverage) -> None:
-        coverage.sees_budget = True
 
     def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
         return {"Apptainer containers": apptainer.what_keeps_it_out(env)}

@@ -8,7 +8,7 @@ import pytest
 
 from shardguard.installation import Installation
 from shardguard.sandbox.cluster import public_folder
-from tests.cluster.shorthand import said
+from tests.cluster.shorthand import NOTICE, said
 from tests.clusters import CHECKOUT, PYTHON
 
 FRAMEWORK = """
@@ -23,7 +23,7 @@ def patch(allocator):
 
 
 class MadeUp(Framework):
-    name = name_without_hook = "MadeUp"
+    name = "MadeUp"
     limits = ("MADEUP_FRACTION",)
     patches = {"madeup.allocator": "frameworks.madeup.patch"}
 
@@ -38,11 +38,10 @@ from .layer import Layer
 
 
 class Fence(Layer):
+    holds_job_together = True
+
     def apply(self, edits, task):
         edits.set("FENCE_MB", str(task.target.cap.mib))
-
-    def describe(self, coverage):
-        coverage.together = "fenced programs"
 
     def audit(self, env, task):
         return {"fenced programs": "" if "FENCE_MB" in env else "FENCE_MB is unset"}
@@ -93,11 +92,10 @@ def audited(cluster, program, *changes):
 
 
 @pytest.mark.parametrize("layers", ["env", "env,python"])
-def test_a_new_framework_gets_its_variable_and_is_in_the_notice(cluster, layers):
+def test_a_new_framework_gets_its_variable(cluster, layers):
     cluster.configure(f"gpu_memory=16G layers={layers}")
     step = cluster.srun("--gres=shard:1")
     assert step.env["MADEUP_FRACTION"] == "0.21875"
-    assert "CuPy and MadeUp may use 3.5 GiB" in said(step.stderr)[0]
 
 
 def test_its_variable_is_taken_back_in_an_inner_step_that_opts_out(cluster):
@@ -126,5 +124,5 @@ def test_a_new_layer_is_applied_described_and_audited(cluster):
     cluster.configure("gpu_memory=16G layers=env,fence")
     step = cluster.srun("--gres=shard:1")
     assert step.env["FENCE_MB"] == "3584"
-    assert "and all fenced programs 4 GiB together" in step.stderr
+    assert said(step.stderr) == [NOTICE]  # without this layer it would give the cap of each process
     assert audited(cluster, "fenced programs", "-uFENCE_MB") == ([], ["FENCE_MB is unset"])
