@@ -15,7 +15,7 @@ from ..slurm.conf import PAIR, SlurmConf
 from .findings import Findings
 
 WITHOUT = {
-    "driver": "a job's processes can pass its budget together, and replacing PYTHONPATH can free them",
+    "driver": "a job's processes can pass its budget together, and a script can lose the cap",
     "view": "programs that size themselves by the card plan for all of it",
 }
 ENROOT_HOOK = "share/shardguard/containers/enroot/60-shardguard.sh"
@@ -49,14 +49,14 @@ def _pyxis(site: Site, findings: Findings) -> None:
         return
     enroot = shutil.which("enroot")
     if _has_enroot_hook(enroot):
-        findings.ok("layers", "enroot has the hook that takes the view layer into pyxis's containers")
+        findings.ok("layers", "enroot has the hook that takes the layers into pyxis's containers")
         return
-    danger = "under view, a pyxis container without the enroot hook is all but uncapped"
-    remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
+    danger = "without the enroot hook, only the variables hold a pyxis container"
     if enroot or site.find_node(None, site.settings()):
-        findings.fault("layers", f"{danger}; {remedy}")
+        remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
     else:
-        findings.warn("layers", f"{danger}; this machine has no enroot, so run `check` on a GPU node")
+        remedy = "this machine has no enroot, so run `check` on a GPU node"
+    findings.warn("layers", f"{danger}; {remedy}")
 
 
 def _private_dirs(conf: SlurmConf) -> list[str]:
@@ -115,5 +115,4 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
             room_for_ledgers(site, settings, node, findings)
         if "driver" in layers:
             _ledgers(site, settings, findings)
-        if "view" in layers:
             _pyxis(site, findings)

@@ -22,22 +22,22 @@ def test_a_line_with_fewer_layers_is_told_what_it_misses_and_the_default_is_not(
     ("name", "mode", "works"),
     [("60-shardguard.sh", 0o755, True), ("60-shardguard.sh", 0o644, False), ("60-shardguard", 0o755, False)],
 )
-def test_view_with_pyxis_is_a_fault_until_enroot_runs_the_hook(
+def test_pyxis_gets_a_warning_until_enroot_runs_the_hook(
     cluster, installation, public_path, name, mode, works
 ):
     hooks, env = public_path / "hooks.d", {"ENROOT_SYSCONF_PATH": str(public_path)}
     hooks.mkdir(mode=0o755)
     write_plugstack(cluster, PYXIS)
     hook = installation.prefix / "share/shardguard/containers/enroot/60-shardguard.sh"
-    assert f"all but uncapped; link {hook} into" in found(cluster, "fault", env=env)
+    assert f"hold a pyxis container; link {hook} into" in found(cluster, "warning", env=env)
     shutil.copy(hook, hooks / name)
     (hooks / name).chmod(mode)
-    assert ("uncapped" not in found(cluster, "fault", env=env)) == works
+    assert ("pyxis" not in found(cluster, "warning", env=env)) == works
 
 
-def test_pyxis_needs_no_hook_without_view(cluster):
-    write_plugstack(cluster, PYXIS.replace("{line}", "{line} layers=env,python,driver"))
-    assert not found(cluster, "fault")
+def test_pyxis_needs_no_hook_without_the_library(cluster):
+    write_plugstack(cluster, PYXIS.replace("{line}", "{line} layers=env,python"))
+    assert not found(cluster, "warning")
 
 
 @pytest.mark.parametrize(
