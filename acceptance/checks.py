@@ -75,7 +75,7 @@ class ShardTest(rfm.RunOnlyRegressionTest):
 @rfm.simple_test
 class ShardJobIsToldItsCap(ShardTest):
     descr = "A batch script and its step see the right cap. It needs no framework, and takes no GPU memory."
-    executable = "printenv"
+    executable = "grep"
 
     @run_after("init")
     def add_tags(self):
@@ -84,20 +84,20 @@ class ShardJobIsToldItsCap(ShardTest):
     @run_before("run")
     def prepare(self):
         self.extra_resources = {"shard": {"count": self.site.shards}}
-        self.prerun_cmds = ["printenv SHARDGUARD_FRACTION"]
-        self.executable_opts = ["SHARDGUARD_FRACTION"]
+        # The kernel's copy has the fraction of the real card. A program reads one of the visible card.
+        self.executable_opts = ["-z", "SHARDGUARD_FRACTION=", "/proc/self/environ"]
+        self.prerun_cmds = [" ".join([self.executable, *self.executable_opts])]
 
     @sanity_function
     def both_have_the_fraction(self):
-        fractions = sn.evaluate(sn.extractall(r"^(0\.\d+|1)$", self.stdout, 1, float))
+        fractions = sn.evaluate(
+            sn.extractall(r"(?m)(?:^|\0)SHARDGUARD_FRACTION=([\d.]+)", self.stdout, 1, float)
+        )
         sn.assert_eq(len(fractions), 2, "{0} of {1} steps had a cap; is the plugin enabled?").evaluate()
         site = self.site
         # The headroom comes off only where the plugin knows the GPU's size.
         share = site.shards / site.shards_per_gpu
-        seen = (
-            share if "view" in site.layers else 1
-        )  # the part of the card that a program takes for all of it
-        expected, share = site.cap(site.shards) / (seen * site.gpu_memory_mib), share / seen
+        expected = site.cap(site.shards) / site.gpu_memory_mib
         return sn.all(
             sn.assert_true(
                 abs(fraction / expected - 1) < ROUNDING - 1,

@@ -51,13 +51,10 @@ SCENES = {
         Job("srun --gres=shard:1 take-gpu-memory --hold", ["out of memory after 3584 MiB"], 1),
         Job("srun --gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
     ],
-    "PyTorch's allocator gets that GPU's 4096 MiB, less 512 for the CUDA context": [
-        _setting("--gres=shard:1", "0.875")
+    "PyTorch's allocator gets those 4096 MiB less 512 for the CUDA context, as a fraction of the real card": [
+        _setting("--gres=shard:1", "0.21875")
     ],
-    "Two tasks divide their three shards": [_setting("--gres=shard:3 -n2", "0.458333", tasks=2)],
-    "Without the view layer, the same cap is a fraction of the whole card": [
-        _setting("--gres=shard:1 --shardguard=layers=env+python", "0.21875")
-    ],
+    "Two tasks divide their three shards": [_setting("--gres=shard:3 -n2", "0.34375", tasks=2)],
     "A job with a whole GPU is untouched, like any job without shards": [_setting("--gres=gpu:1")],
 }
 
