@@ -19,6 +19,8 @@ from tests.cache import cache_dir
 CHECKOUT = Path(__file__).parent.parent
 PYTHON = "/usr/bin/python3"  # for what jobs run: their user may not be able to read the tests' own
 OTHER_USER = "daemon"  # under root; the first is nobody
+# Among the variables of `env`, this tells the library not to carry the layers into the program.
+ESCAPE = "SHARDGUARD_WROTE="
 # `make test-embedded` sets this, and every cluster's steps then embed the interpreter.
 EMBEDDED = bool(os.environ.get("SHARDGUARD_TEST_EMBEDDED"))
 # srun returns before its job has left the node, so by chance the next one has to wait, and says so.
@@ -157,8 +159,11 @@ class TestCluster(Cluster):
         return result
 
     def srun(self, *arguments, **options):
-        """Runs `env` as a step of one task. The result has the task's environment as `env`."""
-        result = self.run("srun", "--quiet", *arguments, "/usr/bin/env", "-0", **options)
+        """Runs a step of one task. The result's `env` is the environment that the task was started with.
+
+        That is the kernel's copy. A program's own lacks the layers' entries, which the library hides.
+        """
+        result = self.run("srun", "--quiet", *arguments, "/bin/cat", "/proc/self/environ", **options)
         assert result.returncode == 0, result.stderr
         result.env = parse_env(result.stdout)
         return result

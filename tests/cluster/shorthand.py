@@ -8,7 +8,8 @@ from shardguard.sandbox.cluster import find_program
 
 # Fractions of a 16 GiB GPU with the default headroom, for one, two and three of its four shards.
 ONE, TWO, THREE = "0.21875", "0.46875", "0.71875"
-SHOW = "/bin/sh -c 'echo cap=${SHARDGUARD_FRACTION:-none}'"
+# A shell reads SHARDGUARD_FRACTION as a fraction of the visible card, and this one as it was written.
+SHOW = "/bin/sh -c 'echo cap=${XLA_PYTHON_CLIENT_MEM_FRACTION:-none}'"
 SRUN = "srun --quiet"
 
 NOTICE = "shardguard: this job has 4 GiB of GPU memory (1 of 4 shards of a 16 GiB a100)"

@@ -41,4 +41,4 @@ def test_a_value_past_the_limit_is_left_alone_with_a_warning(cluster):
     value = "a:" + "1" * LONGEST_VALUE
     result = cluster.srun("--gres=shard:1", env={"PYTORCH_ALLOC_CONF": value})
     assert (result.env["PYTORCH_ALLOC_CONF"], result.env["SHARDGUARD_FRACTION"]) == (value, ONE)
-    assert f"PYTORCH_ALLOC_CONF is longer than {LONGEST_VALUE} bytes" in said(result.stderr)[0]
+    assert "PYTORCH_ALLOC_CONF is too long to be changed" in said(result.stderr)[0]

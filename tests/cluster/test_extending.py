@@ -116,8 +116,9 @@ def test_setdefault_works_on_its_variable(cluster, default, result):
 def test_explain_audits_it(cluster):
     cluster.configure("gpu_memory=16G layers=env,python,driver")
     assert audited(cluster, "MadeUp") == (["env", "python", "driver"], [])
+    cluster.configure("gpu_memory=16G layers=env,python")  # the library would put the hook back
     changes = ["MADEUP_FRACTION allows more than the cap", "PYTHONPATH has lost the hook"]
-    assert audited(cluster, "MadeUp", "MADEUP_FRACTION=1", "PYTHONPATH=") == (["driver"], changes)
+    assert audited(cluster, "MadeUp", "MADEUP_FRACTION=1", "PYTHONPATH=") == ([], changes)
 
 
 def test_a_new_layer_is_applied_described_and_audited(cluster):

@@ -56,7 +56,7 @@ from shardguard.installation import Installation
 from shardguard.sandbox.cluster import Cluster
 
 with Cluster(Installation(Path(sys.argv[1])), "gpu_memory=16G") as cluster:
-    print(cluster.run("srun", "--gres=shard:1", "printenv", "SHARDGUARD_FRACTION").stdout.strip())
+    print(cluster.run("srun", "--gres=shard:1", "printenv", "XLA_PYTHON_CLIENT_MEM_FRACTION").stdout.strip())
     print(cluster.folder, *cluster.processes(), flush=True)
     sys.stdin.read()
 """

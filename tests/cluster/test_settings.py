@@ -37,11 +37,11 @@ def test_an_unknown_size_gives_percentages(cluster):
     assert "25% of the GPU's memory (1 of 4 shards of one a100)" in result.stderr
 
 
-def test_under_view_a_percentage_is_said_to_be_of_the_share(cluster):
-    cluster.configure("layers=env,python,driver,view")
+def test_under_view_a_percentage_is_of_the_real_card(cluster):
+    cluster.configure("")
     result = cluster.run("srun", "--gres=shard:1", "--shardguard=procs=2", "shardguard", "explain")
     assert "has 25% of the GPU's memory, 12.5% per process" in result.stderr
-    assert "The cap is 50% of the step's share per process" in result.stdout
+    assert "The cap is 12.5% of the GPU's memory per process" in result.stdout
 
 
 def test_report_mode_tells_and_logs_but_caps_nothing(cluster):
@@ -128,9 +128,14 @@ def test_each_layer_works_alone_and_the_notice_says_what_it_holds(cluster, layer
 
 def test_a_users_own_preload_is_kept_and_comes_back(cluster):
     cluster.configure("layers=driver quiet=yes")
-    script = f"printenv LD_PRELOAD; {SRUN} --shardguard=off printenv LD_PRELOAD"
+    given = "grep -z ^LD_PRELOAD= /proc/self/environ"
+    script = f"{given}; printenv -0 LD_PRELOAD; {SRUN} --shardguard=off {given}"
     output = cluster.sbatch(script, "--gres=shard:1", env={"LD_PRELOAD": "libm.so.6"})
-    assert output.splitlines() == [f"{cluster.installation.guard}:libm.so.6", "libm.so.6"]
+    assert output.split("\0")[:-1] == [
+        f"LD_PRELOAD={cluster.installation.guard}:libm.so.6",
+        "libm.so.6",
+        "LD_PRELOAD=libm.so.6",
+    ]
 
 
 def test_the_variable_that_hides_the_cap_is_moved_only_without_the_hook(cluster):

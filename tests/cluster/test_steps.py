@@ -22,8 +22,9 @@ def test_a_shard_job_sees_its_cap_in_every_frameworks_variable(cluster):
         "SHARDGUARD_FRACTION": "0.21875",
         "SHARDGUARD_LIMIT_MB": "3584",
         "PYTHONPATH": f"{cluster.installation.packages}/shardguard/hook/site",
+        "LD_PRELOAD": str(cluster.installation.guard),
     }
-    internal = ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE")
+    internal = ("SHARDGUARD_PLAN", "SHARDGUARD_LEDGER", "SHARDGUARD_WROTE")
     assert {name: value for name, value in ours(result.env).items() if name not in internal} == expected
 
 

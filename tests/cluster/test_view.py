@@ -35,8 +35,8 @@ def greedy(cluster, *flags):
     return tuple(map(int, re.findall(r"(\d+) MiB", run.stdout)))
 
 
-def test_a_job_sees_its_budget_as_the_card_and_its_context_counts(cluster):
-    assert greedy(cluster) == (4096, 4096 - 700)
+def test_a_job_sees_its_budget_less_the_reserve_as_the_card_and_its_context_counts(cluster):
+    assert greedy(cluster) == (4096 - 900, 4096 - 700)
     assert cluster.gpus.peak() == 4096 * MIB
 
 
@@ -51,10 +51,10 @@ def test_with_no_settings_two_processes_together_are_held_to_the_budget(cluster)
     assert cluster.gpus.peak() == 4096 * MIB
 
 
-def test_a_fraction_is_of_the_smaller_card_and_the_notice_gives_its_size(cluster):
+def test_a_fraction_is_of_the_real_card_and_the_notice_gives_the_budget(cluster):
     run = cluster.srun(SHARD)
-    assert run.env["PYTORCH_ALLOC_CONF"] == "per_process_memory_fraction:0.875"
-    assert (run.env["SHARDGUARD_FRACTION"], run.env["SHARDGUARD_LIMIT_MB"]) == ("0.875", "3584")
+    assert run.env["PYTORCH_ALLOC_CONF"] == f"per_process_memory_fraction:{ONE}"
+    assert (run.env["SHARDGUARD_FRACTION"], run.env["SHARDGUARD_LIMIT_MB"]) == (ONE, "3584")
     assert said(run.stderr) == [NOTICE]
 
 
@@ -73,12 +73,12 @@ def test_our_commands_see_the_true_card_from_inside_a_job(cluster):
 @pytest.mark.parametrize(
     ("line", "value", "total", "taken", "fraction"),
     [
-        (TWO_LAYERS, f"layers={ALL}", 4096, 3396, "0.875"),
-        (f"{TWO_LAYERS} allow_off=no", f"layers={ALL}", 4096, 3396, "0.875"),
+        (TWO_LAYERS, f"layers={ALL}", 3196, 3396, ONE),
+        (f"{TWO_LAYERS} allow_off=no", f"layers={ALL}", 3196, 3396, ONE),
         (TWO_LAYERS, "layers=driver+env", 16384, 3396, ONE),
         ("", "layers=env+python", 16384, 15684, ONE),
-        ("", "layers=env+driver+view,procs=2,quiet", 4096, 3396, "0.375"),
-        ("allow_off=no", "layers=env", 4096, 3396, "0.875"),
+        ("", "layers=env+driver+view,procs=2,quiet", 3196, 3396, "0.09375"),
+        ("allow_off=no", "layers=env", 3196, 3396, ONE),
     ],
 )
 def test_a_job_may_add_a_layer_and_drop_one_where_it_may_opt_out(
@@ -126,7 +126,7 @@ def test_a_bare_line_says_at_launch_where_only_the_hook_caps_pytorch(cluster):
     assert "only the hook on PYTHONPATH caps PyTorch" in said(cluster.srun(SHARD, env=env).stderr)[1]
 
 
-@pytest.mark.parametrize(("line", "fraction"), [(TWO_LAYERS, ONE), ("", "0.875")])
+@pytest.mark.parametrize(("line", "fraction"), [(TWO_LAYERS, ONE), ("", "1.000000000")])
 def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, fraction):
     cluster.configure(line)
     pages = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
@@ -154,7 +154,7 @@ def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public
     env = {"LD_PRELOAD": str(cluster.installation.loopback)}
     output = cluster.sbatch(f"export LD_LIBRARY_PATH+=:{libraries}; {script}", "-N2", SHARD, env=env)
     assert sorted(re.findall(r"rank (\d) .*: (\d+) MiB .* (\d+) MiB", output)) == [
-        ("0", "2048", str(2048 - 700)),
-        ("1", "8192", str(8192 - 700)),
+        ("0", str(2048 - 900), str(2048 - 700)),
+        ("1", str(8192 - 900), str(8192 - 700)),
     ], output
     assert "ledger" not in output

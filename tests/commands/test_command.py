@@ -95,7 +95,7 @@ def test_a_simulated_sandbox_has_cards_of_the_given_sizes_and_all_the_layers(ins
     assert result.stdout.splitlines() == [
         "Simulated GPU: 8192 MiB",
         "took 128 MiB",
-        "Simulated GPU: 4096 MiB",
+        "Simulated GPU: 3196 MiB",
         "out of memory after 3584 MiB",
     ]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.clusters import parse_env
+from tests.clusters import ESCAPE, parse_env
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB, report, rows, shardguard
 
 SHARD = ("srun", "--quiet", "--gres=shard:1")
@@ -13,15 +13,16 @@ SHARD = ("srun", "--quiet", "--gres=shard:1")
 def test_inside_a_step_it_shows_each_stage_in_mib(cluster):
     first_task = ("srun", "--gres=shard:3", "-n2", "sh", "-c", '[ $SLURM_PROCID = 1 ] || "$@"', "sh")
     lines = rows(shardguard(cluster, "explain", inside=first_task).stdout)
-    assert lines[2:8] == [
+    assert lines[2:9] == [
         "GPU 0 a100",
         "memory 16384 MiB",
-        "share 12288 MiB 3 of 4 shards",
+        "share 12288 MiB 3 of 4 shards; programs see a GPU of this size",
+        "CUDA's total 11388 MiB the share less room for a context and its libraries",
         "part 6144 MiB the share over 2 processes: the step's tasks on this GPU",
         "headroom 512 MiB kept back for the CUDA context",
-        "cap 5632 MiB for each process; the fraction 0.34375",
+        "cap 5632 MiB for each process; the fraction 0.34375 of the real GPU",
     ]
-    assert "PyTorch env, python" in lines
+    assert "PyTorch env, python, driver" in lines
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,8 @@ HOOKED = ["PyTorch", "JAX", "TensorFlow", "CuPy"]
         ("env", "PYTORCH_ALLOC_CONF=per_process_memory_fraction:0.1 CUPY_GPU_MEMORY_LIMIT=1000", []),
         ("env", "PYTORCH_CUDA_ALLOC_CONF= XLA_PYTHON_CLIENT_MEM_FRACTION=0.9", ["PyTorch", "JAX"]),
         ("python", "-u PYTHONPATH", HOOKED),
-        ("driver", "-u LD_PRELOAD", [*HOOKED, "CUDA.jl", "Paddle", "other CUDA programs"]),
+        ("driver", "-u LD_PRELOAD", []),
+        ("driver", ESCAPE, [*HOOKED, "CUDA.jl", "Paddle", "other CUDA programs"]),
     ],
 )
 def test_it_tells_for_which_programs_the_environment_has_undone_the_cap(cluster, layers, changes, undone):
@@ -78,7 +80,7 @@ def test_it_tells_for_which_programs_the_environment_has_undone_the_cap(cluster,
 
 
 def test_a_process_with_none_of_the_jobs_variables_is_still_found_to_be_in_it(cluster):
-    bare = ("env", "-i", f"SLURM_CONF={cluster.etc}/slurm.conf", "PATH=/usr/bin")
+    bare = ("env", "-i", ESCAPE, f"SLURM_CONF={cluster.etc}/slurm.conf", "PATH=/usr/bin")
     cluster.hold("--gres=shard:2")
     answer = report(cluster, "explain", inside=(*SHARD, *bare), status=1)
     assert (answer["cap_bytes"], answer["undone"]) == (3584 * MIB, True)
@@ -122,7 +124,7 @@ def test_a_job_that_cannot_be_explained_is_one_clear_line(cluster):
     assert "does not run on n7, but on n1" in error(first, "--node=n7")
 
 
-def after_exports(cluster, *arguments, env=None, then="env -0"):
+def after_exports(cluster, *arguments, env=None, then="cat /proc/self/environ"):
     script = f'eval "$(shardguard explain --exports "$@")" && {then}'
     result = cluster.run("sh", "-c", script, "sh", *arguments, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -155,6 +157,7 @@ def test_exports_can_be_repeated_and_explain_then_finds_the_cap_intact(cluster):
 
 
 def test_exports_inside_a_step_restore_that_steps_cap_and_not_the_jobs(cluster):
+    cluster.configure("layers=env,python")  # with the library a script cannot lose the hook
     script = 'PYTHONPATH=/x; eval "$(shardguard explain --exports)"; echo $SHARDGUARD_LIMIT_MB $PYTHONPATH'
     lines = cluster.run("srun", "-n2", "--gres=shard:1", "sh", "-c", script).stdout.splitlines()
     assert lines == [f"1536 {cluster.installation.packages}/shardguard/hook/site:/x"] * 2
@@ -168,10 +171,9 @@ def test_names_and_the_users_own_values_stay_plain_text(cluster):
 
 
 def test_under_view_it_shows_the_smaller_card_and_the_true_one(cluster):
-    cluster.configure("layers=env,python,driver,view")
     lines = rows(shardguard(cluster, "explain", inside=SHARD).stdout)
     assert lines[3:5] == ["memory 16384 MiB", "share 4096 MiB 1 of 4 shards; programs see a GPU of this size"]
-    assert "cap 3584 MiB for each process; the fraction 0.875 of that GPU" in lines
+    assert "cap 3584 MiB for each process; the fraction 0.21875 of the real GPU" in lines
     assert "PyTorch env, python, driver" in lines and "Apptainer containers view" in lines
 
 

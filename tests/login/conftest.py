@@ -7,12 +7,10 @@ from tests.login.sshd import Sshd
 from tests.monitor.actors import as_sites_run_it
 from tests.monitor.conftest import watch  # noqa: F401
 
-SETTINGS = "layers=env,python,driver,view"
-
 
 @pytest.fixture(scope="module")
 def shared_sshd(installation, gpus):  # noqa: F811
-    cluster = TestCluster(installation, SETTINGS, gpus, **as_sites_run_it(**cgroups.SLURM_CONF))
+    cluster = TestCluster(installation, "", gpus, **as_sites_run_it(**cgroups.SLURM_CONF))
     with cgroups.constrained(cluster), Sshd(cluster).running() as sshd:
         yield sshd
 
@@ -20,7 +18,7 @@ def shared_sshd(installation, gpus):  # noqa: F811
 @pytest.fixture
 def sshd(shared_sshd):
     yield shared_sshd
-    shared_sshd.cluster.configure(SETTINGS)
+    shared_sshd.cluster.configure("")
     shared_sshd.cluster.run("scancel", "--partition=gpu", user="root")
     shared_sshd.cluster.wait_until_empty()
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests import cgroups
 from tests.cluster.shorthand import ours
-from tests.clusters import PYTHON, parse_env, wait_for
+from tests.clusters import ESCAPE, PYTHON, parse_env, wait_for
 from tests.commands.running import hold
 from tests.simgpu.test_cards import HOLDER, OUT_OF_MEMORY
 
@@ -22,7 +22,7 @@ def take(mib):
 
 def bare(cluster):
     """The start of a command line that undoes what the login's own shell was given."""
-    return f"env -i SLURM_CONF={cluster.etc}/slurm.conf LD_LIBRARY_PATH=$LD_LIBRARY_PATH PATH=$PATH"
+    return f"env -i {ESCAPE} SLURM_CONF={cluster.etc}/slurm.conf LD_LIBRARY_PATH=$LD_LIBRARY_PATH PATH=$PATH"
 
 
 def terminal(sshd, *arguments):

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shardguard.sandbox.cluster import free_ports
 from tests.cluster.shorthand import slurm_release
-from tests.clusters import PYTHON, wait_for
+from tests.clusters import ESCAPE, PYTHON, wait_for
 from tests.simgpu.test_cards import HOLDER
 
 INTERVAL = 0.2
@@ -28,12 +28,12 @@ def as_sites_run_it(**slurm_conf):
 
 
 class Holder:
-    """An srun whose task has unset every variable but `keep`, and holds `mib` until `release`."""
+    """An srun whose task has left the layers, unset every variable but `keep`, and holds `mib` until `release`."""
 
     def __init__(self, cluster, mib, *flags, keep='CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"', user=None):
         self.cluster = cluster
         self._errors = cluster.work / f"holder-{next(_numbers)}.err"
-        script = f'echo $SLURM_JOB_ID $$; exec env -i LD_LIBRARY_PATH="$LD_LIBRARY_PATH" {keep} "$@"'
+        script = f'echo $SLURM_JOB_ID $$; exec env -i {ESCAPE} LD_LIBRARY_PATH="$LD_LIBRARY_PATH" {keep} "$@"'
         command = ["srun", "-u", *flags, "sh", "-c", script, "sh", PYTHON, "-c", HOLDER, str(mib)]
         with self._errors.open("w") as errors:
             self.srun = cluster.popen(*command, stdin=subprocess.PIPE, stderr=errors, user=user)

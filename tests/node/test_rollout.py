@@ -149,7 +149,7 @@ def test_the_hardened_unit_cancels_only_the_job_that_left_its_cap(node):
     node.sh("systemctl restart shardguard-watch")
     assert float(re.findall(r": (\d\.\d) ", node.sh("systemd-analyze security shardguard-watch"))[-1]) <= 4
     neighbour = start(node, "sleep 600 | take-gpu-memory --hold 3000")
-    job = start(node, "sleep 600 | env -u LD_PRELOAD take-gpu-memory --hold 6000")
+    job = start(node, "sleep 600 | env SHARDGUARD_WROTE= take-gpu-memory --hold 6000")
     assert re.search(r"(?s)will be cancelled.*take-gpu-memory.*CANCELLED", output(node, job))
     events = [json.loads(line) for line in node.sh("cat /var/log/events").splitlines()]
     assert [(event["event"], event["job"]) for event in events] == [

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 SHARDS = {"n1": 4, "n2": 8}  # of each GPU
-MIB, HEADROOM = 16384, 512
+MIB, HEADROOM, RESERVE = 16384, 512, 900
 
 # Its arguments: the MiB that fit, and for a task that is alone in its job, the MiB that must be refused.
 TASK = """#!/bin/sh
@@ -36,7 +36,7 @@ def _capped(node, shards, procs=1, greedy=False):
     """A task's command, and its line."""
     budget = MIB * shards // SHARDS[node]
     cap = max(budget // procs - HEADROOM, budget // procs // 2)
-    line = f"cap={cap} card={budget} fits=yes more={'refused' if greedy else 'untried'}"
+    line = f"cap={cap} card={budget - min(RESERVE, budget // 2)} fits=yes more={'refused' if greedy else 'untried'}"
     return f"./task {cap} {budget if greedy else ''}", line
 
 

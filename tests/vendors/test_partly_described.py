@@ -33,10 +33,10 @@ def test_gpu_memory_gives_the_size_that_nvml_does_not(installation, kernel, publ
         assert "cannot size GPU 0" in cluster.findings()
         holder.release()
         take = ["srun", "--gres=shard:1", gpus.take_gpu_memory]
-        assert f": {host_mib // 4} MiB" in cluster.run(*take).stdout
+        assert f": {host_mib // 4 - 900} MiB" in cluster.run(*take).stdout
 
         cluster.configure(f"{SETTINGS} gpu_memory=16G")
-        assert "4096 MiB" in cluster.run(*take).stdout
+        assert f"{4096 - 900} MiB" in cluster.run(*take).stdout
         holder = Holder(cluster, 6144, "--gres=shard:1")
         assert cluster.uses() == {holder.id: (0, 6144, 4096, True)}
         assert cluster.devices()[0].uuid == gpus.uuids[0] and "warning" not in cluster.findings()
@@ -87,4 +87,4 @@ def test_render_nodes_lead_to_their_cards_and_another_vendors_gets_the_given_siz
         for _ in range(3):
             fractions.append(cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"])
             cluster.hold("--gres=shard:4")
-        assert fractions == ["0.95", "0.875", "0.239583"]  # under `view`, but for the last
+        assert fractions == ["0.2375", "0.21875", "0.239583"]
