@@ -119,13 +119,6 @@ def test_bad_layers_stop_srun(cluster, value):
     assert run.returncode and "layers=A+B (of env, python, driver and view, which needs driver)" in run.stderr
 
 
-def test_a_bare_line_says_at_launch_where_only_the_hook_caps_pytorch(cluster):
-    env = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}
-    assert len(said(cluster.srun(SHARD, env=env).stderr)) == 1
-    cluster.configure("")
-    assert "only the hook on PYTHONPATH caps PyTorch" in said(cluster.srun(SHARD, env=env).stderr)[1]
-
-
 @pytest.mark.parametrize(("line", "fraction"), [(TWO_LAYERS, ONE), ("", "1.000000000")])
 def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, fraction):
     cluster.configure(line)

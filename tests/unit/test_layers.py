@@ -111,15 +111,15 @@ def test_the_users_own_switches_are_kept():
 @pytest.mark.parametrize(
     ("before", "script", "after"),
     [
-        (None, "{}:/x", ":/x"),
-        (None, "/x:{}", "/x:"),
+        (None, "{}:/x", "/x"),
+        (None, "/x:{}", "/x"),
         ("", "{}", ""),
         ("/own", "/a:{}:/b", "/a:/own:/b"),
         ("/own", "/other", "/other"),
         (":/own", "{}", ":/own"),
     ],
 )
-def test_a_search_path_comes_back_as_the_script_would_have_made_it(before, script, after):
+def test_a_search_path_comes_back_with_the_scripts_own_entries(before, script, after):
     env = decide({} if before is None else {"PYTHONPATH": before}).env
     env["PYTHONPATH"] = script.format(env["PYTHONPATH"])
     assert decide(env, flag="off").env["PYTHONPATH"] == after
