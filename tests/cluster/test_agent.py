@@ -121,8 +121,8 @@ def copy_in_use(cluster, folder):
 
 
 def reworded(installed):
-    """As a new release would be: its notice says `opt OUT`."""
-    replace(installed.policy, installed.policy.read_bytes().replace(b"opt out ", b"opt OUT "))
+    """As a new release would be: its notice says `GPU MEMORY`."""
+    replace(installed.policy, installed.policy.read_bytes().replace(b"GPU memory ", b"GPU MEMORY "))
 
 
 def notice(cluster):
@@ -141,9 +141,9 @@ def test_it_follows_a_new_prefix_and_an_upgrade_in_place_and_serves_neither_with
     with cluster.agent_stopped("agent"):  # so that its warm policy stays outdated
         reworded(copy)
         assert step(cluster)[1] == "embedded"
-        assert "opt OUT" in notice(cluster)
+        assert "GPU MEMORY" in notice(cluster)
     warm_step(cluster)
-    assert "opt OUT" in notice(cluster)
+    assert "GPU MEMORY" in notice(cluster)
 
 
 def test_it_moves_to_an_installation_only_once_that_can_run_it(cluster, installation, public_path):

@@ -28,7 +28,7 @@ def as_sites_run_it(**slurm_conf):
 
 
 class Holder:
-    """An srun whose task has left the layers, unset every variable but `keep`, and holds `mib` until `release`."""
+    """An srun whose task has escaped with no variable but `keep`, and holds `mib` until `release`."""
 
     def __init__(self, cluster, mib, *flags, keep='CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"', user=None):
         self.cluster = cluster

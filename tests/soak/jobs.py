@@ -36,7 +36,8 @@ def _capped(node, shards, procs=1, greedy=False):
     """A task's command, and its line."""
     budget = MIB * shards // SHARDS[node]
     cap = max(budget // procs - HEADROOM, budget // procs // 2)
-    line = f"cap={cap} card={budget - min(RESERVE, budget // 2)} fits=yes more={'refused' if greedy else 'untried'}"
+    card = budget - min(RESERVE, budget // 2)
+    line = f"cap={cap} card={card} fits=yes more={'refused' if greedy else 'untried'}"
     return f"./task {cap} {budget if greedy else ''}", line
 
 
