@@ -100,13 +100,23 @@ def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
     return gpu
 
 
+def _real_memory(plan: "Plan", ordinal: int) -> int:
+    """The card's size, where this process is shown a smaller one. Otherwise 0."""
+    if not plan.view:
+        return 0
+    if driver.exported("shardguard_view"):  # the library of 0.2.0, in a process that an upgrade has overtaken
+        gpu = share_of(plan, ordinal)
+        return gpu.memory or driver.memory(ordinal) * gpu.total // gpu.step
+    return driver.real_memory(ordinal)
+
+
 def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
     if plan.rocm:  # CUDA, if the node has it too, would answer for another GPU
         return Cap(1, 1, seen or None) if gpu in plan.limited else plan.cap(gpu, seen, count)
     if gpu in plan.limited:
         return Cap(1, 1, seen or driver.memory(ordinal) or None)
-    real = plan.view and driver.real_memory(ordinal)
+    real = _real_memory(plan, ordinal)
     if not real:
         return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
     size, seen = plan.cap(gpu, real, count).size or 0, seen or driver.memory(ordinal)
@@ -119,7 +129,7 @@ def as_seen(plan: "Plan", ordinal: int, fraction: float, preallocates: bool = Fa
     One that it preallocates, and that is above the job's share, is meant as a part of whatever card it gets:
     two workers at 0.45 must still fit.
     """
-    real = plan.view and driver.real_memory(ordinal)
+    real = _real_memory(plan, ordinal)
     if not real or (preallocates and fraction > share_of(plan, ordinal).share):
         return fraction
     return fraction * ROUNDED_UP * real / driver.memory(ordinal)
