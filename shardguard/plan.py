@@ -139,6 +139,10 @@ class Plan:
         size = max(part - self.headroom, part // 2, 1)
         return Cap(size, memory, size)
 
+    def percentage(self, cap: Cap) -> str:
+        """A cap of unknown size, in words."""
+        return f"{cap.percent} of the GPU's memory"
+
     def leaving_reserve(self) -> "Plan":
         """For the caps of a framework that never gives memory back to a library that loads later."""
         plan = Plan(self.step, self.headroom, self.procs_given, self.gpus)

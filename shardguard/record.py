@@ -54,6 +54,7 @@ class Edits:
     def __init__(self, env: "MutableMapping[str, str]") -> None:
         self.env = env
         self.warnings: "list[str]" = []
+        self.advice: "list[str]" = []  # a released name; nothing adds to it
 
     def get(self, name: str) -> "str | None":
         return self.env.get(name)
@@ -102,14 +103,14 @@ def _around(value: str, ours: str, separators: str) -> "tuple[str, str] | None":
     return None if start < 0 else (value[:start], value[start + len(ours) :])
 
 
-def _without_our_entry(name: str, value: "str | None") -> "str | None":
+def _without_our_entry(name: str, value: "str | None", recorded: "str | None" = None) -> "str | None":
     if value is None:
         return None
     separators, ending, after_ours = SEARCH_PATHS[name]
     kept: "list[str]" = []
     start, is_empty = 0, False
     for entry in value.replace(separators[-1], ":").split(":"):
-        if entry.endswith((ending, ending + after_ours)):
+        if entry == recorded or entry.endswith((ending, ending + after_ours)):
             is_empty |= entry.endswith(after_ours)
         else:
             kept.append(value[start - 1 : start] + entry if kept else entry)
@@ -129,7 +130,7 @@ def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str
     if name in entries and (value == ours or name == "SHARDGUARD_FRACTION"):
         return was
     if name in SEARCH_PATHS:
-        return _without_our_entry(name, value)
+        return _without_our_entry(name, value, ours or None)
     around = _around(value, ours, LISTS[name]) if value and ours and name in LISTS else None
     if around is None:
         return value  # the user has replaced it since

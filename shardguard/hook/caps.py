@@ -143,7 +143,7 @@ def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
     cap = _cap(plan, ordinal, memory, count)
     # The notice could not know of the workers. The first one corrects it.
     if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in FIRST_WORKER):
-        amount = describe(cap.size) if cap.size else f"{cap.percent} of the GPU's memory"
+        amount = describe(cap.size) if cap.size else plan.percentage(cap)
         tell(
             "workers",
             f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that",
