@@ -140,7 +140,9 @@ def main(count):
     try:
         gpus = SimulatedGpus(folder / "gpus", [16384] * 2)
         with_agent(installation, gpus, report, count)
-        without_agent(installation, released.install(folder / "released"), gpus, report, count)
+        without_agent(
+            installation, released.install(folder / "released", released.FIRST), gpus, report, count
+        )
     finally:
         shutil.rmtree(installation.prefix)
         shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""The released commit that docs/compatibility.md names, built by its own Makefile."""
+"""A released commit, built by its own Makefile. By default it is the one that docs/compatibility.md names."""
 
 import re
 import subprocess
@@ -10,6 +10,7 @@ from tests.cache import cache_dir
 from tests.clusters import CHECKOUT
 
 PAGE = CHECKOUT / "docs/compatibility.md"
+FIRST = "0966af0"  # 0.1.0
 
 
 def _run(*command, **options):
@@ -23,9 +24,9 @@ def _git(*arguments):
     return _run("git", "-c", f"safe.directory={CHECKOUT}", "-C", CHECKOUT, *arguments)
 
 
-def source():
+def source(named=None):
     """Its files. Fails, even with a warm cache, in a clone that lacks the commit: `git fetch --unshallow`."""
-    (named,) = re.findall(r"\bcommit `([0-9a-f]{7,40})`", PAGE.read_text())
+    (named,) = [named] if named else re.findall(r"\bcommit `([0-9a-f]{7,40})`", PAGE.read_text())
     commit = _git("rev-parse", "--verify", f"{named}^{{commit}}").decode().strip()
     folder = cache_dir("released") / commit
     if not folder.exists():
@@ -35,8 +36,8 @@ def source():
     return folder
 
 
-def install(prefix):
+def install(prefix, named=None):
     """Its build folder is inside its cached source, so no object file is shared with the present build."""
-    folder = source()
+    folder = source(named)
     _run("make", "-s", "install", f"PREFIX={prefix}", f"BUILD={folder}/build", cwd=folder)
     return Installation(prefix)

@@ -1,7 +1,8 @@
-"""Jobs that start under the release, and go on after `make install` has put the present build over it."""
+"""Jobs that start under a release, and go on after `make install` has put the present build over it."""
 
 import json
 import shlex
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,21 +11,24 @@ import pytest
 from tests.clusters import TWO_A100, make_install, parse_env, wait_for
 from tests.compat import released
 from tests.compat.tasks import VARIABLES, Task
+from tests.frameworks import environments
 from tests.simgpu import SimulatedGpus
 
 MIB = 1 << 20
 SUCCESS, OUT_OF_MEMORY = "0", "2"
 NODES = {"slurmd left running": "n1", "slurmd restarted": "n2"}
 USERS_OWN = {"PYTHONPATH": "/x", "PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}
+SHOW = "cat /proc/self/environ"  # which has the entries that the library hides
+FRACTIONS = ("SHARDGUARD_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION", "PYTORCH_ALLOC_CONF")
 LATER_STEPS = {"same": "", "smaller": "--gres=shard:1", "off": "--shardguard=off"}
 
 
-def start_jobs(cluster, node, programs):
+def start_jobs(cluster, node, programs, view):
     """A batch job with 2 of 4 shards of a simulated 16 GiB GPU, with steps in it; and one that opted out."""
     at = shlex.quote(f"{cluster.work}/{node}")
-    script = f"env -0 >{at}.batch; touch {at}.started; until [ -e upgraded ]; do sleep 0.1; done\n"
+    script = f"{SHOW} >{at}.batch; touch {at}.started; until [ -e upgraded ]; do sleep 0.1; done\n"
     for name, flags in LATER_STEPS.items():
-        script += f"srun --overlap {flags} env -0 >{at}.{name}\n"
+        script += f"srun --overlap {flags} {SHOW} >{at}.{name}\n"
     script += f"touch {at}.done; exec sleep 600"
     submit = ["sbatch", "--parsable", "-w", node, "--gres=shard:2", "-o", f"{node}.out", "--wrap", script]
     job = cluster.run(*submit, env=USERS_OWN).stdout.strip()
@@ -36,6 +40,7 @@ def start_jobs(cluster, node, programs):
     return SimpleNamespace(
         cluster=cluster,
         node=node,
+        view=view,
         id=int(job),
         step=step,
         env=lambda name: parse_env((cluster.work / f"{node}.{name}").read_text()),
@@ -45,14 +50,35 @@ def start_jobs(cluster, node, programs):
     )
 
 
-@pytest.fixture(scope="module")
-def upgraded(folder, start_module_cluster):
-    installed = released.install(folder / "upgraded")
-    gpus = SimulatedGpus(folder / "gpus-upgrade", memory_mib=[16384, 16384], context_mib=512)
-    cluster = start_module_cluster(
-        "layers=env,python,driver", gpus=gpus, installation=installed, layouts=[TWO_A100] * 2
-    )
-    jobs = {node: start_jobs(cluster, node, folder / "programs") for node in NODES.values()}
+def start_pytorch_job(cluster, programs):
+    """A batch job with one shard, whose greedy programs take turns. Gives its id."""
+    python, greedy = environments.python(environments.NEW_TORCH), programs / "greedy_torch.py"
+    script = f"""
+        {python} {greedy} imported import-first & first=$!
+        {python} {greedy} started &
+        until [ -e imported.ready ] && [ -e started.ready ] && [ -e upgraded ]; do sleep 0.1; done
+        touch imported.go; wait $first
+        touch started.go; wait
+        touch hook.go no-hook.go step.go step-no-hook.go off.go
+        {python} {greedy} hook
+        {python} -E {greedy} no-hook
+        srun {python} {greedy} step
+        srun {python} -E {greedy} step-no-hook
+        srun --shardguard=off {python} {greedy} off
+    """
+    submit = ["sbatch", "--parsable", "-w", "n1", "--gres=shard:1", "-o", "pytorch.out", "--wrap", script]
+    job = cluster.run(*submit).stdout.strip()
+    wait_for(lambda: len(list(cluster.work.glob("*.ready"))) == 2, timeout=120)
+    return job
+
+
+def upgrade(folder, start_cluster, commit, view):
+    installed = released.install(folder / f"upgraded-{view}", commit)
+    gpus = SimulatedGpus(folder / f"gpus-upgrade-{view}", [16384, 16384], context_mib=512)
+    line = "layers=env,python,driver,view" if view else "layers=env,python,driver"
+    cluster = start_cluster(line, gpus=gpus, installation=installed, layouts=[TWO_A100] * 2)
+    jobs = {node: start_jobs(cluster, node, folder / "programs", view) for node in NODES.values()}
+    pytorch = view and start_pytorch_job(cluster, folder / "programs")
 
     result = make_install(f"PREFIX={installed.prefix}")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -60,20 +86,57 @@ def upgraded(folder, start_module_cluster):
     cluster.start_daemon("n2")
     (cluster.work / "upgraded").touch()
     wait_for(lambda: all((cluster.work / f"{node}.done").exists() for node in jobs), timeout=120)
+    wait_for(lambda: not (pytorch and cluster.run("squeue", "-h", "-j", pytorch).stdout), timeout=300)
     return jobs
 
 
-@pytest.fixture(params=NODES)
-def job(request, upgraded):
-    return upgraded[NODES[request.param]]
+@pytest.fixture(scope="module")
+def from_first_release(folder, start_module_cluster):
+    return upgrade(folder, start_module_cluster, released.FIRST, view=False)
+
+
+@pytest.fixture(scope="module")
+def from_last_release(folder, start_module_cluster):
+    return upgrade(folder, start_module_cluster, None, view=True)
+
+
+@pytest.fixture(params=list(product(["from_first_release", "from_last_release"], NODES)), ids=", ".join)
+def job(request):
+    release, node = request.param
+    return request.getfixturevalue(release)[NODES[node]]
+
+
+@pytest.mark.parametrize(
+    ("name", "held", "limit"),
+    [
+        ("imported", 3584, 3584),  # the released library and hook
+        ("started", 3584, 3584),  # the released library, and the present hook
+        ("hook", 3584, 3584),  # both present, under the released plan and variables
+        ("no-hook", 3584, 3584),
+        ("step", 3584, None),  # the present plan leaves the whole budget to the library
+        ("step-no-hook", 3584, None),
+        ("off", 5120, None),
+    ],
+)
+def test_pytorch_in_a_job_of_the_last_release_gets_its_share_exactly_once(
+    from_last_release, name, held, limit
+):
+    output = (from_last_release["n1"].cluster.work / "pytorch.out").read_text()
+    assert f"{name}: held {held} MiB, limit {limit}" in output.splitlines(), output
+    assert "not capped" not in output
 
 
 def test_a_later_step_gets_the_cap_that_the_batch_script_has_and_no_second_notice(job):
     before, after = job.env("batch"), job.env("same")
     names = [name for name in VARIABLES if name not in ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE", "LD_PRELOAD")]
+    if job.view:  # the release's fractions were of the visible card
+        assert [before[name][-6:] for name in FRACTIONS] == ["0.9375"] * 3
+        before.update({name: before[name].replace("0.9375", "0.46875") for name in FRACTIONS})
     assert {name: after.get(name) for name in names} == {name: before.get(name) for name in names}
     assert after["SHARDGUARD_LIMIT_MB"] == "7680" and after["LD_PRELOAD"].count("libshardguard.so") == 1
-    assert (job.cluster.work / f"{job.node}.out").read_text().count("may use 7.5 GiB") == 1
+    output = (job.cluster.work / f"{job.node}.out").read_text()
+    assert output.count("may use 7.5 GiB") == 1
+    assert job.view or "has 8 GiB" not in output  # under view the fraction has changed, which counts as news
 
 
 def test_a_later_step_with_fewer_shards_replaces_the_old_cap(job):
@@ -91,7 +154,8 @@ def test_opting_out_undoes_what_the_release_wrote(job):
 
 @pytest.mark.parametrize("hook", ["waiting", "loaded"])
 def test_a_python_that_started_before_is_capped_when_it_imports_a_framework_after(job, hook):
-    assert job.pythons[hook].ask("import") == "0.46875"
+    seen = 8192 if job.view else 16384
+    assert int(float(job.pythons[hook].ask("import")) * seen) == 7680
     assert "not capped" not in job.pythons[hook].end()
 
 

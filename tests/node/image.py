@@ -57,7 +57,9 @@ def _build_debs(target):
     root = chroots.make("trixie")
     shutil.rmtree(root / "srv/debs", ignore_errors=True)
     if not (root / "srv/released").exists():
-        shutil.copytree(released.source(), root / "srv/released", ignore=shutil.ignore_patterns("build"))
+        shutil.copytree(
+            released.source(released.FIRST), root / "srv/released", ignore=shutil.ignore_patterns("build")
+        )
     for name, folder in (("present", chroots.copy_checkout(root)), ("released", "/srv/released")):
         chroots.run(root, BUILD_DEB.format(name=name, folder=folder), check=True)
         (deb,) = (root / "srv/debs" / name).glob("*.deb")

@@ -1,4 +1,4 @@
-"""Prints its process id and waits for a line. Then asks JAX's stand-in for 90%, and prints what it gets."""
+"""Prints its process id and waits for a line. Then asks JAX's stand-in for 99%, and prints what it gets."""
 
 import os
 import sys
@@ -10,4 +10,4 @@ sys.stdin.readline()
 
 from jaxlib import xla_client  # noqa: E402
 
-print(xla_client.make_c_api_client("cuda", {"memory_fraction": 0.9})["memory_fraction"], flush=True)
+print(xla_client.make_c_api_client("cuda", {"memory_fraction": 0.99})["memory_fraction"], flush=True)
