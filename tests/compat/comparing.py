@@ -4,7 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-NEW_LINES = ("peak ", "PYTORCH_CUDA_ALLOC_CONF is set, so only the hook")
+RELEASED_DEFAULT = "layers=env,python"
+NOTICE = re.compile(r"(report mode)?.*(?:may use|would be held to|(?:job|step) (?:has|would get)) .*")
 
 
 class Words(str):
@@ -58,13 +59,17 @@ def portable(cluster, text):
     return text
 
 
-def as_released(line):
-    """Without the advice that the notice and a refusal have gained. A list of valid values may grow too."""
-    line = line.replace("for more, ask for more shards, or opt out", "opt out")
-    return re.sub(r"(: expected |; for more, ask for more shards$|; it needed at least ).*", "", line)
+def with_released_default(settings):
+    """The default of `layers` has grown, so a line that has none gets the released one."""
+    return settings if settings is None or "layers=" in settings else f"{RELEASED_DEFAULT} {settings}"
+
+
+def as_released(lines):
+    """Without what is not promised: the notice's wording, and a list of valid values."""
+    parts = [part for line in lines for part in re.split("; (?=this site ignores)", line)]
+    return [NOTICE.sub(r"\1 notice", part.partition(": expected ")[0]) for part in parts]
 
 
 def said(cluster, text):
-    """shardguard's lines in `text`, but for the kinds that the release does not have."""
-    lines = re.findall(r"shardguard: (.*)", portable(cluster, text))
-    return [as_released(line) for line in lines if not line.startswith(NEW_LINES)]
+    """shardguard's lines in `text`."""
+    return as_released(re.findall(r"shardguard: (.*)", portable(cluster, text)))

@@ -9,7 +9,7 @@ import pytest
 from tests.cache import cache_dir
 from tests.clusters import Layout
 from tests.compat import released
-from tests.compat.comparing import Pair
+from tests.compat.comparing import RELEASED_DEFAULT, Pair
 from tests.simgpu import SimulatedGpus
 
 
@@ -32,11 +32,9 @@ def installations(folder, installation):
 @pytest.fixture(scope="module")
 def module_clusters(request, folder, installations, start_module_cluster):
     def start(name, installed):
-        gpus = SimulatedGpus(
-            folder / f"gpus-{request.path.stem}-{name}", memory_mib=[16384, 8192], context_mib=512
-        )
+        gpus = SimulatedGpus(folder / f"gpus-{request.path.stem}-{name}", [16384, 8192], context_mib=512)
         return start_module_cluster(
-            gpus=gpus, installation=installed, layouts=[Layout.of([("a100", 4), ("t4", 2)])]
+            RELEASED_DEFAULT, gpus=gpus, installation=installed, layouts=[Layout.of([("a100", 4), ("t4", 2)])]
         )
 
     return Pair(*map(start, Pair._fields, installations))
@@ -47,6 +45,6 @@ def clusters(module_clusters):
     """Simulated GPUs: 16 GiB in 4 shards, and 8 GiB in 2. Both run the same jobs, so their job ids match."""
     yield module_clusters
     for cluster in module_clusters:
-        cluster.configure("")
+        cluster.configure(RELEASED_DEFAULT)
         cluster.run("scancel", "--partition=gpu", user="root")
         cluster.wait_until_empty()

@@ -13,6 +13,8 @@ VARIABLES = """
     XLA_PYTHON_CLIENT_MEM_FRACTION XLA_CLIENT_MEM_FRACTION XLA_PYTHON_CLIENT_PREALLOCATE
     CUPY_GPU_MEMORY_LIMIT JULIA_CUDA_HARD_MEMORY_LIMIT FLAGS_gpu_memory_limit_mb PYTHONPATH LD_PRELOAD
 """.split()
+# Internal. An opt-out finds the user's search paths without the first two, and the last has a copy of the plan.
+UNCOMPARED = ("SHARDGUARD_WAS_PYTHONPATH", "SHARDGUARD_WAS_LD_PRELOAD", "APPTAINERENV_SHARDGUARD_CARRIED")
 WORDS = ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE", "SLURM_SHARDGUARD_DECISION")
 
 
@@ -26,7 +28,9 @@ def with_words(env):
         )
 
     if wrote := env.get("SHARDGUARD_WROTE"):  # the order of its words means nothing
-        env = {**env, "SHARDGUARD_WROTE": " ".join(sorted(map(as_compared, wrote.split())))}
+        words = [word for word in wrote.split() if not word.startswith(UNCOMPARED)]
+        env = {**env, "SHARDGUARD_WROTE": " ".join(sorted(map(as_compared, words)))}
+    env = {name: value for name, value in env.items() if name not in UNCOMPARED}
     return {name: Words(value) if value and name in WORDS else value for name, value in env.items()}
 
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.compat.comparing import Growing, Words, portable, said
+from tests.compat.comparing import Growing, Words, portable, said, with_released_default
 from tests.compat.tasks import Task, with_words
 
 PROSE = ("message", "error", "notes")  # for people; only the type is promised
@@ -53,7 +53,7 @@ def answer(cluster, command, **options):
 )
 def test_a_command_answers_as_released(clusters, settings, command, status):
     def ask(cluster):
-        cluster.configure(settings)
+        cluster.configure(with_released_default(settings))
         return answer(cluster, command)
 
     assert clusters.agree(ask)["status"] == status

@@ -6,7 +6,7 @@ import pytest
 
 from tests.clusters import PYTHON
 from tests.compat import released
-from tests.compat.comparing import Words, said
+from tests.compat.comparing import Words, said, with_released_default
 from tests.compat.tasks import Task, variables
 
 ONE = "--gres=shard:a100:1"
@@ -15,7 +15,8 @@ USERS_OWN = (
     "PYTHONPATH=/x LD_PRELOAD=libm.so.6 PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64 "
     "XLA_CLIENT_MEM_FRACTION=0.1 CUPY_GPU_MEMORY_LIMIT=90% TF_FORCE_GPU_ALLOW_GROWTH=false"
 )
-SHOW = """sh -c '[ "${SLURM_PROCID:-0}" != 0 ] || env -0 >"$SEEN"'"""
+# The environment as it is handed on, with the entries that the library hides from a program.
+SHOW = """sh -c '[ "${SLURM_PROCID:-0}" != 0 ] || cat /proc/self/environ >"$SEEN"'"""
 
 # The plugstack line's settings, a command, and a part of the release's log, to show what the case reaches.
 STEPS = [
@@ -83,7 +84,7 @@ def test_a_step_is_treated_as_released(clusters, settings, command, logged):
             result = cluster.run("sh", "-c", f"{command} {SHOW}", env=env)
             return result.returncode, result.stderr
 
-        return observe(cluster, settings, launch)
+        return observe(cluster, with_released_default(settings), launch)
 
     old = clusters.agree(step)
     assert logged in "".join(old["log"]) if logged else old["log"] == []
@@ -94,11 +95,35 @@ def test_a_step_is_treated_as_released(clusters, settings, command, logged):
 def test_a_batch_job_is_treated_as_released(clusters, settings, flags, script, logged):
     def job(cluster):
         return observe(
-            cluster, settings, lambda env: (0, cluster.sbatch(f"{script} {SHOW}", *flags.split(), env=env))
+            cluster,
+            with_released_default(settings),
+            lambda env: (0, cluster.sbatch(f"{script} {SHOW}", *flags.split(), env=env)),
         )
 
     old = clusters.agree(job)
     assert old["env"] and logged in old["log"][-1]
+
+
+def test_the_default_line_is_the_released_four_layers_with_fractions_of_the_real_card(clusters):
+    def step(cluster):
+        def launch(env):
+            result = cluster.run("sh", "-c", f"srun {ONE} {SHOW}", env=env)
+            return result.returncode, result.stderr
+
+        if cluster is clusters.present:
+            return observe(cluster, "", launch)
+        return of_the_real_card(observe(cluster, f"{DRIVER},view", launch))
+
+    def of_the_real_card(old):
+        if isinstance(old, dict):
+            return {key: of_the_real_card(value) for key, value in old.items()}
+        if isinstance(old, list):
+            return list(map(of_the_real_card, old))
+        if isinstance(old, str):
+            return type(old)(old.replace("0.875", "0.21875").replace("87.5%", "21.875%"))
+        return old
+
+    assert clusters.agree(step)["env"]["SHARDGUARD_FRACTION"] == "0.21875"
 
 
 def test_every_released_setting_is_in_a_case():

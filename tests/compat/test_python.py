@@ -74,7 +74,7 @@ def test_every_released_call_still_binds_the_same_parameters(installations, fold
 def test_a_program_that_calls_the_policy_gets_the_same_results(installations, folder):
     def decide(installed):
         results = run(folder / "programs/decide.py", installed)
-        results["outcome"]["lines"] = list(map(as_released, results["outcome"]["lines"]))
+        results["outcome"]["lines"] = as_released(results["outcome"]["lines"])
         return {**results, "log": Words(results["log"]), "undone": sorted(results["undone"].items())}
 
     old = installations.agree(decide)

@@ -32,7 +32,7 @@ def main():
         "edits": edits,
         "files": files,
         "devices": devices,
-        "defaults": Settings(),
+        "defaults": Settings(["layers=env,python"]),  # the default of layers may grow
         "log": messages.log_line(allocation, outcome.decision, settings, "ada"),
         "undone": policy.without_cap(outcome.env),
     }
