@@ -20,6 +20,11 @@ PUBLIC = {
     "shardguard.inventory.device": {"Device"},
     "shardguard.layers.apply": {"Files", "apply"},
 }
+# Where the release defines the names that those modules only import.
+HOMES = {
+    "shardguard.slurm.allocation": "shardguard.allocation",
+    "shardguard.inventory.device": "shardguard.gpus.device",
+}
 
 
 def defined(body):
@@ -39,7 +44,7 @@ def defined(body):
 
 def public_names(installed):
     for module, chosen in PUBLIC.items():
-        path = installed.packages / module.replace(".", "/")
+        path = installed.packages / HOMES.get(module, module).replace(".", "/")
         source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
         for name in defined(ast.parse(source).body):
             if chosen is None or name.partition(".")[0] in chosen:
