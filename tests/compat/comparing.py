@@ -65,7 +65,8 @@ def with_released_default(settings):
 
 
 def as_released(lines):
-    """Without what is not promised: the notice's wording, and a list of valid values."""
+    """Without what is not promised: the notice's wording, a list of valid values, advice on PYTHONPATH."""
+    lines = [line for line in lines if "add to PYTHONPATH instead of replacing it" not in line]
     parts = [part for line in lines for part in re.split("; (?=this site ignores)", line)]
     return [NOTICE.sub(r"\1 notice", part.partition(": expected ")[0]) for part in parts]
 

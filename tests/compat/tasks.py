@@ -13,7 +13,7 @@ VARIABLES = """
     XLA_PYTHON_CLIENT_MEM_FRACTION XLA_CLIENT_MEM_FRACTION XLA_PYTHON_CLIENT_PREALLOCATE
     CUPY_GPU_MEMORY_LIMIT JULIA_CUDA_HARD_MEMORY_LIMIT FLAGS_gpu_memory_limit_mb PYTHONPATH LD_PRELOAD
 """.split()
-# Internal. An opt-out finds the user's search paths without the first two, and the last has a copy of the plan.
+# Internal. An opt-out needs neither of the first two, and the last has a copy of the plan.
 UNCOMPARED = ("SHARDGUARD_WAS_PYTHONPATH", "SHARDGUARD_WAS_LD_PRELOAD", "APPTAINERENV_SHARDGUARD_CARRIED")
 WORDS = ("SHARDGUARD_PLAN", "SHARDGUARD_WROTE", "SLURM_SHARDGUARD_DECISION")
 
