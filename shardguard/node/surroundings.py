@@ -22,6 +22,6 @@ def complete(held: Allocation, cgroups: Callable[[], str] | None) -> None:
     """`cgroups` gives /proc/PID/cgroup of one of the job's processes, where there is one at hand."""
     for gpu in held.gpus:
         if not gpu.vendor and _has_only_amd():  # the node has no inventory until slurmd restarts
-            gpu.vendor = AMD
+            gpu.vendor = gpu.device.vendor = AMD
     if held.gpus and cgroups:
         held.note_limits(dmem.limited_regions(cgroups()) if dmem.is_possible() else [])
