@@ -32,7 +32,9 @@ def installations(folder, installation):
 @pytest.fixture(scope="module")
 def module_clusters(request, folder, installations, start_module_cluster):
     def start(name, installed):
-        gpus = SimulatedGpus(folder / f"gpus-{request.path.stem}-{name}", memory_mib=[16384, 8192], context_mib=512)
+        gpus = SimulatedGpus(
+            folder / f"gpus-{request.path.stem}-{name}", memory_mib=[16384, 8192], context_mib=512
+        )
         return start_module_cluster(
             gpus=gpus, installation=installed, layouts=[Layout.of([("a100", 4), ("t4", 2)])]
         )
