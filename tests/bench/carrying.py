@@ -22,8 +22,8 @@ STARTS = {
     "Python": "/usr/bin/python3 -c pass",
 }
 SYSTEM = """awk 'BEGIN { for (i = 0; i < 20; i++) system("/bin/true") }'"""
-# Each file of the driver layer is compiled apart, as most projects are.
-BUILD = "make -sB -C project -f /dev/null CFLAGS='-O2 -D_GNU_SOURCE' $(cd project; ls *.c | sed s/c$/o/)"
+# The driver layer's files are compiled apart, as most projects' are. A turn is one of them.
+BUILD = "make -sB -C project -f /dev/null CFLAGS='-O2 -D_GNU_SOURCE' {}.o"
 
 
 def seconds(shell, command):
@@ -32,9 +32,9 @@ def seconds(shell, command):
     return end - start
 
 
-def ratio(own, base, command, turns):
+def ratio(own, base, commands):
     ratios = []
-    for turn in range(turns):
+    for turn, command in enumerate(commands):
         taken = {shell: seconds(shell, command) for shell in ((own, base) if turn % 2 else (base, own))}
         ratios.append(taken[own] / taken[base])
     return statistics.median(ratios)
@@ -53,14 +53,15 @@ def measure(cluster, plugins, report):
         old, opted_out, own = shells
         for name, command in STARTS.items():
             report.at_most(
-                f"times as long as in the last release: {name}", ratio(own, old, command, 300), 1.05
+                f"times as long as in the last release: {name}", ratio(own, old, [command] * 300), 1.05
             )
-        print(f"{ratio(own, old, SYSTEM, 100):8.2f}  the same by system(), which takes a second shell")
+        print(f"{ratio(own, old, [SYSTEM] * 100):8.2f}  the same by system(), which takes a second shell")
         print(
-            f"{ratio(own, opted_out, STARTS['/bin/true'], 300):8.2f}  times as long as opted out: /bin/true"
+            f"{ratio(own, opted_out, [STARTS['/bin/true']] * 300):8.2f}  times as long as opted out: /bin/true"
         )
         seconds(own, f"cp -r {cluster.work}/source project")
-        report.at_most("times as long as opted out: a C build", ratio(own, opted_out, BUILD, 21), 1.03)
+        files = [BUILD.format(source.stem) for source in (CHECKOUT / "guard").glob("*.c")]
+        report.at_most("times as long as opted out: a C build", ratio(own, opted_out, files * 10), 1.03)
 
 
 def main():
