@@ -56,9 +56,8 @@ def measure(cluster, plugins, report):
                 f"times as long as in the last release: {name}", ratio(own, old, [command] * 300), 1.05
             )
         print(f"{ratio(own, old, [SYSTEM] * 100):8.2f}  the same by system(), which takes a second shell")
-        print(
-            f"{ratio(own, opted_out, [STARTS['/bin/true']] * 300):8.2f}  times as long as opted out: /bin/true"
-        )
+        plain = ratio(own, opted_out, [STARTS["/bin/true"]] * 300)
+        print(f"{plain:8.2f}  times as long as opted out: /bin/true")
         seconds(own, f"cp -r {cluster.work}/source project")
         files = [BUILD.format(source.stem) for source in (CHECKOUT / "guard").glob("*.c")]
         report.at_most("times as long as opted out: a C build", ratio(own, opted_out, files * 10), 1.03)
