@@ -122,7 +122,7 @@ def copy_in_use(cluster, folder):
 
 def reworded(installed):
     """As a new release would be: its notice says `GPU MEMORY`."""
-    replace(installed.policy, installed.policy.read_bytes().replace(b"GPU memory ", b"GPU MEMORY "))
+    replace(installed.policy, installed.policy.read_bytes().replace(b"GPU memory", b"GPU MEMORY"))
 
 
 def notice(cluster):

@@ -151,7 +151,7 @@ def test_a_library_that_does_nothing_fails_every_check(cluster):
 def test_a_driver_that_the_library_does_not_know_is_a_fault(cluster, public_path, kernel):
     cluster.configure("layers=driver,view")
     found = check(cluster, gpus=cards(public_path, kernel=kernel), status=1)
-    assert "count" in found["fault"] and not {"one process", "two processes", "env -i"} & set(found["ok"])
+    assert "count" in found["fault"] and not {"one process", "two processes"} & set(found["ok"])
     assert advised_layers(cluster, found) == "layers=env,python"
 
 
@@ -168,7 +168,7 @@ def test_a_cuda_error_that_comes_without_the_library_too_is_not_blamed_on_it(clu
 
 def test_where_the_ledger_is_hidden_one_process_is_held_but_two_are_not(cluster, public_path):
     found = check(cluster, status=1, env=with_task_prolog(cluster, public_path, HIDE_LEDGER))
-    assert set(found["fault"]) == {"count", "two processes", "env -i"} and "one process" in found["ok"]
+    assert set(found["fault"]) == {"count", "two processes"} and "one process" in found["ok"]
     assert "cannot read its ledger '/nonexistent/ledger'" in found["fault"]["count"]
 
 

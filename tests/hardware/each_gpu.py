@@ -4,7 +4,7 @@ import contextlib
 import json
 import subprocess
 
-from shardguard.plan import Plan
+from shardguard.plan import RESERVE, Plan
 from tests.clusters import PYTHON
 
 MIB = 1 << 20
@@ -64,6 +64,6 @@ def check_cuda_jobs(cluster):
         budgets.append(budget := gpu.memory // 2 // MIB)
         with greedy_job(cluster, budget) as (seen, taken, used):
             print(f"{gpu.uuid}: budget {budget} MiB, seen {seen}, taken {taken}, used {used}")
-            assert seen == budget
+            assert seen == budget - min(RESERVE // MIB, budget // 2)
             assert budget - 1024 < taken <= used <= budget
     return budgets
