@@ -31,7 +31,9 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
         name = "ROCR_VISIBLE_DEVICES" if explained.held.is_rocm else "CUDA_VISIBLE_DEVICES"
         changes[name] = ",".join(gpu.id for gpu in gpus)
     own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
-    outcome = policy.run(own, explained.held, explained.settings, explained.flag, explained.files)
+    outcome = policy.run(
+        {**own, **changes}, explained.held, explained.settings, explained.flag, explained.files
+    )
     explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
     new = outcome.env
     if record.users_value(own, "LD_PRELOAD") != own.get("LD_PRELOAD"):
