@@ -42,3 +42,12 @@ def test_a_value_past_the_limit_is_left_alone_with_a_warning(cluster):
     result = cluster.srun("--gres=shard:1", env={"PYTORCH_ALLOC_CONF": value})
     assert (result.env["PYTORCH_ALLOC_CONF"], result.env["SHARDGUARD_FRACTION"]) == (value, ONE)
     assert "PYTORCH_ALLOC_CONF is too long to be changed" in said(result.stderr)[0]
+
+
+def test_two_long_variables_that_the_record_has_no_room_for_still_start(cluster):
+    """Each fits, but SHARDGUARD_WROTE would repeat both, and exec refuses a variable of 128 KiB."""
+    env = {"PYTORCH_ALLOC_CONF": "a:" + "1" * 70_000, "APPTAINER_MOUNT": "src=/" + "x" * 70_000}
+    result = cluster.srun("--gres=shard:1", env=env)
+    assert result.env["PYTORCH_ALLOC_CONF"].endswith(",per_process_memory_fraction:0.21875")
+    assert result.env["APPTAINER_MOUNT"] == env["APPTAINER_MOUNT"]
+    assert "APPTAINER_MOUNT is too long to be changed" in said(result.stderr)[0]

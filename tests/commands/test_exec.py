@@ -59,6 +59,26 @@ def test_inside_one_job_it_says_whose_budget_another_jobs_command_counts_against
 
 
 @pytest.mark.parametrize(
+    ("option", "seen"),
+    [("off", "0 none"), ("layers=env+python", "0 7680"), ("on", "1 7680")],
+)
+@pytest.mark.parametrize("way", ["exec", "exports"])
+def test_the_library_carries_nothing_of_one_job_into_another(cluster, way, option, seen):
+    cluster.configure("")
+    job = hold(cluster, "--gres=shard:2", f"--shardguard={option}")
+    show = "echo $(grep -cm1 libshardguard /proc/self/maps) ${SHARDGUARD_LIMIT_MB-none} $SHARDGUARD_LEDGER"
+    ways = {
+        "exec": '"$0" exec $1 -- sh -c "$2"',
+        "exports": 'eval "$("$0" explain $1 --exports)"; sh -c "$2"',
+    }
+    result = cluster.run(
+        "srun", "--gres=shard:1", "sh", "-c", ways[way], cluster.installation.command, job, show
+    )
+    ledger = [f"{cluster.state_dir}/n1/jobs/{job}/ledger"] * (option == "on")
+    assert result.stdout.split() == seen.split() + ledger, result.stderr
+
+
+@pytest.mark.parametrize(
     ("words", "status", "says"),
     [
         ((), 2, "needs a command after --"),
