@@ -20,21 +20,32 @@ if TYPE_CHECKING:
 class HeldGpu(Gpu):
     """`procs` is the step's tasks on this GPU."""
 
-    index = 0  # Slurm's
-    type = ""
-    vendor = ""  # unknown counts as NVIDIA
-    is_limited = False  # whether Slurm has the kernel limit the job's memory on it
-    device = Device(0)  # the inventory's entry, where that describes it
+    def __init__(self, index: int, type: str, device: Device, memory: int, total: int, shards: int) -> None:
+        super().__init__("", device.uuid, memory, total, shards, shards, 1)
+        self.index = index  # Slurm's
+        self.type = type
+        self.device = device  # the inventory's entry, where that describes it
+        self.is_limited = False  # whether Slurm has the kernel limit the job's memory on it
+
+
+class Surroundings:
+    """What a job's record and the inventory do not say of its GPUs, and the node's kernel does."""
+
+    def __init__(self, vendor: str = "", limited: Sequence[str] | None = None) -> None:
+        self.vendor = vendor  # of a GPU whose own is unknown
+        self.limited = limited  # the PCI regions in which the job's memory is limited; None where unknown
+
+
+UNKNOWN_SURROUNDINGS = Surroundings()
 
 
 class Allocation:
-    def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu]) -> None:
+    def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu], whole: bool = False) -> None:
         self.step = step  # None for a job as a whole
         self.job = job  # None where the controller did not answer
         self.gpus = gpus  # those that the task sees, in its order; empty without shards
-        self.whole = False  # whether the step holds every shard of its GPUs
-        self.slurm_enforces = False  # whether it limits every one of them
-        self.told_elsewhere = False  # whether another of the step's nodes announces the same cap
+        self.whole = whole  # whether the step holds every shard of its GPUs
+        self.slurm_enforces = bool(gpus) and all(gpu.is_limited for gpu in gpus)
 
     @property
     def gres(self) -> str:
@@ -47,20 +58,7 @@ class Allocation:
 
     @property
     def is_rocm(self) -> bool:
-        return bool(self.gpus) and all(gpu.vendor == AMD for gpu in self.gpus)
-
-    def note_limits(self, regions: Sequence[str]) -> None:
-        """`regions` name the job's limited GPUs by their PCI addresses.
-
-        A GPU whose address is unknown counts as limited only if all of the job's are. The region of a card
-        in MIG mode is all of its instances', so its limit says nothing of a share of one.
-        """
-        count = len(gres.job_shards(self.job.detail) if self.job and regions else self.gpus)
-        for gpu in self.gpus:
-            pci = gpu.device.pci
-            is_named = any(dmem.is_of(region, pci) for region in regions) if pci else len(regions) >= count
-            gpu.is_limited = is_named and not gpu.device.mig
-        self.slurm_enforces = bool(self.gpus) and all(gpu.is_limited for gpu in self.gpus)
+        return bool(self.gpus) and all(gpu.device.vendor == AMD for gpu in self.gpus)
 
     @property
     def step_name(self) -> str:
@@ -91,22 +89,36 @@ def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], se
             "restart slurmd, or set shards_per_gpu="
         )
     memory = given_memory(device, gpu_type, settings) or device.memory
-    shards = min(held.held, total) if held else total
-    gpu = HeldGpu("", device.uuid, memory, total, shards, shards, 1)
-    gpu.index, gpu.type, gpu.vendor, gpu.device = index, gpu_type, device.vendor, device
-    return gpu
+    return HeldGpu(index, gpu_type, device, memory, total, min(held.held, total) if held else total)
 
 
-def of_job(job: Job, devices: Sequence[Device], settings: Settings) -> Allocation:
+def _surrounded(gpus: list[HeldGpu], job: Job | None, vendor: str, regions: Sequence[str]) -> list[HeldGpu]:
+    """A GPU whose PCI address is unknown counts as limited only if all of the job's are.
+
+    The region of a card in MIG mode is all of its instances', so its limit says nothing of a share of one.
+    """
+    count = len(gres.job_shards(job.detail) if job and regions else gpus)
+
+    def surround(gpu: HeldGpu) -> HeldGpu:
+        device, pci = gpu.device, gpu.device.pci
+        is_named = any(dmem.is_of(region, pci) for region in regions) if pci else len(regions) >= count
+        if vendor and not device.vendor:
+            device = Device(**{**vars(device), "vendor": vendor})
+        return gpu.changed(device=device, is_limited=is_named and not device.mig)
+
+    return list(map(surround, gpus))
+
+
+def of_job(
+    job: Job, devices: Sequence[Device], settings: Settings, node: Surroundings = UNKNOWN_SURROUNDINGS
+) -> Allocation:
     """All that the job holds on the node."""
     held = gres.job_shards(job.detail)
     if held and job.resized:
         raise ShareError(f"job {job.id} was resized, after which Slurm does not say which GPUs it holds")
-    allocation = Allocation(
-        None, job, [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
-    )
-    allocation.whole = bool(held) and all(gpu.job == gpu.total for gpu in allocation.gpus)
-    return allocation
+    gpus = [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
+    is_whole = bool(held) and all(gpu.job == gpu.total for gpu in gpus)
+    return Allocation(None, job, _surrounded(gpus, job, node.vendor, node.limited or ()), is_whole)
 
 
 class _StepShares:
@@ -143,21 +155,18 @@ class _StepShares:
                 return reachable
         return self._named
 
-    def divide(self, gpu: HeldGpu, is_tasks_only_gpu: bool) -> None:
-        """Sets the step's shards on the GPU, and the tasks that share them."""
+    def divided(self, gpu: HeldGpu, is_tasks_only_gpu: bool) -> HeldGpu:
+        """With the step's shards on the GPU, and the tasks that share them."""
         tasks, per_task = self._step.tasks, self._variables.shards_per_task
         # Slurm does not say how a part of a job's shards is split over several GPUs.
-        gpu.step = min(self.shards, gpu.job)
-        if self._step.is_whole_job or not self._knows_job:  # no budget is larger than what is known
-            gpu.job = gpu.step
-        if self.gpu_count == 1:
-            gpu.procs = tasks
-        elif per_task:
-            if not self.is_all_of_the_job and is_tasks_only_gpu and gpu.step > per_task:
-                gpu.step -= gpu.step % per_task
-            gpu.procs = min(-(-gpu.step // per_task), tasks)
-        else:
-            gpu.procs = -(-tasks // self.gpu_count)
+        step, procs = min(self.shards, gpu.job), -(-tasks // self.gpu_count)
+        # No budget is larger than what is known.
+        job = step if self._step.is_whole_job or not self._knows_job else gpu.job
+        if per_task and self.gpu_count > 1:
+            if not self.is_all_of_the_job and is_tasks_only_gpu and step > per_task:
+                step -= step % per_task
+            procs = min(-(-step // per_task), tasks)
+        return gpu.changed(job=job, step=step, procs=procs)
 
     def fills(self, gpus: Sequence[HeldGpu]) -> bool:
         """Whether these are all of the step's GPUs, and it holds every shard of them."""
@@ -165,16 +174,17 @@ class _StepShares:
         return len(gpus) == self.gpu_count and is_each_full and self.shards >= sum(gpu.total for gpu in gpus)
 
 
-def _name_gpus(gpus: list[HeldGpu], variables: StepVariables) -> None:
+def _named(gpus: list[HeldGpu], variables: StepVariables) -> list[HeldGpu]:
     """Slurm sets one of the two variables, or both to the same, as gres.conf's flags say."""
-    is_rocm = all(gpu.vendor == AMD for gpu in gpus) or not any(variables.cuda_entries)
+    is_rocm = all(gpu.device.vendor == AMD for gpu in gpus) or not any(variables.cuda_entries)
     entries = variables.rocr_entries if is_rocm and any(variables.rocr_entries) else variables.cuda_entries
-    if len(entries) == len(gpus):
-        for gpu, entry in zip(gpus, entries):
-            is_plain = (
-                len(entry) < 100 and entry.isascii() and entry.replace("-", "").replace("/", "").isalnum()
-            )
-            gpu.id = entry if is_plain else ""
+    if len(entries) != len(gpus):
+        return gpus
+
+    def is_plain(entry: str) -> bool:
+        return len(entry) < 100 and entry.isascii() and entry.replace("-", "").replace("/", "").isalnum()
+
+    return [gpu.changed(id=entry if is_plain(entry) else "") for gpu, entry in zip(gpus, entries)]
 
 
 def resolve(
@@ -184,6 +194,7 @@ def resolve(
     devices: Sequence[Device],
     settings: Settings,
     can_open: Callable[[str], bool] = lambda path: True,
+    node: Surroundings = UNKNOWN_SURROUNDINGS,
 ) -> Allocation:
     """What one task holds. `env` is its own, and `can_open` tells whether it may open a device file."""
     variables = StepVariables(step, env)
@@ -194,13 +205,7 @@ def resolve(
         held = {}  # the step's own variables are still right
     shares = _StepShares(step, variables, held, devices)
     gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
-    _name_gpus(gpus, variables)
-    for gpu in gpus:
-        shares.divide(gpu, is_tasks_only_gpu=len(gpus) == 1)
-
-    allocation = Allocation(step, job, gpus)
-    allocation.whole = shares.fills(
-        of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus
-    )
-    allocation.note_limits(variables.limited)  # the plugin replaces these with the kernel's
-    return allocation
+    gpus = [shares.divided(gpu, is_tasks_only_gpu=len(gpus) == 1) for gpu in gpus]
+    gpus = _surrounded(gpus, job, node.vendor, variables.limited if node.limited is None else node.limited)
+    is_whole = shares.fills(of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus)
+    return Allocation(step, job, _named(gpus, variables), is_whole)

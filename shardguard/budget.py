@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .decided import Decided
-from .layers.apply import adjust, suited
-from .plan import Gpu, Plan
+from .layers.apply import suited
+from .plan import RESERVE, Plan
 from .settings import choose_layers
 
 TYPE_CHECKING = False
@@ -31,13 +31,18 @@ ONLY_REPORTED = ("other_partition", "report_mode")
 
 class Decision:
     def __init__(
-        self, plan: Plan | None, reason: str, off_ignored: bool = False, layers: tuple[str, ...] = ()
+        self,
+        plan: Plan | None,
+        reason: str,
+        off_ignored: bool = False,
+        layers: tuple[str, ...] = (),
+        defers: bool = False,
     ) -> None:
         self.plan = plan  # also where the cap is only reported
         self.reason = reason  # a key of REASONS, or "" where the task is capped
         self.off_ignored = off_ignored
         self.layers = layers  # the job's; empty stands for the site's
-        self.defers = False  # whether the task would be capped if Slurm did not limit it
+        self.defers = defers  # whether the task would be capped if Slurm did not limit it
 
     def summary(self, settings: Settings) -> Decided:
         return Decided.of(self.plan, self.reason, self.layers or settings.layers, self.off_ignored)
@@ -79,22 +84,23 @@ def _layers(settings: Settings, request: Request) -> tuple[str, ...]:
 def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
     reason = _reason(allocation, settings, request)
     if allocation.slurm_enforces:
-        decision = Decision(None, "slurm_enforces")
-        decision.defers = not reason
-        return decision
+        return Decision(None, "slurm_enforces", defers=not reason)
     if reason and reason not in ONLY_REPORTED:
         return Decision(None, reason)
-    gpus = [
-        Gpu(gpu.id, gpu.uuid, gpu.memory, gpu.total, gpu.job, gpu.step, request.procs or gpu.procs)
-        for gpu in allocation.gpus
-    ]
-    plan = Plan(allocation.step_name, settings.headroom, request.procs is not None, gpus)
-    plan.rocm = allocation.is_rocm
-    plan.limited = [gpu for gpu, held in zip(gpus, allocation.gpus) if held.is_limited]
+    gpus = [gpu.changed(procs=request.procs or gpu.procs) for gpu in allocation.gpus]
     chosen = _layers(settings, request)
     # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
     layers = suited(chosen, [gpu.device.is_countable for gpu in allocation.gpus]) or chosen[:1]
-    adjust(plan, layers)
-    plan.gres = allocation.gres
-    plan.quiet = settings.quiet or request.quiet
+    plan = Plan(
+        allocation.step_name,
+        settings.headroom,
+        request.procs is not None,
+        gpus,
+        view="view" in layers,
+        reserve=RESERVE if "view" in layers else 0,
+        quiet=settings.quiet or request.quiet,
+        gres=allocation.gres,
+        rocm=allocation.is_rocm,
+        limited=[gpu for gpu in gpus if gpu.is_limited],
+    )
     return Decision(plan, reason, request.off or request.layers not in ((), chosen), layers)

@@ -13,6 +13,13 @@ Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import TypeVar
+
+    AnyGpu = TypeVar("AnyGpu", bound="Gpu")
+
 VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
 MIB = 1 << 20
@@ -57,8 +64,11 @@ class Gpu:
     def step_budget(self) -> int:
         return self.step * self.memory // self.total
 
-    def with_memory(self, memory: int) -> "Gpu":
-        return Gpu(self.id, self.uuid, memory, self.total, self.job, self.step, self.procs)
+    def changed(self: "AnyGpu", **fields: object) -> "AnyGpu":
+        """A copy with these fields replaced."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **fields)
+        return copy
 
     def encode(self) -> str:
         return f"{self.id},{self.uuid},{self.memory},{self.total},{self.job},{self.step},{self.procs}"
@@ -105,17 +115,33 @@ class Cap:
 class Plan:
     """The GPUs of one task, in the order of CUDA_VISIBLE_DEVICES at its launch."""
 
-    def __init__(self, step: str, headroom: int, procs_given: bool, gpus: "list[Gpu]") -> None:
+    def __init__(
+        self,
+        step: str,
+        headroom: int,
+        procs_given: bool,
+        gpus: "Sequence[Gpu]",
+        view: bool = False,
+        reserve: int = 0,
+        quiet: bool = False,
+        gres: str = "",
+        rocm: bool = False,
+        limited: "Sequence[Gpu]" = (),
+    ) -> None:
         self.step = step
         self.headroom = headroom
         self.procs_given = procs_given
         self.gpus = gpus
-        self.view = False  # whether processes see each GPU as a card of the step's budget
-        self.reserve = 0  # that card's, in bytes; at most half of it is kept back
-        self.quiet = False  # whether the user wants no notices
-        self.gres = ""  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
-        self.rocm = False  # whether ROCm numbers the GPUs, and not CUDA
-        self.limited: "list[Gpu]" = []  # those that Slurm limits, whose total may already be the limit
+        self.view = view  # whether processes see each GPU as a card of the step's budget
+        self.reserve = reserve  # that card's, in bytes; at most half of it is kept back
+        self.quiet = quiet  # whether the user wants no notices
+        self.gres = gres  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
+        self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
+        self.limited = limited  # those that Slurm limits, whose total may already be the limit
+
+    def changed(self, **fields: object) -> "Plan":
+        """A copy with these fields replaced."""
+        return Plan(**{**vars(self), **fields})
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
@@ -134,7 +160,7 @@ class Plan:
         memory = gpu.memory or memory
         if not memory:
             return Cap(gpu.step, gpu.total * gpu.procs * workers, None)
-        gpu = gpu.with_memory(memory)
+        gpu = gpu.changed(memory=memory)
         part = self.part(gpu, workers)
         size = max(part - self.headroom, part // 2, 1)
         return Cap(size, memory, size)
@@ -145,9 +171,7 @@ class Plan:
 
     def leaving_reserve(self) -> "Plan":
         """For the caps of a framework that never gives memory back to a library that loads later."""
-        plan = Plan(self.step, self.headroom, self.procs_given, self.gpus)
-        vars(plan).update(vars(self), headroom=max(self.headroom, self.reserve))
-        return plan
+        return self.changed(headroom=max(self.headroom, self.reserve))
 
     def visible_total(self, gpu: Gpu) -> int:
         """CUDA's total under `view`, as guard/view.c has it. 0 where the GPU's memory is unknown."""
@@ -176,7 +200,7 @@ class Plan:
                 return gpu
         if by_uuid:
             return by_uuid[0]
-        return min(self.gpus, key=lambda gpu: (gpu.share, gpu.job / gpu.total)).with_memory(0)
+        return min(self.gpus, key=lambda gpu: (gpu.share, gpu.job / gpu.total)).changed(memory=0)
 
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"
@@ -204,10 +228,16 @@ class Plan:
         if not gpus:
             raise ValueError(f"{VARIABLE} names no GPU")
         values = dict(pairs)
-        headroom = _count(values.get("headroom", "0"))
-        plan = cls(values.get("step", ""), headroom, values.get("procs") == "given", gpus)
-        plan.view, plan.quiet = values.get("view") == "1", values.get("quiet") == "1"
-        plan.gres, plan.reserve = values.get("gres", ""), _count(values.get("reserve", "0"))
-        plan.rocm, limited = values.get("rocm") == "1", values.get("limited", "").split(",")
-        plan.limited = [gpu for position, gpu in enumerate(gpus) if str(position) in limited]
-        return plan
+        limited = values.get("limited", "").split(",")
+        return cls(
+            values.get("step", ""),
+            _count(values.get("headroom", "0")),
+            values.get("procs") == "given",
+            gpus,
+            view=values.get("view") == "1",
+            reserve=_count(values.get("reserve", "0")),
+            quiet=values.get("quiet") == "1",
+            gres=values.get("gres", ""),
+            rocm=values.get("rocm") == "1",
+            limited=[gpu for position, gpu in enumerate(gpus) if str(position) in limited],
+        )

@@ -44,8 +44,9 @@ def run(
     flag: str,
     files: Files,
     spelling: str = "--shardguard=",
+    told_elsewhere: bool = False,
 ) -> Outcome:
-    """`flag` is the option's value in force, or "". `spelling` is released, and has no effect."""
+    """`flag` is the option's value in force, or "". `told_elsewhere`: another node announces the same cap."""
     twin = env.get(option.TWIN, "")
     request = option.parse(flag) or option.parse(twin) or option.Request()
     decision = budget.decide(allocation, settings, request)
@@ -67,15 +68,14 @@ def run(
         _copy_for_ranks(outcome.env, decision.plan, files)
     elif decision.reason in ("whole_gpu", "slurm_enforces") and PLAN in env:
         # Ranks here must not obey the first node's plan.
-        whole = Plan.of_shards(0, 1, 1, 0)
-        whole.step = allocation.step_name
+        whole = Plan.of_shards(0, 1, 1, 0).changed(step=allocation.step_name)
         _copy_for_ranks(outcome.env, whole, files)
-    is_news = not summary.has_same_cap(decided.Decided.read(env))  # against the step around this one
+    is_news = not (told_elsewhere or summary.has_same_cap(decided.Decided.read(env)))  # or by the outer step
     if decision.defers:
         avoid_preallocation(edits)
-        if is_news and not (settings.quiet or request.quiet or allocation.told_elsewhere):
+        if is_news and not (settings.quiet or request.quiet):
             outcome.lines.append(messages.limited_by_slurm(allocation))
-    if decision.plan and decision.reason != "other_partition" and is_news and not allocation.told_elsewhere:
+    if decision.plan and decision.reason != "other_partition" and is_news:
         if not decision.plan.quiet:
             outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
         if decision.off_ignored and not decision.reason:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from . import allocation, hook, option, plan, policy, ranks
 from .decided import Decided
@@ -67,14 +67,13 @@ def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Alloca
         if not env.get(COUNT):
             raise ShareError(f"cannot find this job's share ({error}); {REMEDY}") from None
     try:
-        resolved = allocation.resolve(step, env, job, devices, settings)
+        # Slurm's variable tells of its limit: a container may hide the job's cgroup.
+        return allocation.resolve(step, env, job, devices, settings, node=surroundings.find(None))
     except ShareError:
         raise ShareError(f"Slurm does not say how many shards this GPU has; {REMEDY}") from None
-    surroundings.complete(resolved, None)  # Slurm's variable stands: a container may hide the job's cgroup
-    return resolved
 
 
-def _share(gpus: list[plan.Gpu] | list[allocation.HeldGpu], procs: int | None = None) -> float | None:
+def _share(gpus: Sequence[plan.Gpu], procs: int | None = None) -> float | None:
     return min((gpu.step / (gpu.total * (procs or gpu.procs)) for gpu in gpus), default=None)
 
 

@@ -112,7 +112,7 @@ class Job:
         self.card, self.uuid = self.witness.ask("card")
         memory = self.witness.ask("total")
         gpu = plan.match(self.uuid, "")
-        self.gpu = gpu.with_memory(gpu.memory or memory)
+        self.gpu = gpu.changed(memory=gpu.memory or memory)
         self.budget, self.cuda_total = self.gpu.step_budget, plan.visible_total(self.gpu)
         if self.budget >= memory:
             raise NotChecked(f"the budget is no less than the card's {describe(memory)}; correct gpu_memory=")

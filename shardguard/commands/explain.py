@@ -195,10 +195,10 @@ def run(args: argparse.Namespace) -> int:
     held = None
     if explained.plan and not explained.reason and explained.is_inside:
         held = audit(exports.callers_environment(), explained.plan, explained.layers, explained.files)
-    for gpu in (
-        explained.plan.gpus if explained.plan else ()
-    ):  # after the audit, which needs the launch's plan
-        gpu.procs *= explained.workers
+    if plan := explained.plan:  # after the audit, which needs the launch's plan
+        explained.plan = plan.changed(
+            gpus=[gpu.changed(procs=gpu.procs * explained.workers) for gpu in plan.gpus]
+        )
     undone = any(not one.layers for one in held or ())
     explained.notes += [RESTORE] * undone
     use = _read_use(explained)

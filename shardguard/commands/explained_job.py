@@ -101,10 +101,13 @@ def _load(site: Site, explained: ExplainedJob) -> None:
         )
 
 
+def _surroundings(explained: ExplainedJob) -> allocation.Surroundings:
+    if not explained.is_here:
+        return allocation.UNKNOWN_SURROUNDINGS
+    return surroundings.find(dmem.own_cgroups if explained.host_job == explained.job_id else None)
+
+
 def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
-    if explained.is_here:
-        is_in_job = explained.host_job == explained.job_id
-        surroundings.complete(held, dmem.own_cgroups if is_in_job else None)
     decision = budget.decide(held, explained.settings, option.parse(explained.flag) or option.Request())
     explained.held, explained.plan, explained.reason = held, decision.plan, decision.reason
     explained.layers = decision.layers or explained.layers
@@ -121,9 +124,8 @@ def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], option
     launch = Decided.read(env)
     try:
         _load(site, explained)
-        _decide(
-            explained, allocation.resolve(step, env, explained.job, explained.devices, explained.settings)
-        )
+        known = explained.job, explained.devices, explained.settings
+        _decide(explained, allocation.resolve(step, env, *known, node=_surroundings(explained)))
     except ShardguardError as error:
         if launch.job is None:
             raise
@@ -146,7 +148,10 @@ def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] |
     assert explained.job
     # A job that srun made has no batch step, and its option is that of its first step.
     explained.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
-    _decide(explained, allocation.of_job(explained.job, explained.devices, explained.settings))
+    _decide(
+        explained,
+        allocation.of_job(explained.job, explained.devices, explained.settings, _surroundings(explained)),
+    )
     if explained.plan and options is None:
         when = "while a step runs there" if explained.is_here else ""
         explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node} {when}".strip())

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 
 from .. import policy, record
+from ..allocation import Allocation
 from ..errors import ShareError
 from ..node.slurmd import sees_every_gpu
 from ..text import plain
@@ -23,17 +24,15 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
         )
     if explained.reason == "not_enabled" or not explained.held or not explained.held.gpus:
         raise ShareError(f"job {explained.job_id} has nothing to export: {REASONS[explained.reason]}")
-    gpus, changes = explained.held.gpus, {}
+    held, changes = explained.held, {}
     # A UUID names the same GPU inside a device cgroup and outside it. An index does not.
-    if all(gpu.uuid for gpu in gpus) or sees_every_gpu():
-        for gpu in gpus:
-            gpu.id = gpu.uuid or str(gpu.index)
-        name = "ROCR_VISIBLE_DEVICES" if explained.held.is_rocm else "CUDA_VISIBLE_DEVICES"
+    if all(gpu.uuid for gpu in held.gpus) or sees_every_gpu():
+        gpus = [gpu.changed(id=gpu.uuid or str(gpu.index)) for gpu in held.gpus]
+        held = Allocation(held.step, held.job, gpus, held.whole)
+        name = "ROCR_VISIBLE_DEVICES" if held.is_rocm else "CUDA_VISIBLE_DEVICES"
         changes[name] = ",".join(gpu.id for gpu in gpus)
     own = {name: value for name, value in env.items() if name != "SHARDGUARD"}  # only the job's option counts
-    outcome = policy.run(
-        {**own, **changes}, explained.held, explained.settings, explained.flag, explained.files
-    )
+    outcome = policy.run({**own, **changes}, held, explained.settings, explained.flag, explained.files)
     explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
     new = outcome.env
     if record.users_value(own, "LD_PRELOAD") != own.get("LD_PRELOAD"):

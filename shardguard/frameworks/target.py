@@ -4,7 +4,7 @@ from ..text import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from ..plan import Cap
     from ..record import Edits
@@ -14,12 +14,11 @@ if TYPE_CHECKING:
 
 
 class Target:
-    def __init__(self, cap: "Cap", expandable_segments: bool = False) -> None:
+    def __init__(self, cap: "Cap", layers: "Sequence[str]", expandable_segments: bool = False) -> None:
         self.cap = cap
         self.expandable_segments = expandable_segments
-        # What the other layers do. Each sets its own in `Layer.announce`.
-        self.has_hook = False  # a hook caps the framework inside the process, whatever its variables say
-        self.has_guard = False  # the driver refuses what escapes the framework's own limit
+        self.has_hook = "python" in layers  # which caps the framework whatever its variables say
+        self.has_guard = "driver" in layers  # which refuses what escapes the framework's own limit
 
 
 def number(text: str) -> "float | None":

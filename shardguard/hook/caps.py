@@ -95,9 +95,8 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
 def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
     """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
     share = share_of(plan, ordinal)
-    gpu = share.with_memory(share.memory or driver.real_memory(ordinal) or driver.memory(ordinal))
-    gpu.procs *= workers(plan, _environment())
-    return gpu
+    memory = share.memory or driver.real_memory(ordinal) or driver.memory(ordinal)
+    return share.changed(memory=memory, procs=share.procs * workers(plan, _environment()))
 
 
 def _real_memory(plan: "Plan", ordinal: int) -> int:

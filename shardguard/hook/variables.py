@@ -45,8 +45,7 @@ def rewrite(names: "Iterable[str]", **defaults: str) -> None:
     for name in names:
         _take_back(env, name)
     env = {**defaults, **env}
-    edits, target = record.Edits(env), Target(plan.smallest_cap())
-    target.has_hook = True
+    edits, target = record.Edits(env), Target(plan.smallest_cap(), ["python"])
     for name in names:
         if name in record.SEARCH_PATHS:
             edits.prepend(name, entries[name] or "")

@@ -73,13 +73,14 @@ class Server:
         if self._fault:
             return task.fail(self._fault)
         settings, job = self._settings, self._job
-        held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open)
-        surroundings.complete(held, task.cgroups)
-        if task.local_id == 0:
-            held.told_elsewhere = neighbours.previous_has_same_cap(
-                self._facts["node"], task.env, held, self._finder
-            )
-        outcome = policy.run(task.env, held, settings, self._facts["option"], self._files)
+        kernel = surroundings.find(task.cgroups)
+        held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open, kernel)
+        is_told = task.local_id == 0 and neighbours.previous_has_same_cap(
+            self._facts["node"], task.env, held, self._finder
+        )
+        outcome = policy.run(
+            task.env, held, settings, self._facts["option"], self._files, told_elsewhere=is_told
+        )
         fault = self._ledger_fault(held, outcome.decision)
         if fault and settings.on_error == "fail":
             return task.fail(fault)

@@ -6,8 +6,8 @@ from .. import plan as plans
 from ..frameworks.table import FRAMEWORKS
 from ..frameworks.target import Target
 from ..settings import LAYERS
+from .layer import Enforcement
 from .layer import Files as Files
-from .layer import Task
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,17 +32,10 @@ def avoid_preallocation(edits: Edits) -> None:
         framework.avoid_preallocation(edits)
 
 
-def adjust(plan: plans.Plan, layers: Sequence[str]) -> None:
-    for name in layers:
-        BY_NAME[name].adjust(plan)
-
-
-def _task(plan: plans.Plan, layers: Sequence[str], files: Files, expandable_segments: bool = False) -> Task:
-    adjust(plan, layers)
-    target = Target(plan.smallest_cap(), expandable_segments)
-    for name in layers:
-        BY_NAME[name].announce(target)
-    return Task(plan, target, files)
+def _task(
+    plan: plans.Plan, layers: Sequence[str], files: Files, expandable_segments: bool = False
+) -> Enforcement:
+    return Enforcement(plan, Target(plan.smallest_cap(), layers, expandable_segments), files)
 
 
 def apply(edits: Edits, plan: plans.Plan, settings: Settings, files: Files) -> None:

@@ -10,17 +10,17 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from ..record import Edits
-    from .layer import Task
+    from .layer import Enforcement
 
 
 class Env(Layer):
     caps_each_process = True
 
-    def apply(self, edits: Edits, task: Task) -> None:
+    def apply(self, edits: Edits, task: Enforcement) -> None:
         for framework in FRAMEWORKS:
             framework.apply(edits, task.target)
 
-    def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
+    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
         causes = {framework.name: framework.audit(env, task.target) for framework in FRAMEWORKS}
         return {name: cause for name, cause in causes.items() if cause is not None}
 

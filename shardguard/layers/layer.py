@@ -21,7 +21,7 @@ class Files:
         self.ledger = ledger  # "" where root could not make one
 
 
-class Task:
+class Enforcement:
     """What the layers enforce on one task."""
 
     def __init__(self, plan: Plan, target: Target, files: Files) -> None:
@@ -39,15 +39,9 @@ class Layer:
         """False where it must stand aside. `countable` has an entry for each of a task's GPUs."""
         return True
 
-    def adjust(self, plan: Plan) -> None:
-        """Notes in the plan whatever this layer changes in its arithmetic."""
-
-    def announce(self, target: Target) -> None:
-        """Tells the frameworks what this layer takes care of, before any layer is applied."""
-
-    def apply(self, edits: Edits, task: Task) -> None:
+    def apply(self, edits: Edits, task: Enforcement) -> None:
         raise NotImplementedError
 
-    def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
+    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
         """For each program that this layer holds at a launch: what has undone that in `env`, or ""."""
         raise NotImplementedError

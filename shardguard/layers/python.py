@@ -12,9 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ..frameworks.target import Target
     from ..record import Edits
-    from .layer import Task
+    from .layer import Enforcement
 
 HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
 # The packages whose import makes sitecustomize.py load the rest of the hook. It imports nothing to learn
@@ -36,14 +35,11 @@ def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
 class Python(Layer):
     caps_each_process = True
 
-    def announce(self, target: Target) -> None:
-        target.has_hook = True
-
-    def apply(self, edits: Edits, task: Task) -> None:
+    def apply(self, edits: Edits, task: Enforcement) -> None:
         edits.set(TRIGGERS, None if PACKAGES == WHEN_UNSET else PACKAGES)
         edits.prepend("PYTHONPATH", task.files.hook)
 
-    def audit(self, env: Mapping[str, str], task: Task) -> dict[str, str]:
+    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
         cause = _what_hides_the_hook(env, record.written(env).get("PYTHONPATH") or task.files.hook)
         return {framework.name: cause for framework in HOOKED}
 

@@ -116,8 +116,7 @@ def account(
         except ShareError:
             elsewhere[job.id] = UNKNOWN, None
             continue
-        held = by_detail[job.detail]
-        held.job = job
+        held = allocation.Allocation(None, job, by_detail[job.detail].gpus, by_detail[job.detail].whole)
         policy = _policy(held, settings, options(job.id))
         # Where the inventory and the controller disagree, or a card is missing, any could be the job's own.
         agreed = [gpu for gpu in held.gpus if gpu.index < len(devices) and gpu.device is devices[gpu.index]]

@@ -23,7 +23,7 @@ class Job:
     def env(self, step="0", shares=None, **changes):
         """The variables of one of its tasks. A change to None unsets."""
         plan = Plan(step, self.headroom_mib * MIB, False, shares or self.shares)
-        plan.view, plan.reserve = self.view, self.reserve_mib * MIB
+        plan = plan.changed(view=self.view, reserve=self.reserve_mib * MIB)
         env = {
             **self.driver_env,
             "LD_PRELOAD": self._library,

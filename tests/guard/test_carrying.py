@@ -11,7 +11,7 @@ import pytest
 
 from shardguard import record
 from shardguard.layers.apply import Files, apply
-from shardguard.plan import LEDGER, MIB, VARIABLE, Plan
+from shardguard.plan import LEDGER, MIB, RESERVE, VARIABLE, Plan
 from shardguard.settings import Settings
 from tests.clusters import CHECKOUT
 
@@ -34,6 +34,7 @@ class Launcher:
 
     def task(self, memory_mib=16384, procs=2, layers="env,python,driver,view", **users):
         plan = Plan.of_shards(memory_mib * MIB, 4, 1, 512 * MIB, procs)
+        plan = plan.changed(view=True, reserve=RESERVE) if "view" in layers else plan
         files = Files(f"{CHECKOUT}/shardguard", self.library, "/run/n/jobs/1/ledger")
         apply(record.Edits(users), plan, Settings([f"layers={layers}"]), files)
         return users

@@ -62,7 +62,7 @@ def test_the_hook_gives_a_device_the_same_budget_as_the_driver_layer(monkeypatch
     monkeypatch.setattr(caps.driver, "uuid", lambda ordinal: case["uuid"])
     monkeypatch.setattr(caps.os, "environ", visible)
     gpu = caps.share_of(Plan.decode(case["plan"]), case["ordinal"])
-    assert gpu.with_memory(gpu.memory or case["memory_mib"] * MIB).step_budget == case["budget_mib"] * MIB
+    assert gpu.changed(memory=gpu.memory or case["memory_mib"] * MIB).step_budget == case["budget_mib"] * MIB
 
 
 @pytest.mark.parametrize("planned_gib", [16, 0])
@@ -75,7 +75,7 @@ def test_under_view_a_fraction_is_of_the_total_that_the_process_sees(
     monkeypatch.setattr(caps.driver, "real_memory", lambda ordinal: real_mib * MIB)
     monkeypatch.setattr(caps.driver, "memory", lambda ordinal: seen_mib * MIB)
     plan = plan_of(Gpu("0", "", planned_gib * GIB, 4, 1, 1, 2))
-    plan.view, plan.reserve = True, 900 * MIB
+    plan = plan.changed(view=True, reserve=900 * MIB)
     for cap, mib in ((caps.cap_of(plan, 0), 1536), (caps.cap_of(plan.leaving_reserve(), 0), 1148)):
         assert cap.mib == mib and mib - (not real_mib) <= cap.fraction * seen_mib < mib + 1
     assert 2048 <= caps.as_seen(plan, 0, 0.125, preallocates=True) * seen_mib < 2049
