@@ -91,6 +91,8 @@ class Call(Generic[T]):
 
     def cancel(self) -> None:
         self._close()
+        if self.has_ended():
+            return  # its id is now 0, which would mean the caller's whole process group
         os.kill(self.pid, signal.SIGKILL)
         for pause in (0.001, 0.002, 0.005, 0.02, 0.1, 0.5):
             time.sleep(pause)

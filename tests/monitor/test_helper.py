@@ -9,6 +9,7 @@ import pytest
 from shardguard.errors import SlurmError
 from shardguard.gpus.helper import Helper, NoAnswer
 from shardguard.sandbox.supervisor import descendants
+from tests.clusters import wait_for
 
 
 def exit_as_libslurm_does():
@@ -40,6 +41,15 @@ def test_a_large_answer_and_a_refusal_come_back_as_they_are():
     assert helper.call(lambda: b"x" * 5_000_000) == b"x" * 5_000_000
     with pytest.raises(SlurmError, match=r"^no$"):
         helper.call(refuse)
+
+
+def test_cancelling_a_call_that_has_ended_signals_nothing(mocker):
+    call = Helper("it", 20).start(lambda: 1)
+    assert call.result() == 1
+    wait_for(call.has_ended)
+    kill = mocker.patch("os.kill")  # the real one could end this test's own process group
+    call.cancel()
+    kill.assert_not_called()
 
 
 def test_no_second_helper_starts_while_one_cannot_be_killed(mocker):
