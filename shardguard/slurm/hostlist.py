@@ -1,4 +1,4 @@
-"""Slurm's lists of nodes and of task counts, for a launch, which has neither libslurm nor `scontrol`."""
+"""Slurm's lists of nodes and of task counts."""
 
 from __future__ import annotations
 

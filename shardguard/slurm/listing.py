@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..errors import SlurmError
 from ..sizes import is_count
 from ..text import quote
+from . import hostlist
 from .command import run
-from .scontrol import hostnames
 
 HOLDING = ("RUNNING", "SUSPENDED")  # the states in which a job has its GPUs
 
@@ -112,7 +112,7 @@ def locate(timeout: float, job: str) -> tuple[Listed, list[str]]:
     one = next((one for one in found if job in (str(one.id), one.label)), found[0])
     if one.state not in HOLDING:
         raise _not_running(job, one.state)
-    return one, hostnames(one.hosts, timeout)
+    return one, hostlist.expand(one.hosts)
 
 
 def running(timeout: float, job: str) -> list[Listed]:

@@ -27,11 +27,6 @@ def _show(*what: str) -> str:
     return run(TIMEOUT, "scontrol", "--details", "show", *what)
 
 
-def hostnames(nodes: str, timeout: float = TIMEOUT) -> list[str]:
-    """'n[1-2],m' is n1, n2 and m."""
-    return run(timeout, "scontrol", "show", "hostnames", nodes).split() if "[" in nodes else nodes.split(",")
-
-
 def _field(text: str, line_start: str, key: str) -> str:
     found = re.search(rf"^ +(?={line_start}=)(?:\S+ )*?{key}=(\S*)", text, re.MULTILINE)
     return found[1] if found and found[1] != "(null)" else ""
@@ -52,7 +47,8 @@ def _records(output: str) -> Iterator[list[tuple[str, Job]]]:
 def parse_jobs(output: str, node: str) -> list[Job]:
     """The records in `scontrol --details show job` that hold `node`."""
     found = (
-        next((job for nodes, job in held if node in hostnames(nodes)), None) for held in _records(output)
+        next((job for nodes, job in held if node in hostlist.expand(nodes)), None)
+        for held in _records(output)
     )
     return [job for job in found if job]
 

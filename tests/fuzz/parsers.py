@@ -99,7 +99,7 @@ def slurm_strings(text):
     with contextlib.suppress(SlurmError):
         gres_report.parse(text)
     slurmd.Slurmd.started_as("slurmd", "n1", text.split(" "))
-    scontrol.parse_jobs(text.replace("[", "("), "n1")  # a range of hosts would run scontrol
+    scontrol.parse_jobs(text, "n1")
 
 
 def stored(text):
