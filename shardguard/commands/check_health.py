@@ -9,11 +9,10 @@ import argparse
 import contextlib
 import json
 import os
-from pathlib import Path
 
 from ..errors import SetupError
 from ..node.site import Site
-from ..slurm import command
+from ..slurm import command, processes
 from ..text import plain
 from . import check_layers, check_plugin
 from .exits import FOUND, OK
@@ -28,7 +27,7 @@ def _calling_slurmd() -> str | None:
             program = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
             if os.path.basename(program) in ("slurmd", "slurmd-wlm"):
                 return program
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = processes.stat(pid).parent
     return None
 
 

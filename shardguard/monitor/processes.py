@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
+
+from ..slurm.processes import read, stat
 
 PTS_MAJOR = 136
 
@@ -21,13 +22,8 @@ class Process(NamedTuple):
 
     @classmethod
     def read(cls, pid: int, gpu: str, used: int | None) -> Process:
-        """From '7 (a name) S 1 7 7 34816 ...', where the terminal is the 7th field."""
-        try:
-            head, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
-            is_login = b"/step_extern" in Path(f"/proc/{pid}/cgroup").read_bytes()
-            return cls(pid, gpu, used, os.fsdecode(head.partition(b"(")[2]), is_login, int(rest.split()[4]))
-        except (OSError, IndexError):
-            return cls(pid, gpu, used, "", False, 0)
+        now = stat(pid)
+        return cls(pid, gpu, used, now.name, b"/step_extern" in read(pid, "cgroup"), now.terminal)
 
 
 def tell_logins(processes: Iterable[Process], uid: int, message: str) -> None:

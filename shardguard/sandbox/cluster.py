@@ -100,7 +100,17 @@ class Cluster:
         self.folder = public_folder("shardguard-")
         self.etc, self.work, self.state_dir = self.folder / "etc", self.folder / "work", self.folder / "state"
         self._supervisor = subprocess.Popen(
-            [sys.executable, "-I", "-S", supervisor.__file__, self.folder],
+            [
+                sys.executable,
+                "-I",
+                "-S",
+                "-B",
+                "-c",
+                supervisor.PROGRAM,
+                Path(__file__).parents[2],
+                self.folder,
+            ],
+            env={name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,6 +1,4 @@
-"""The parent of a sandbox's daemons, and the heir of all that they start. A script.
-
-    supervisor.py FOLDER
+"""The parent of a sandbox's daemons, and the heir of all that they start.
 
 For each line of JSON on its input it starts a daemon and prints the id. When the input ends, because the
 owner has finished or has been killed, it ends every descendant and removes the folder.
@@ -15,18 +13,17 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+from ..slurm import processes
 
 PR_SET_CHILD_SUBREAPER = 36
+PROGRAM = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
 
 
 def descendants(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            state, parent = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                children.setdefault(int(parent), []).append(int(name))
+    for pid, process in processes.living().items():
+        children.setdefault(process.parent, []).append(pid)
     found = list(children.get(ancestor, []))
     for pid in found:
         found += children.get(pid, [])
@@ -66,7 +63,3 @@ def main(folder: str) -> None:
         end_descendants(10)
         reap()
         shutil.rmtree(folder, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
