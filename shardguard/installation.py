@@ -16,8 +16,7 @@ class Installation:
         self.policy = self.library / "policy.so"
         self.warm_policy = self.library / "warm-policy"
         self.guard = self.library / "libshardguard.so"
-        self.loopback = self.library / "sandbox_loopback.so"
-        self.simulator = self.library / "simulator"  # the sandbox's simulated GPU
+        self.simulator = self.library / "simulator"  # compiled, in a deb or an rpm only
         self.packages = self.library / "python"
         self.bindings = self.packages / "_shardguard_slurm.abi3.so"
 

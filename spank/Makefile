@@ -10,8 +10,7 @@ SERVER := handoff.c server.c system.c
 PLUGIN := plugin.c client.c config.c counts.c node.c option.c policy.c query.c receipt.c shard_mem.c state.c step.c \
 	task.c $(SERVER)
 
-all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/sandbox_loopback.so \
-	$(OUT)/warm-policy
+all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/warm-policy
 
 # Slurm's symbols come from the program that loads these, so neither links to libslurm.
 $(OUT)/spank_shardguard.so: $(PLUGIN) $(wildcard *.h) exports.map $(OUT)/paths.h
@@ -28,6 +27,3 @@ $(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
 $(OUT)/policy.so: embed.c embed.h $(OUT)/paths.h $(OUT)/bundle.bin
 	$(SHARED) $(WARNINGS) -fvisibility=hidden -include $(OUT)/paths.h -Wa,-I$(OUT) $(PYTHON_CFLAGS) $< \
 		$(PYTHON_LIBS)
-
-$(OUT)/sandbox_loopback.so: sandbox_loopback.c
-	$(SHARED) $(WARNINGS) -U_FORTIFY_SOURCE -D_GNU_SOURCE $<

@@ -25,6 +25,8 @@ work=$BUILD/deb root=$BUILD/deb/debian/shardguard
 rm -rf "$work"
 make -s install PREFIX=/usr DESTDIR="$root" BUILD="$BUILD" PACKAGES="$PACKAGES" PYTHON="$PYTHON" \
 	SLURM_PREFIX="$SLURM_PREFIX" >/dev/null
+# The machine that gets the package may have no compiler. Without these, its sandbox needs one.
+"$PYTHON" -B -m simulator --prebuild "$root/usr/lib/shardguard/simulator" || true
 find "$root" -name '*.so' -exec strip --strip-unneeded {} +
 gzip -9n "$root"/usr/share/man/man?/*
 install -Dm644 LICENSE "$root/usr/share/doc/shardguard/copyright"

@@ -1,4 +1,5 @@
-# Built by `make rpm`, which defines package_version, slurm_package, slurm_release, slurm_next and make_settings.
+# Built by `make rpm`, which defines package_version, slurm_package, slurm_release, slurm_next,
+# embedded_python and make_settings.
 %bcond_with system_packages
 
 # The installer has compiled the byte code for the Python that it embeds, and has chosen each #! line.
@@ -41,6 +42,8 @@ See spank_shardguard(8).
 
 %install
 make -s install PREFIX=/usr DESTDIR=%{buildroot} %{make_settings} >/dev/null
+# The machine that gets the package may have no compiler. Without these, its sandbox needs one.
+%{embedded_python} -B -m simulator --prebuild %{buildroot}/usr/lib/shardguard/simulator || :
 find %{buildroot} -name '*.so' -exec strip --strip-unneeded {} +
 gzip -9n %{buildroot}/usr/share/man/man?/*
 

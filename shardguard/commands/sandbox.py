@@ -13,7 +13,6 @@ import sys
 from ..errors import SetupError
 from ..sandbox import config, supervisor
 from ..sandbox.cluster import Cluster
-from ..sandbox.simulated import SimulatedCluster
 from ..settings import Settings
 from ..text import quote
 from . import build
@@ -62,12 +61,9 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         stack.callback(supervisor.end_descendants, 5)  # such as an srun in the shell's background
         installation = stack.enter_context(build.for_sandbox(args, "cffi, prometheus_client, pynvml, rich"))
-        line, options = " ".join(words), {"auth": args.auth, "configless": args.configless}
-        cluster = stack.enter_context(
-            SimulatedCluster(installation, line, layouts, [-(-gpu.memory >> 20) for gpu in gpus], **options)
-            if args.simulate
-            else Cluster(installation, line, layouts, **options)
-        )
+        sizes = [-(-gpu.memory >> 20) for gpu in gpus if args.simulate]
+        options = {"auth": args.auth, "configless": args.configless, "simulated_mib": sizes}
+        cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts, **options))
         if not args.program:
             kind, program = (
                 ("simulated", "take-gpu-memory") if args.simulate else ("stand-ins", "shardguard explain")

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
-from . import packages, resources, simulator, tree
+from . import packages, resources, tree
 from .toolchain import Python, Slurm, run
 
 PACKAGE = Path(__file__).resolve().parent.parent
-SOURCE_FOLDERS = ("spank", "guard", "packaging", "acceptance")
+SOURCE_FOLDERS = ("spank", "guard", "simulator", "packaging", "acceptance")
 # A wheel or an installation has those inside the package, and a checkout beside it.
 SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parent
 
@@ -116,7 +116,6 @@ def _files(options: Options) -> dict[Path, Path]:
     own = _own_package(options, python)
     files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
     files.update(resources.render(own / "sources", at, options.work / "resources"))
-    files.update(simulator.files(at, options.work / "simulator"))
     built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
     built_for.update(
         libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or "")
@@ -124,7 +123,7 @@ def _files(options: Options) -> dict[Path, Path]:
     files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
     files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
     files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
-    compiled = (at.bindings, at.guard, at.loopback, at.warm_policy, at.policy, at.plugin)
+    compiled = (at.bindings, at.guard, at.warm_policy, at.policy, at.plugin)
     files.update({path: out / path.name for path in compiled})
     return files
 

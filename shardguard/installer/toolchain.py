@@ -31,10 +31,10 @@ print(json.dumps({
 """
 
 
-def run(command: Sequence[str | Path], failure: str, stdin: str = "") -> str:
+def run(command: Sequence[str | Path], failure: str, stdin: str = "", cwd: Path | None = None) -> str:
     """Gives the command's output. `failure` starts the message of the SetupError if it fails."""
     try:
-        result = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(command, input=stdin, cwd=cwd, capture_output=True, errors="replace")
     except OSError as error:
         raise SetupError(f"{failure}: cannot run {command[0]}: {error.strerror}") from None
     if result.returncode != 0:

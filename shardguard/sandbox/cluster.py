@@ -22,7 +22,8 @@ from typing import Any
 
 from ..errors import SetupError
 from ..installation import Installation
-from ..installer.toolchain import hidden_from_users
+from ..installer.recipe import SOURCES
+from ..installer.toolchain import hidden_from_users, run
 from . import config, private_run, supervisor
 
 # What could lead a command to another cluster, or bring another job's state into this one.
@@ -73,6 +74,9 @@ class Cluster:
     `auth` is "munge" or "slurm". With `configless`, slurmd fetches its files from the controller, so a change
     needs `scontrol reconfigure`. With either auth/slurm or configless mode, each daemon has its own /run,
     and commands run on the first node.
+
+    `simulated_mib` are the sizes of simulated GPUs, which all nodes share. Jobs can then really ask for
+    memory and be refused, and have `nvidia-smi` and `take-gpu-memory` on PATH.
     """
 
     def __init__(
@@ -84,6 +88,7 @@ class Cluster:
         daemon_env: Mapping[str, str] | None = None,
         auth: str = "munge",
         configless: bool = False,
+        simulated_mib: Sequence[int] = (),
     ) -> None:
         programs = ["slurmctld", "slurmd", "sinfo", *LISTENING_CLIENTS, *["munged"] * (auth == "munge")]
         self._programs = {name: find_program(name) for name in programs}
@@ -99,6 +104,8 @@ class Cluster:
 
         self.folder = public_folder("shardguard-")
         self.etc, self.work, self.state_dir = self.folder / "etc", self.folder / "work", self.folder / "state"
+        self.loopback = self.folder / "bin/sandbox_loopback.so"
+        self._simulated = self.folder / "simulated" if simulated_mib else None
         self._supervisor = subprocess.Popen(
             [
                 sys.executable,
@@ -118,10 +125,17 @@ class Cluster:
         )
         try:
             self._lay_out()
+            self._run_simulator(self.loopback.parent)
+            if self._simulated:
+                self._run_simulator(self._simulated, "--gpus", *map(str, simulated_mib))
             self.configure(settings)
         except BaseException:
             self.stop()
             raise
+
+    def _run_simulator(self, *arguments: str | Path) -> None:
+        simulator = [sys.executable, "-EsB", "-m", "simulator", f"--prebuilt={self.installation.simulator}"]
+        run([*simulator, *arguments], "cannot make the sandbox", cwd=SOURCES)
 
     def _write(self, name: str, text: str, mode: int = 0o644) -> None:
         draft = self.folder / f"{name}.new"
@@ -135,7 +149,7 @@ class Cluster:
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
         for number in range(config.STAND_INS):  # Slurm sets no GPU variables unless they are devices
             (self.folder / f"dev/nvidia{number}").symlink_to("/dev/null")
-        preload = f"LD_PRELOAD={shlex.quote(str(self.installation.loopback))}${{LD_PRELOAD+:$LD_PRELOAD}}"
+        preload = f"LD_PRELOAD={shlex.quote(str(self.loopback))}${{LD_PRELOAD+:$LD_PRELOAD}}"
         for name in LISTENING_CLIENTS:
             program = shlex.quote(self._programs[name])
             self._write(f"bin/{name}", f'#!/bin/sh\nexport {preload}\nexec {program} "$@"\n', 0o755)
@@ -193,11 +207,13 @@ class Cluster:
         env.update(SLURM_CONF=conf, HOME=str(self.work), PWD=str(self.work))
         env.update(USER=user or self.user, LOGNAME=user or self.user)
         env.pop("TMPDIR", None)
+        for name in ("PATH", "LD_LIBRARY_PATH") if self._simulated else ():
+            env[name] = ":".join(filter(None, (str(self._simulated), env.get(name))))
         return env
 
     def _spawn(self, name: str, command: list[str], extra: Mapping[str, str]) -> None:
         assert self._supervisor.stdin and self._supervisor.stdout
-        own = {"LD_PRELOAD": str(self.installation.loopback), "TMPDIR": str(self.work)}
+        own = {"LD_PRELOAD": str(self.loopback), "TMPDIR": str(self.work)}
         env = {**self.environment(), **own, **extra}
         if self._has_private_run and name != "munged":
             command = [*private_run.wrapper(self.run_dir(name)), *command]

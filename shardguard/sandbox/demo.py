@@ -15,7 +15,6 @@ from ..installation import Installation
 from ..text import quote
 from .cluster import Cluster
 from .config import Layout
-from .simulated import SimulatedCluster
 
 CARD_MIB = 16384
 UNSET = "(not set)"
@@ -100,7 +99,7 @@ def _running(cluster: Cluster, job: Job) -> Iterator[None]:
 
 def show(installation: Installation) -> None:
     layout, settings = Layout.of([("a100", 4)]), f"gpu_memory={CARD_MIB}M"
-    with SimulatedCluster(installation, settings, [layout], [CARD_MIB]) as cluster:
+    with Cluster(installation, settings, [layout], simulated_mib=[CARD_MIB]) as cluster:
         script = cluster.work / "show-cap"
         script.write_text(SCRIPT)
         script.chmod(0o755)

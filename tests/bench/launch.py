@@ -46,7 +46,7 @@ def launch(cluster, plugin, arguments):
     cluster.configure(settings)
     wait_for(lambda: not cluster.named("slurmstepd"))
     time.sleep(0.06)  # the agent forks its next child meanwhile, which must not slow the launch without it
-    env = {"LD_PRELOAD": str(cluster.installation.loopback)}
+    env = {"LD_PRELOAD": str(cluster.loopback)}
     # Python forks a child that changes its user, which takes long, so the clock runs inside.
     timed = 'a=$EPOCHREALTIME; "$@" || exit; echo $a $EPOCHREALTIME'
     result = cluster.run("bash", "-c", timed, "-", find_program("srun"), *arguments, "true", env=env)

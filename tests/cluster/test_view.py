@@ -144,7 +144,7 @@ def test_each_rank_of_mpich_is_held_to_its_own_nodes_share(start_cluster, public
     cluster = start_cluster("", gpus=gpus, layouts=layouts)
     rank = f"{gpus.take_gpu_memory} --block=4 | xargs echo rank $PMI_RANK"
     script = f"{mpiexec} -launcher slurm -localhost 127.0.0.1 -ppn 1 -n 2 sh -c '{rank}'"
-    env = {"LD_PRELOAD": str(cluster.installation.loopback)}
+    env = {"LD_PRELOAD": str(cluster.loopback)}
     output = cluster.sbatch(f"export LD_LIBRARY_PATH+=:{libraries}; {script}", "-N2", SHARD, env=env)
     assert sorted(re.findall(r"rank (\d) .*: (\d+) MiB .* (\d+) MiB", output)) == [
         ("0", str(2048 - 900), str(2048 - 700)),

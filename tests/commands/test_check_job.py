@@ -9,7 +9,7 @@ import pytest
 from shardguard.commands import main
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
-from shardguard.sandbox.simgpu.cards import Kernel
+from simulator.cards import Kernel
 from tests.clusters import wait_for
 from tests.commands.running import MIB, copy_of, report, rows, shardguard
 from tests.simgpu import SimulatedGpus

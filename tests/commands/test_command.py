@@ -101,7 +101,6 @@ def test_a_simulated_sandbox_has_cards_of_the_given_sizes_and_all_the_layers(ins
 
 
 def test_an_installation_has_no_file_that_a_search_for_the_real_driver_would_find(installation):
-    assert any(installation.simulator.iterdir())
     assert not [*installation.prefix.rglob("libcuda.so*"), *installation.prefix.rglob("nvidia-smi")]
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from shardguard.sandbox.simgpu.cards import Kernel
+from simulator.cards import Kernel
 from tests.cluster.shorthand import said
 from tests.frameworks import environments
 from tests.frameworks.cases import CAP, MOST, results

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from shardguard import ledger
-from shardguard.sandbox.simgpu.cards import Instance, Kernel
+from simulator.cards import Instance, Kernel
 from tests.guard import kernel, ways
 from tests.guard.job import ROOM, share
 from tests.guard.kernel import Client

@@ -20,6 +20,17 @@ def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_
     assert_caps_a_job(prefix)
 
 
+def test_a_simulator_that_does_not_compile_fails_only_the_sandbox_that_needs_it(
+    disposable_checkout, public_path
+):
+    (disposable_checkout.path / "simulator/nvml.c").write_text("#error broken on purpose\n")
+    disposable_checkout.make("install", f"PREFIX={public_path}")
+    assert_caps_a_job(public_path)
+    command = [public_path / "bin/shardguard", "sandbox", "--simulate", "--", "true"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 3 and "broken on purpose" in result.stderr
+
+
 @slow
 def test_an_installation_rebuilds_itself_with_no_network(disposable_checkout, public_path):
     disposable_checkout.make("install", f"PREFIX={public_path}", "SLURM_PREFIX=/usr")

@@ -104,6 +104,7 @@ def test_the_deb_caps_a_real_job_in_a_clean_chroot_and_purges_cleanly(built, mac
 
     assert run(f"shardguard {shlex.join(JOB)} 2>/dev/null").split()[-1] == "3584"
     assert "--gres=shard:a100:3" in run("shardguard sandbox -- shardguard fit 10G")  # which needs rich
+    assert "per_process_memory_fraction:0.21875" in run("shardguard demo")
 
     run(
         "touch /usr/lib/shardguard/python/shardguard/hook/__pycache__/caps.cpython-39.pyc"

@@ -1,12 +1,12 @@
-"""The simulated GPUs of shardguard.sandbox.simgpu, compiled once into the tests' cache."""
+"""The simulated GPUs of simulator/, compiled once into the tests' cache."""
 
-from shardguard.sandbox import simgpu
-from shardguard.sandbox.simgpu import MIB
+import simulator
+from simulator import MIB
 from tests.simgpu import build
 
 __all__ = ["MIB", "SimulatedGpus"]
 
 
-class SimulatedGpus(simgpu.SimulatedGpus):
+class SimulatedGpus(simulator.SimulatedGpus):
     def __init__(self, *arguments, cc=("cc",), **options):
         super().__init__(*arguments, built=build.driver_and_nvml(cc), **options)

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from shardguard.sandbox.simgpu import build as simulator
+from simulator import build as simulator
 from tests.cache import cache_dir
 
 SOURCES = Path(__file__).parent

@@ -1,11 +1,16 @@
 """The simulator as the demo uses it: built without the tests' cache, with its two programs."""
 
+import os
+import shutil
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from shardguard.errors import SetupError
-from shardguard.sandbox import simgpu
+import simulator
+from simulator.build import SOURCES, BuildError
 from tests.simgpu import MIB, SimulatedGpus
 
 
@@ -20,14 +25,14 @@ def run(gpus, *command):
 
 
 def test_it_builds_into_a_folder_of_the_callers_choice(tmp_path):
-    gpus = simgpu.SimulatedGpus(tmp_path / "with space", [512], cc=["cc", "-pipe"])
+    gpus = simulator.SimulatedGpus(tmp_path / "with space", [512], cc=["cc", "-pipe"])
     assert run(gpus, gpus.take_gpu_memory, "300") == (0, ["Simulated GPU: 512 MiB", "took 300 MiB"])
 
 
 @pytest.mark.parametrize(("cc", "words"), [("no-such-cc", "needs a C compiler"), ("false", "cannot build")])
 def test_a_missing_or_failing_compiler_is_named(tmp_path, cc, words):
-    with pytest.raises(SetupError, match=words):
-        simgpu.SimulatedGpus(tmp_path, cc=[cc])
+    with pytest.raises(BuildError, match=words):
+        simulator.SimulatedGpus(tmp_path, cc=[cc])
 
 
 @pytest.mark.parametrize(
@@ -71,3 +76,26 @@ def test_nvidia_smi_shows_what_the_client_holds_until_its_input_ends(gpus):
 def test_nvidia_smi_answers_queries(gpus, arguments, status, lines):
     expected = [line.format(*gpus.uuids) for line in lines]
     assert run(gpus, gpus.nvidia_smi, *arguments.split()) == (status, expected)
+
+
+@pytest.fixture
+def home():
+    """Not under /tmp, where every user may write."""
+    folder = Path(tempfile.mkdtemp(dir=Path.home()))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("is_own", [True, pytest.param(False, marks=pytest.mark.root)])
+def test_a_part_is_compiled_once_unless_the_cache_is_another_users(home, tmp_path, is_own):
+    def provide(folder, **variables):
+        env = {**os.environ, "XDG_CACHE_HOME": str(home), **variables}
+        command = [sys.executable, "-m", "simulator", tmp_path / folder]
+        return subprocess.run(command, cwd=SOURCES.parent, env=env, capture_output=True, text=True)
+
+    assert provide("first").returncode == 0
+    if not is_own:
+        shutil.chown(home, "nobody")
+    second = provide("second", PATH="/nonexistent")
+    assert (tmp_path / "second/sandbox_loopback.so").exists() == is_own
+    assert ("needs a C compiler" in second.stderr) != is_own

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardguard.sandbox.cluster import public_folder
-from shardguard.sandbox.simgpu.cards import MIB, capability
+from simulator.cards import MIB, capability
 from tests.cgroups import CGROUPS, UNUSED_MAJOR
 
 CLONE_NEWNS = 0x20000

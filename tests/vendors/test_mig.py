@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.plan import Plan
-from shardguard.sandbox.simgpu.cards import Instance
+from simulator.cards import Instance
 from tests import cgroups
 from tests.cluster.shorthand import slurm_release
 from tests.clusters import PYTHON, wait_for

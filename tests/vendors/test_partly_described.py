@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from shardguard.sandbox.simgpu import build
-from shardguard.sandbox.simgpu.cards import Kernel
+from simulator import build
+from simulator.cards import Kernel
 from tests import cgroups
 from tests.clusters import wait_for
 from tests.hardware.each_gpu import check_cuda_jobs

@@ -7,8 +7,6 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...errors import SetupError
-
 SOURCES = Path(__file__).parent
 FLAGS = (
     "-O2",
@@ -23,15 +21,20 @@ FLAGS = (
 COMMON = (SOURCES / "card.c", *sorted(SOURCES.glob("kernel*.c")))  # each library has its own copy
 LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 PROGRAMS = {"nvidia-smi": "nvidia_smi.c", "take-gpu-memory": "take_gpu_memory.c"}
+LOOPBACK = "sandbox_loopback.so"
+
+
+class BuildError(Exception):
+    """The compiler is missing, or has failed."""
 
 
 def _run(folder: Path, *command: str | Path) -> str:
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise SetupError(f"the simulated GPU needs a C compiler and binutils: {error}") from error
+        raise BuildError(f"the simulator needs a C compiler and binutils: {error}") from error
     if result.returncode:
-        raise SetupError(f"{command[0]} cannot build the simulated GPU:\n{result.stderr.strip()}")
+        raise BuildError(f"{command[0]} cannot build the simulator:\n{result.stderr.strip()}")
     return result.stdout
 
 
@@ -42,6 +45,12 @@ def _compile(folder: Path, cc: Sequence[str], *arguments: str | Path) -> None:
 def link(folder: Path, soname: str, *arguments: str | Path, cc: Sequence[str] = ("cc",)) -> None:
     """Like NVIDIA's, such a library calls its own functions directly, past anything that is preloaded."""
     _compile(folder, cc, "-shared", f"-Wl,-Bsymbolic,-z,nodelete,-soname,{soname}", "-o", soname, *arguments)
+
+
+def loopback(folder: Path) -> None:
+    """Writes LOOPBACK into a folder. Every sandbox needs it, with or without simulated GPUs."""
+    flags = ("-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-D_GNU_SOURCE")
+    _run(folder, "cc", *flags, "-o", LOOPBACK, SOURCES / "sandbox_loopback.c")
 
 
 def _entry_points(folder: Path, objects: Sequence[Path]) -> str:
