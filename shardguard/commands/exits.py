@@ -1,4 +1,4 @@
-"""The exit codes, which docs/commands.md lists. argparse gives 2 for bad arguments."""
+"""The exit codes, which docs/compatibility.md lists. argparse gives 2 for bad arguments."""
 
 OK = 0
 FOUND = 1  # the command worked, and its answer is bad news

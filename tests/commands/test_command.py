@@ -73,9 +73,7 @@ def test_the_version_is_the_packages():
 
 
 def test_the_docs_name_every_metric():
-    listed = re.findall(
-        r"^\| `shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text(), re.MULTILINE
-    )
+    listed = re.findall(r"`shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text())
     assert listed == [*metrics.GAUGES, *metrics.COUNTERS, *metrics.LAUNCH_COUNTERS]
 
 

@@ -1,20 +1,23 @@
-"""The rows as docs/everyday.md shows them. `python -m tests.everyday.page` writes them there."""
+"""The rows as docs/testing.md sums them up. `python -m tests.everyday.page` writes them there."""
 
 import re
+from collections import Counter
 
 from tests.clusters import CHECKOUT
 from tests.everyday.rows import GROUPS
 
-PAGE = CHECKOUT / "docs/everyday.md"
+PAGE = CHECKOUT / "docs/testing.md"
+
+
+def _outcomes(rows):
+    counts = Counter(row.outcome.name for row in rows)
+    return "; ".join(f"{name}: {count}" for name, count in counts.items())
 
 
 def with_table(text):
-    lines = ["| | Job | Outcome |", "|---|---|---|"]
-    for group, rows in GROUPS.items():
-        for row in rows:
-            heading = f"**{group}** " if row is rows[0] else ""
-            lines.append(f"| {heading}| {row.job} | {row.outcome.name} |")
-    before, after = re.split(r"^\| \| Job \| Outcome \|\n(?:\|.*\n)*", text, flags=re.MULTILINE)
+    lines = ["| Scripts | Outcomes |", "|---|---|"]
+    lines += [f"| {group} | {_outcomes(rows)} |" for group, rows in GROUPS.items()]
+    before, after = re.split(r"^\| Scripts \| Outcomes \|\n(?:\|.*\n)*", text, flags=re.MULTILINE)
     return before + "\n".join(lines) + "\n" + after
 
 

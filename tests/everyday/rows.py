@@ -1,4 +1,4 @@
-"""Everyday batch scripts, and what must become of each on one shard. docs/everyday.md shows this table.
+"""Everyday batch scripts, and what must become of each on one shard. docs/testing.md sums them up.
 
 The budget is about 4096 MiB. The scripts run in a copy of programs/, on a simulated card or a real one.
 """

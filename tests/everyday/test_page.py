@@ -2,7 +2,7 @@ from tests.everyday.page import PAGE, with_table
 from tests.everyday.rows import GROUPS, ROWS
 
 
-def test_the_docs_show_every_row_with_its_outcome():
+def test_the_docs_count_every_rows_outcome():
     assert PAGE.read_text() == with_table(PAGE.read_text()), "run python -m tests.everyday.page"
 
 

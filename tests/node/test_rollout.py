@@ -1,4 +1,4 @@
-"""docs/rollout.md, step by step, on one production-like node. The tests run in order and share it."""
+"""The rollout of docs/installing.md on one production-like node. The tests run in order and share it."""
 
 import json
 import re

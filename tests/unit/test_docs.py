@@ -28,12 +28,12 @@ def test_the_readme_lists_every_page():
     assert unlisted == [README]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/using.md", "docs/user-guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/using.md"])
 def test_the_notice_is_shown_as_it_is_printed(page):
     assert f"shardguard: {decide().lines[0]}\n" in (CHECKOUT / page).read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/installing.md", "docs/rollout.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/installing.md"])
 def test_the_line_that_a_site_copies_leaves_the_layers_alone(page):
     lines = re.findall(r"^ +optional \S*spank_shardguard.so(.*)", (CHECKOUT / page).read_text(), re.MULTILINE)
     assert lines and not any("layers=" in settings for settings in lines)

@@ -174,6 +174,6 @@ def test_a_bad_argument_says_what_was_expected(flag, capsys):
 
 
 def test_the_manual_has_every_key_and_every_cause_of_no_advice():
-    manual = (CHECKOUT / "docs/usage.md").read_text()
+    manual = (CHECKOUT / "docs/compatibility.md").read_text()
     names = (*rows.RUN_KEYS, *Array._fields, *DOUBTS, *(question.key for question in QUESTIONS))
     assert [name for name in names if f"`{name}`" not in manual] == []
