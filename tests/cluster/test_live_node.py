@@ -163,7 +163,7 @@ def test_no_command_starts_a_second_slurmd(start_cluster, gpus, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_launch_runs_slurmd_only_where_slurm_gives_no_counts(start_cluster, mode):
-    cluster = start_cluster("gpu_memory=16G on_error=fail", **mode)
+    cluster = start_cluster("gpu_memory=16G layers=env,python on_error=fail", **mode)
     wait_for(cluster.devices)  # so the agent's own run is over
     line = nodes_conf(cluster, "plugstack.conf")
     line.write_text(line.read_text().replace(str(cluster.state_dir), "/proc/none"))  # which has no inventory

@@ -138,7 +138,7 @@ def test_an_ssh_login_shares_its_jobs_budget(node):
     start(node, "sleep 600 | take-gpu-memory --hold 2000")
     node.wait_for("shardguard status | grep -q '2300 MiB'")
     login = "ssh n1 \"bash -lc 'take-gpu-memory {}'\""
-    assert "4096 MiB" in node.sh(login.format(1000), USER)
+    assert f"{4096 - 900} MiB" in node.sh(login.format(1000), USER)
     assert "refused" in node.run(login.format(2000), USER).stderr
     node.sh("echo text >sent; scp sent n1:received; cmp sent received", USER)
 
