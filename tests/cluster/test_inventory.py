@@ -120,8 +120,10 @@ def test_a_damaged_state_dir_gives_a_right_cap_and_is_mended(start_cluster, publ
 def test_a_read_only_or_full_state_dir_still_gives_a_cap(start_cluster, public_path, options):
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"mode=755,{options}", "tmpfs", public_path], check=True)
     try:
-        cluster = start_cluster(f"state_dir={public_path} gpu_memory=16G layers=env,driver on_error=fail")
-        env = cluster.srun("--gres=shard:1", "--shardguard=on").env
+        cluster = start_cluster(f"state_dir={public_path} gpu_memory=16G")
+        result = cluster.srun("--gres=shard:1", "--shardguard=on")
+        env = result.env
+        assert "error: cannot make the job's ledger" in result.stderr
         assert env["SHARDGUARD_FRACTION"] == ONE
         assert "SHARDGUARD_LEDGER" not in env
         assert "cannot keep the state of job" in cluster.logged()[0]

@@ -8,7 +8,6 @@ import pytest
 from shardguard.sandbox.config import Layout
 from tests import debs
 from tests.cluster.shorthand import NOTICE, ONE, SRUN, said
-from tests.clusters import CHECKOUT
 from tests.prepared import prepared
 from tests.simgpu import MIB, SimulatedGpus
 
@@ -120,11 +119,9 @@ def test_bad_layers_stop_srun(cluster, value):
 
 
 @pytest.mark.parametrize(("line", "fraction"), [(TWO_LAYERS, ONE), ("", "1.000000000")])
-def test_the_manuals_line_for_a_fraction_works_in_a_login_shell(cluster, line, fraction):
+def test_a_script_reads_the_cap_as_a_fraction_of_the_card_that_it_sees(cluster, line, fraction):
     cluster.configure(line)
-    pages = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
-    (typed,) = re.findall(r"^ +(.*--gpu-memory-utilization \$.*)$", pages, re.M)
-    assert cluster.run("bash", "-c", typed.replace("vllm serve", "echo")).stdout.split()[-1] == fraction
+    assert cluster.run("srun", SHARD, "sh", "-c", "echo $SHARDGUARD_FRACTION").stdout.split() == [fraction]
 
 
 def _unpack_mpich(folder):
