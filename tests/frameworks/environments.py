@@ -46,7 +46,12 @@ RECIPES = {
     "torch-2.9": _torch("2.9.1"),
     "torch-2.10": _torch("2.10.0"),
     "torch-2.14": _torch("2.14.1"),
-    "jax": Recipe("", "jax==0.10.2 jax-cuda13-plugin==0.10.2", "jax.numpy", "libcudart.so.13"),
+    "jax": Recipe(
+        "",
+        "jax==0.10.2 jax-cuda13-plugin==0.10.2",
+        "jax.numpy",
+        "libcudart.so.13 libcublas.so.13 libcudnn.so.9 libcufft.so.12 libcusolver.so.12",
+    ),
     "tensorflow": Recipe(
         "",
         "tensorflow==2.21.0",

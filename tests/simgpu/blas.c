@@ -12,7 +12,6 @@
 		return 0;           \
 	}
 
-MAKES_HANDLE(cublasCreate_v2)
 MAKES_HANDLE(cublasLtCreate)
 MAKES_HANDLE(cublasLtMatmulDescCreate)
 MAKES_HANDLE(cublasLtMatmulPreferenceCreate)

@@ -2,7 +2,7 @@
 
 A stand-in has the name, the symbols and the symbol versions that the environment's own libraries ask for.
 Each of its functions answers "not supported"; with SIMGPU_TRACE=1 it prints its name too. cuBLAS's
-succeed instead, and like kernels do nothing.
+succeed instead, and like kernels do nothing. The libraries in `_STARTS` take memory with their first handle.
 """
 
 import re
@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from tests.simgpu import build
 
-INPUTS = [build.SOURCES / name for name in ("runtime.c", "blas.c", "preload.py", "stand_ins.py")]
+INPUTS = [build.SOURCES / name for name in ("runtime.c", "blas.c", "handles.c", "preload.py", "stand_ins.py")]
 FOLDER = "simulated_cuda"
 _NVIDIA = re.compile(r"lib(cu(?!da\.)|nv(?!idia)|nccl)")
 # Where a symbol has no version to name its library. Driver calls that are not simulated go with the runtime.
@@ -25,6 +25,14 @@ _HOMES = [
     (r"nccl", "libnccl"),
     (r"nvtx", "libnvToolsExt"),
 ]
+# For handles.c. On an H200 a context of 518 MiB grew to 620 with cuBLAS, to 718 with cuDNN, and to 822 with
+# cuSOLVER and cuFFT, which were measured together.
+_STARTS = {
+    "libcublas": "CREATE=cublasCreate_v2 HANDLE=intptr_t MIB=102 FAILURE=3",
+    "libcudnn": "CREATE=cudnnCreate HANDLE=intptr_t MIB=98 FAILURE=4000",
+    "libcusolver": "CREATE=cusolverDnCreate HANDLE=intptr_t MIB=52 FAILURE=2",
+    "libcufft": "CREATE=cufftCreate HANDLE=int MIB=52 FAILURE=2",
+}
 _REFUSAL = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,6 +92,8 @@ def _build(folder, soname, symbols):
     options = ["-O0", "-g0", f"-Wl,--version-script={script}"]
     is_blas = soname.startswith("libcublas")
     options += [build.SOURCES / "blas.c", "-DANSWER=0"] if is_blas else ["-DANSWER=801"]
+    if start := _STARTS.get(soname.partition(".")[0]):
+        options += [build.SOURCES / "handles.c", *(f"-D{word}" for word in start.split())]
     if soname.startswith("libcudart."):
         options += [build.SOURCES / "runtime.c", f"-DCUDART_MAJOR={soname.split('.')[-1]}"]
     build.link(folder, soname, [source], *options)
