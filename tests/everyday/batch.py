@@ -31,11 +31,11 @@ def job_folder(cluster, python):
 
 def submit(cluster, row, folder, opted_out, env, programs=()):
     """The script's exit status and output. `programs` are folders for the front of PATH."""
-    (folder / "job.sh").write_text(f"#!/bin/bash\n#SBATCH --gres=shard:{row.shards}\n{row.script}\n")
+    (folder / "job.sh").write_text(f"#!/bin/bash\n#SBATCH --gres=shard:1\n{row.script}\n")
     (folder / "job.sh").chmod(0o755)
     path = ":".join(map(str, [folder / "bin", *programs, cluster.environment()["PATH"]]))
     env = {**OFFLINE, "PATH": path, "HOME": str(folder), "PWD": str(folder), **env}
-    flags = [OFF] if opted_out else row.flags.split()
+    flags = [OFF] if opted_out else []
     submitted = cluster.run("sbatch", "--parsable", "-o", "job.out", *flags, "job.sh", env=env, cwd=folder)
     assert submitted.returncode == 0, submitted.stderr
     job, deadline = submitted.stdout.strip(), time.monotonic() + TIMEOUT

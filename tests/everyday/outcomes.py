@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-HEADROOM = 512  # MiB
-BLOCK = 200  # MiB that programs/take.py asks for at once
+RESERVE = 900  # MiB of the budget that CUDA's total leaves out
 
 
 class Run(NamedTuple):
@@ -58,25 +57,6 @@ def _sizes_itself(row, card, job, control):
     assert job.peak > card.budget / 2, f"it used only {job.peak} MiB"
 
 
-def _per_process(row, card, job, control):
-    _beyond(card, control)
-    cap = card.budget - HEADROOM
-    results = job.results("out of memory")
-    assert len(results) == 1, "nothing was refused"
-    assert cap - 3 * BLOCK < int(results[0].split()[0]) <= cap
-    assert job.peak < cap + 1024  # its context is not counted
-
-
-def _not_held(row, card, job, control):
-    _finished(row, job)
-    _beyond(card, job)
-
-
-def _fails(row, card, job, control):
-    assert job.status != 0 and row.shows and not job.results("done")
-    _within(card, job)
-
-
 class Outcome(NamedTuple):
     name: str
     judge: Callable[..., None]
@@ -85,19 +65,17 @@ class Outcome(NamedTuple):
 HELD = Outcome("held", _held)
 FITS = Outcome("runs", _fits)
 SIZES_ITSELF = Outcome("adapts", _sizes_itself)
-PER_PROCESS = Outcome("**per process only**", _per_process)
-NOT_HELD = Outcome("**not held**", _not_held)
-FAILS = Outcome("**fails**", _fails)
 
 
 def check(row, card, job, control):
     """`control` is the same script in a job that opted out."""
     for name, run in (("job", job), ("control", control)):
         print(f"==== {name}: status {run.status}, peak {run.peak} MiB\n{run.output[-5000:]}")
-    card = card._replace(budget=card.budget * row.shards)
     _finished(row, control)
     row.outcome.judge(row, card, job, control)
     assert "cannot be preloaded" not in job.output
     if row.shows:
-        pattern = row.shows.replace("{budget}", str(card.budget))
+        pattern = row.shows.replace("{budget}", str(card.budget)).replace(
+            "{visible}", str(card.budget - RESERVE)
+        )
         assert re.search(pattern, job.output) and not re.search(pattern, control.output), pattern

@@ -11,12 +11,10 @@ from shardguard.sandbox.config import Layout
 from tests.clusters import wait_for
 from tests.everyday import batch
 from tests.everyday.apptainer import Apptainer
-from tests.everyday.outcomes import FITS, Card, Run
-from tests.everyday.rows import Row
+from tests.everyday.outcomes import Card, Run
 
 SLACK = 64  # MiB: a card's use includes a little that the driver charges to no process
 FIND_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
-SMALLEST = Row("A context and 200 MiB", FITS, "python take.py cuda 200")
 
 
 class RealNode:
@@ -24,7 +22,7 @@ class RealNode:
 
     def __init__(self, start_cluster, folder, gpu, minor, python=sys.executable):
         self._folder, self._uuid, self._python = folder, gpu.uuid, python
-        shards = round(gpu.memory_mib / 4096)
+        shards = self._shards = round(gpu.memory_mib / 4096)
         lines = (f"Name=gpu File=/dev/nvidia{minor}", f"Name=shard Count={shards}")
         self.cluster = start_cluster(layouts=[Layout(f"gpu:1,shard:{shards}", lines)])
         memory = wait_for(lambda: self.cluster.devices() and self.cluster.devices()[0].memory, timeout=120)
@@ -33,10 +31,6 @@ class RealNode:
     def _used(self):
         query = ["nvidia-smi", "-i", self._uuid, "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
         return int(subprocess.check_output(query, timeout=60))
-
-    @functools.cached_property
-    def context_mib(self):
-        return self.run(SMALLEST, opted_out=True).peak - 200
 
     @functools.cached_property
     def _apptainer(self):
@@ -53,8 +47,8 @@ class RealNode:
         missing = [name for name in (framework, *row.needs.split()) if not self._has(name)]
         if missing:
             return f"it needs {' and '.join(missing)}".replace("apptainer", "micromamba, for Apptainer")
-        if row.context_mib and self.context_mib < row.context_mib:
-            return f"a context takes only {self.context_mib} MiB here"
+        if row.four_shards and self._shards != 4:
+            return f"this card has {self._shards} shards"
         return ""
 
     def run(self, row, opted_out):
@@ -73,5 +67,4 @@ class RealNode:
         return Run(*job.result(), peak)
 
     def beside_control(self, row):
-        self.cluster.configure(row.line)
         return [self.run(row, opted_out) for opted_out in (False, True)]

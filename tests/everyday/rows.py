@@ -5,10 +5,8 @@ The budget is about 4096 MiB. The scripts run in a copy of programs/, on a simul
 
 from typing import NamedTuple
 
-from tests.everyday.outcomes import FAILS, FITS, HELD, NOT_HELD, PER_PROCESS, SIZES_ITSELF, Outcome
+from tests.everyday.outcomes import FITS, HELD, SIZES_ITSELF, Outcome
 from tests.frameworks.environments import NEW_TORCH, OLD_TORCH
-
-SHIPPED = "layers=env,python,driver,view"
 
 
 class Row(NamedTuple):
@@ -19,11 +17,8 @@ class Row(NamedTuple):
     needs: str = ""  # the modules and programs that it uses besides, which a real node may lack
     processes: int = 1  # those that each print a result
     shows: str = ""  # a pattern that the job's output has, and its control's has not
-    shards: int = 1
-    flags: str = ""  # for sbatch
-    line: str = SHIPPED  # of plugstack.conf
     quick: bool = False  # CI runs it
-    context_mib: int = 0  # the outcome depends on a context of at least this size
+    four_shards: bool = False  # its figures are those of a card with four
 
 
 def times(count, command):
@@ -32,8 +27,8 @@ def times(count, command):
 
 GREEDY = "python take.py torch 6000"
 FOUR = times(4, "python take.py torch 3000")
-LOSE_HOOK = "export PYTHONPATH=.\n"
-LOSE_LIBRARY = "export LD_PRELOAD=libm.so.6\n"
+OWN_PATH = "export PYTHONPATH=.\n"
+OWN_PRELOAD = "export LD_PRELOAD=libm.so.6\n"
 OWN_SETTING = "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512\n"
 MODULE = "mkdir module; touch module/sitecustomize.py; export PYTHONPATH=$PWD/module:$PYTHONPATH\n"
 TORCHRUN = (
@@ -41,7 +36,7 @@ TORCHRUN = (
 )
 IN_SRC = "mkdir src; mv take.py probe.py src\n"
 DEFAULT_PATH = IN_SRC + "export PYTHONPATH=${PYTHONPATH:-src}\npython -m take cuda 2000"
-NO_HOOK = "--shardguard=layers=env+driver+view"
+JAX_WORKERS = "export XLA_PYTHON_CLIENT_PREALLOCATE=true XLA_PYTHON_CLIENT_MEM_FRACTION=0.45\n"
 LLAMA = "python write_gguf.py model.gguf\nllama-completion -m model.gguf -p hi -n 1 -no-cnv --no-warmup"
 LLAMA_DONE = " && echo 'done: one token'"
 SMI_TOTAL = "nvidia-smi -i $CUDA_VISIBLE_DEVICES --query-gpu=memory.total --format=csv,noheader,nounits"
@@ -112,12 +107,12 @@ SEVERAL_PROCESSES = [
 
 SIZED_BY_THE_CARD = [
     Row(
-        "`nvidia-smi`, pynvml, `totalGlobalMem` and `cudaMemGetInfo` give the budget",
+        "`nvidia-smi` and pynvml give the budget; `totalGlobalMem` and `cudaMemGetInfo`, 900 MiB less",
         FITS,
         f"echo total: $({SMI_TOTAL}) MiB\npython card.py",
         "tools",
         "pynvml",
-        shows=r"(?:total: {budget} MiB.*\n){4}",
+        shows=r"(?:total: {budget} MiB.*\n){2}(?:total: {visible} MiB.*\n){2}",
         quick=True,
     ),
     Row("JAX preallocates, and uses 2400 MiB", SIZES_ITSELF, "python take.py jax 2400", "jax", quick=True),
@@ -142,13 +137,7 @@ SIZED_BY_THE_CARD = [
         quick=True,
     ),
     Row("A pool of 90% of the free memory", SIZES_ITSELF, "python pool.py free 0.9"),
-    Row("A pool of 90% of the total, on two shards", SIZES_ITSELF, "python pool.py total 0.9", shards=2),
-    Row(
-        "The same on one shard, where it leaves no room for the context",
-        FAILS,
-        "python pool.py total 0.9",
-        shows="CUDA out of memory",
-    ),
+    Row("A pool of 90% of the total", SIZES_ITSELF, "python pool.py total 0.9"),
     Row(
         'transformers loads a 5 GiB Llama with `device_map="auto"`',
         SIZES_ITSELF,
@@ -157,15 +146,6 @@ SIZED_BY_THE_CARD = [
         "transformers accelerate",
         shows=OFFLOADED,
         quick=True,
-    ),
-    Row(
-        "The same with a bare plugstack line",
-        SIZES_ITSELF,
-        "python load_model.py",
-        "tools",
-        "transformers accelerate",
-        shows=OFFLOADED,
-        line="",
     ),
     Row("Lightning's batch size finder", SIZES_ITSELF, "python tune.py", "more-tools", "lightning"),
     Row(
@@ -180,21 +160,56 @@ SIZED_BY_THE_CARD = [
         "The same with `-ngl 99`", HELD, f"{LLAMA} -ngl 99{LLAMA_DONE}", "more-tools", "gguf llama-completion"
     ),
     Row(
-        "vLLM's start-up check, at a utilization of 0.8",
-        SIZES_ITSELF,
-        "python vllm_start.py 0.8",
-        "vllm",
-        "vllm",
+        "vLLM's start-up check, at its default of 0.92", SIZES_ITSELF, "python vllm_start.py", "vllm", "vllm"
     ),
-    Row("The same at 0.92, on three shards", SIZES_ITSELF, "python vllm_start.py", "vllm", "vllm", shards=3),
+]
+
+LATE_LIBRARIES = [
     Row(
-        "The same at 0.92 on one shard, where it leaves no room for the context",
-        FAILS,
-        "python vllm_start.py",
-        "vllm",
-        "vllm",
-        shows="is less than desired GPU memory utilization",
-        context_mib=400,
+        '`device_map="sequential"` fills the free memory, and then cuBLAS starts',
+        SIZES_ITSELF,
+        "python load_model.py sequential",
+        "tools",
+        "transformers accelerate",
+        shows=OFFLOADED,
+    ),
+    Row(
+        "JAX grows to its cap, and then cuBLAS, cuDNN, cuSOLVER and cuFFT start",
+        FITS,
+        "python late_libraries.py",
+        "jax",
+        quick=True,
+    ),
+    Row("The same under `python -E`", FITS, "python -E late_libraries.py", "jax"),
+]
+
+OWN_FRACTIONS = [
+    Row(
+        "`set_per_process_memory_fraction(0.25)` gives all that the context leaves of the budget",
+        SIZES_ITSELF,
+        "python own_fraction.py 0.25",
+        shows="done: 3552 MiB",
+        four_shards=True,
+    ),
+    Row(
+        "`set_per_process_memory_fraction(0.125)` gives 2048 MiB",
+        FITS,
+        "python own_fraction.py 0.125 | grep 'done: 2048 MiB'",
+        four_shards=True,
+    ),
+    Row(
+        "Two JAX workers preallocate 0.45 each",
+        SIZES_ITSELF,
+        JAX_WORKERS + times(2, "python take.py jax 1200"),
+        "jax",
+        processes=2,
+    ),
+    Row(
+        "The same under `python -E`",
+        SIZES_ITSELF,
+        JAX_WORKERS + times(2, "python -E take.py jax 1200"),
+        "jax",
+        processes=2,
     ),
 ]
 
@@ -202,30 +217,30 @@ PYTHONPATH_REPLACED = [
     Row(
         "`export PYTHONPATH=.`, and PyTorch 2.8 takes 6000 MiB",
         HELD,
-        LOSE_HOOK + GREEDY,
+        OWN_PATH + GREEDY,
         OLD_TORCH,
         quick=True,
     ),
     Row(
         "The same with PyTorch 2.14 and its own `PYTORCH_CUDA_ALLOC_CONF`",
         HELD,
-        LOSE_HOOK + OWN_SETTING + GREEDY,
+        OWN_PATH + OWN_SETTING + GREEDY,
     ),
-    Row("The same with TensorFlow", HELD, LOSE_HOOK + "python take.py tensorflow 6000", "tensorflow"),
+    Row("The same with TensorFlow", HELD, OWN_PATH + "python take.py tensorflow 6000", "tensorflow"),
     Row(
-        "`export PYTHONPATH=.`, and four programs of 3000 MiB", HELD, LOSE_HOOK + FOUR, OLD_TORCH, processes=4
+        "`export PYTHONPATH=.`, and four programs of 3000 MiB", HELD, OWN_PATH + FOUR, OLD_TORCH, processes=4
     ),
-    Row("`export PYTHONPATH=.`, and PyTorch takes 2400 MiB", FITS, LOSE_HOOK + "python take.py torch 2400"),
+    Row("`export PYTHONPATH=.`, and PyTorch takes 2400 MiB", FITS, OWN_PATH + "python take.py torch 2400"),
     Row(
         "`export PYTHONPATH=.`, and JAX preallocates",
         SIZES_ITSELF,
-        LOSE_HOOK + "python take.py jax 2400",
+        OWN_PATH + "python take.py jax 2400",
         "jax",
     ),
     Row(
         '`export PYTHONPATH=.`, and `device_map="auto"`',
         SIZES_ITSELF,
-        LOSE_HOOK + "python load_model.py",
+        OWN_PATH + "python load_model.py",
         "tools",
         "transformers accelerate",
         shows=OFFLOADED,
@@ -245,60 +260,49 @@ PYTHONPATH_REPLACED = [
         "more-tools",
         "PyInstaller",
     ),
+    Row("`export PYTHONPATH=${PYTHONPATH:-src}`", FITS, DEFAULT_PATH, quick=True),
     Row(
-        "`export PYTHONPATH=${PYTHONPATH:-src}`, which keeps the hook's folder and omits `src`",
-        FAILS,
-        DEFAULT_PATH,
-        shows="No module named take",
-        quick=True,
-    ),
-    Row(f"The same with `{NO_HOOK}`", FITS, DEFAULT_PATH, flags=NO_HOOK, quick=True),
-    Row(
-        "`PYTHONPATH ?= src` in a Makefile, with that option",
+        "`PYTHONPATH ?= src` in a Makefile",
         FITS,
         IN_SRC + r"printf 'export PYTHONPATH ?= src\nall:\n\tpython -m take cuda 2000\n' >Makefile; make",
         needs="make",
-        flags=NO_HOOK,
     ),
     Row(
-        "`uv run --env-file`, with that option",
+        "`uv run --env-file`",
         FITS,
         IN_SRC
         + "echo PYTHONPATH=src >.env\npython -m uv run --offline --env-file .env python -m take cuda 2000",
         "more-tools",
         "uv",
-        flags=NO_HOOK,
     ),
 ]
 
 LD_PRELOAD_REPLACED = [
-    Row("PyTorch 2.8 takes 6000 MiB", PER_PROCESS, LOSE_LIBRARY + GREEDY, OLD_TORCH),
-    Row("PyTorch 2.14 takes 6000 MiB", PER_PROCESS, LOSE_LIBRARY + GREEDY, quick=True),
-    Row("JAX takes 6000 MiB", PER_PROCESS, LOSE_LIBRARY + "python take.py jax 6000", "jax"),
+    Row("PyTorch 2.8 takes 6000 MiB", HELD, OWN_PRELOAD + GREEDY, OLD_TORCH),
+    Row("PyTorch 2.14 takes 6000 MiB", HELD, OWN_PRELOAD + GREEDY, quick=True),
+    Row("JAX takes 6000 MiB", HELD, OWN_PRELOAD + "python take.py jax 6000", "jax"),
     Row(
         "TensorFlow takes 6000 MiB",
-        PER_PROCESS,
-        LOSE_LIBRARY + "python take.py tensorflow 6000",
+        HELD,
+        OWN_PRELOAD + "python take.py tensorflow 6000",
         "tensorflow",
     ),
-    Row("CuPy takes 6000 MiB", PER_PROCESS, LOSE_LIBRARY + "python take.py cupy 6000", "cupy"),
-    Row("PyTorch takes 2400 MiB", FITS, LOSE_LIBRARY + "python take.py torch 2400"),
+    Row("CuPy takes 6000 MiB", HELD, OWN_PRELOAD + "python take.py cupy 6000", "cupy"),
+    Row("PyTorch takes 2400 MiB", FITS, OWN_PRELOAD + "python take.py torch 2400"),
     Row(
         '`device_map="auto"`',
         SIZES_ITSELF,
-        LOSE_LIBRARY + "python load_model.py",
+        OWN_PRELOAD + "python load_model.py",
         "tools",
         "transformers accelerate",
         shows=OFFLOADED,
     ),
-    Row("Four PyTorch programs of 3000 MiB", NOT_HELD, LOSE_LIBRARY + FOUR, processes=4),
-    Row(
-        "A CUDA program with no framework takes 6000 MiB", NOT_HELD, LOSE_LIBRARY + "python take.py cuda 6000"
-    ),
+    Row("Four PyTorch programs of 3000 MiB", HELD, OWN_PRELOAD + FOUR, processes=4),
+    Row("A CUDA program with no framework takes 6000 MiB", HELD, OWN_PRELOAD + "python take.py cuda 6000"),
     Row(
         "`PYTHONPATH` is replaced too, and PyTorch 2.14 takes 6000 MiB",
-        NOT_HELD,
-        LOSE_LIBRARY + LOSE_HOOK + GREEDY,
+        HELD,
+        OWN_PRELOAD + OWN_PATH + GREEDY,
     ),
 ]
 
@@ -306,6 +310,8 @@ GROUPS = {
     "One program": ONE_PROGRAM,
     "Several processes": SEVERAL_PROCESSES,
     "Sized by the card": SIZED_BY_THE_CARD,
+    "Libraries that load late": LATE_LIBRARIES,
+    "A program's own fraction": OWN_FRACTIONS,
     "`PYTHONPATH`": PYTHONPATH_REPLACED,
     "`LD_PRELOAD` replaced": LD_PRELOAD_REPLACED,
     "Apptainer": [*contained(""), *contained("--cleanenv"), *contained("--containall", quick=True)],

@@ -1,4 +1,4 @@
-"""The table's simulated node: one card of 16 GiB in 4 shards, on which a context takes 700 MiB."""
+"""The table's simulated node: one card of 16 GiB in 4 shards, on which a context takes 518 MiB."""
 
 import functools
 import shutil
@@ -11,7 +11,7 @@ from tests.everyday.outcomes import Card, Run
 from tests.frameworks import environments
 from tests.simgpu import MIB, SimulatedGpus
 
-MEMORY, CONTEXT = 16384, 700
+MEMORY, CONTEXT = 16384, 518
 
 
 class SimulatedNode:
@@ -50,7 +50,6 @@ class SimulatedNode:
         return run
 
     def beside_control(self, row):
-        self.cluster.configure(row.line)
         runs = [self._prepare(row, opted_out) for opted_out in (False, True)]
         with ThreadPoolExecutor() as pool:
             return list(pool.map(lambda run: run(), runs))

@@ -24,7 +24,7 @@ def gpus(public_path, monkeypatch):
 def test_the_peak_that_nvidia_smi_gives_is_the_cards_own(gpus, start_cluster, public_path):
     gpu, python = RealGpu(gpus.uuids[0], MEMORY, "simulated"), environments.python(environments.NEW_TORCH)
     node = RealNode(start_cluster, public_path, gpu, 0, python)
-    assert (node.card.budget, node.context_mib) == (4096, CONTEXT)
+    assert node.card.budget == 4096
     row = ROWS["Several processes: Three srun --overlap steps of 3000 MiB"]
     job, control = node.beside_control(row)
     check(row, node.card, job, control)

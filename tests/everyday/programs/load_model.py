@@ -1,18 +1,24 @@
 """Loads a Llama of 5 GiB with `device_map="auto"`, and runs it once.
 
 The checkpoint is written from the model's configuration, as a sparse file: every weight is zero.
+"auto" keeps a tenth of the free memory back. `load_model.py sequential` plans with all of it, in thin layers.
 """
 
 import json
 import struct
+import sys
 
 import torch
 from take import meet
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+USUAL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 18}
+THIN = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 80, "vocab_size": 1024}
+(DEVICE_MAP,) = sys.argv[1:] or ["auto"]
+
 
 def write_checkpoint(folder):
-    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=18, dtype="float32")
+    config = LlamaConfig(**(USUAL if DEVICE_MAP == "auto" else THIN), dtype="float32")
     config.save_pretrained(folder)
     with torch.device("meta"):
         weights = AutoModelForCausalLM.from_config(config).state_dict()
@@ -28,7 +34,7 @@ def write_checkpoint(folder):
 
 
 write_checkpoint("model")
-model = AutoModelForCausalLM.from_pretrained("model", device_map="auto")
+model = AutoModelForCausalLM.from_pretrained("model", device_map=DEVICE_MAP)
 with torch.no_grad():
     logits = model(torch.tensor([[1, 2, 3]], device="cuda")).logits
 meet(1)

@@ -29,7 +29,7 @@ class Model(lightning.LightningModule):
 model = Model()
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 trainer = lightning.Trainer(accelerator="gpu", devices=1, max_steps=3, **quiet)
-Tuner(trainer).scale_batch_size(model, max_trials=6)
+Tuner(trainer).scale_batch_size(model, max_trials=7)
 trainer.fit(model)
 meet(1)
 print(f"done: {trainer.global_step} steps with batches of {model.batch_size}")
