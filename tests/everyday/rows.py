@@ -174,7 +174,7 @@ LATE_LIBRARIES = [
         shows=OFFLOADED,
     ),
     Row(
-        "JAX grows to its cap, and then cuBLAS, cuDNN, cuSOLVER and cuFFT start",
+        "JAX grows to its cap, and then cuBLAS, cuSOLVER and cuFFT start",
         FITS,
         "python late_libraries.py",
         "jax",

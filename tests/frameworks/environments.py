@@ -50,7 +50,7 @@ RECIPES = {
         "",
         "jax==0.10.2 jax-cuda13-plugin==0.10.2",
         "jax.numpy",
-        "libcudart.so.13 libcublas.so.13 libcudnn.so.9 libcufft.so.12 libcusolver.so.12",
+        "libcudart.so.13 libcublas.so.13 libcufft.so.12 libcusolver.so.12",
     ),
     "tensorflow": Recipe(
         "",

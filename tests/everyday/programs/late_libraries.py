@@ -9,7 +9,6 @@ from take import BLOCK, meet
 
 HANDLES = {
     "libcublas.so.13": "cublasCreate_v2",
-    "libcudnn.so.9": "cudnnCreate",
     "libcusolver.so.12": "cusolverDnCreate",
     "libcufft.so.12": "cufftCreate",
 }
