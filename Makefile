@@ -10,12 +10,10 @@ BUILD ?= $(CURDIR)/build
 SYSTEM_PYTHON := $(or $(PYTHON),$(shell for python in /usr/bin/python3 /usr/bin/python3.1[0-9] /usr/bin/python3.9; do \
 	$$python -ISc 'import sys; sys.exit(sys.hexversion < 0x03090000)' 2>/dev/null && echo $$python && break; done),python3)
 VENV := .venv/bin
-PYTEST := $(VENV)/python -m pytest $(PYTEST_FLAGS)
 INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --packages '$(PACKAGES)' \
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
-.PHONY: all install setup demo test lint test-frameworks test-toolchains test-prometheus test-matrix test-gpu
-.PHONY: test-embedded test-everyday test-accounting bench soak fuzz clean
+.PHONY: all install uninstall demo lint test test-compat test-gpu bench clean
 
 all:
 	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -27,10 +25,11 @@ else
 	@$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
 endif
 
-setup:
-	@tools/setup.sh binutils procps strace
+uninstall:
+	@$(INSTALLER) --uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
 
-.venv/ready: pyproject.toml | setup
+.venv/ready: pyproject.toml
+	@tools/setup.sh
 	@echo "shardguard: installing the Python packages of pyproject.toml into .venv"
 	@$(SYSTEM_PYTHON) -m venv .venv
 	@$(VENV)/pip install --quiet --editable '.[test,lint]'
@@ -39,16 +38,6 @@ setup:
 demo: .venv/ready
 	@$(VENV)/shardguard demo
 
-# The tests mostly wait for Slurm, so there are more workers than cores. A file's tests share a cluster.
-WORKERS ?= 4
-test: .venv/ready
-	$(PYTEST) --numprocesses=$(WORKERS) --dist=loadfile --ignore=tests/monitor/test_prometheus.py
-
-# The cluster tests again, with every step kept from the agent's warm policy.
-EMBEDDED_TESTS ?= tests/cluster --ignore=tests/cluster/test_agent.py
-test-embedded: .venv/ready
-	SHARDGUARD_TEST_EMBEDDED=1 $(PYTEST) --numprocesses=$(WORKERS) --dist=loadfile $(EMBEDDED_TESTS)
-
 lint: .venv/ready
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
@@ -56,52 +45,12 @@ lint: .venv/ready
 	$(VENV)/lint-imports --no-cache
 	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
 
-FRAMEWORKS ?= all
-test-frameworks: .venv/ready
-	SHARDGUARD_TEST_FRAMEWORKS=$(FRAMEWORKS) $(PYTEST) tests/frameworks
+# tools/test.sh lists the suites and their variables.
+test: .venv/ready
+	@BUILD='$(BUILD)' FUZZ_SECONDS='$(SECONDS)' tools/test.sh $(SUITE)
 
-test-everyday: .venv/ready
-	@tools/setup.sh gdb valgrind fakeroot nodejs default-jdk-headless
-	$(PYTEST) tests/everyday
-
-test-toolchains: .venv/ready
-	@tools/setup.sh gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
-	$(PYTEST) tests/guard_toolchains
-
-# Unpacked, not installed, since the package would start a server on every address.
-$(BUILD)/prometheus/usr/bin/promtool:
-	mkdir -p '$(BUILD)/prometheus'
-	cd '$(BUILD)/prometheus' && apt-get download -qq prometheus \
-		$$(apt-cache pkgnames promtool) && for deb in *.deb; do dpkg -x "$$deb" .; done
-
-test-prometheus: .venv/ready $(BUILD)/prometheus/usr/bin/promtool
-	PATH='$(BUILD)/prometheus/usr/bin':"$$PATH" $(PYTEST) tests/monitor/test_prometheus.py
-
-.PHONY: test-login
-test-login: .venv/ready
-	$(PYTEST) -rs tests/login
-
-.PHONY: test-vendors
-test-vendors: .venv/ready
-	$(PYTEST) -rs tests/vendors
-
-RELEASES ?= bookworm trixie sid
-test-matrix: .venv/ready
-	@tools/setup.sh debootstrap
-	$(VENV)/python -m tests.matrix $(RELEASES)
-
-# Slurm records GPU memory from 23.02, so these run in the Debian 13 chroot.
-test-accounting:
-	TESTS="$${TESTS:-tests/accounting}" $(MAKE) test-matrix RELEASES=trixie
-
-.PHONY: test-node test-ansible
-test-node: .venv/ready
-	@tools/setup.sh debootstrap e2fsprogs git qemu-system-x86
-	$(PYTEST) --exitfirst tests/node
-
-test-ansible: .venv/ready
-	@tools/setup.sh debootstrap
-	$(PYTEST) --exitfirst tests/ansible
+test-compat: .venv/ready
+	@tools/test.sh compat
 
 # With the Python on PATH, which should have pytest, nvidia-ml-py and the frameworks to check.
 test-gpu:
@@ -109,22 +58,8 @@ test-gpu:
 
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py))))
 bench: .venv/ready
+	@tools/setup.sh binutils procps strace
 	@missed=0; for name in $(BENCHMARKS); do $(VENV)/python -m tests.bench.$$name || missed=1; done; exit $$missed
-
-STEPS ?= 10000
-SEED ?= 1
-soak: .venv/ready
-	$(VENV)/python -m tests.soak $(STEPS) $(SEED)
-
-.PHONY: soak-matrix
-soak-matrix:
-	MODULE='tests.soak $(STEPS) $(SEED)' $(MAKE) test-matrix
-
-SECONDS ?= 600
-fuzz: .venv/ready
-	@tools/setup.sh clang libclang-rt-dev
-	@$(VENV)/pip install --quiet atheris
-	$(VENV)/python -m tests.fuzz $(SECONDS) $(FUZZERS)
 
 -include packaging/packages.mk
 

@@ -8,10 +8,7 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 PACKAGE_SETTINGS = VERSION='$(VERSION)' DIST='$(abspath $(DIST))' BUILD='$(abspath $(BUILD))' \
 	PACKAGES='$(PACKAGES)' PYTHON='$(SYSTEM_PYTHON)' SLURM_PREFIX='$(SLURM_PREFIX)' SLURM_PACKAGE='$(SLURM_PACKAGE)'
 
-.PHONY: uninstall dist deb rpm test-containers test-acceptance test-packages test-compat
-
-uninstall:
-	@$(INSTALLER) --uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+.PHONY: dist deb rpm build-key check-settings
 
 $(BUILD)/dist-tools/ready:
 	$(SYSTEM_PYTHON) -m venv '$(@D)'
@@ -25,23 +22,7 @@ dist: $(BUILD)/dist-tools/ready
 deb rpm:
 	@$(PACKAGE_SETTINGS) sh packaging/$@/build.sh
 
-test-containers: .venv/ready
-	$(PYTEST) -rs tests/containers
-
-test-acceptance: .venv/ready
-	$(PYTEST) tests/acceptance
-
-test-packages: .venv/ready
-	@tools/setup.sh binutils debootstrap dpkg-dev git mandoc rpm python3-cffi python3-rich python3-prometheus-client \
-		strace systemd
-	$(PYTEST) -rs tests/packaging
-
-test-compat: .venv/ready
-	@tools/setup.sh git
-	$(PYTEST) tests/compat
-
 # For the Ansible role. The first prints all that a build depends on, but for the sources.
-.PHONY: build-key check-settings
 build-key:
 	@release=$$($(INSTALLER) --slurm-release) && python=$$($(SYSTEM_PYTHON) -V) && \
 		echo "Slurm $$release, $${python%.*} of $(SYSTEM_PYTHON), $(PACKAGES) packages, in $(PREFIX)"

@@ -53,6 +53,7 @@ def run(root, script, **options):
     for path in filter(os.path.exists, HOST_FILES):
         shutil.copyfile(path, f"{root}{path}")
     env = {name: os.environ[name] for name in HOST_VARIABLES if name in os.environ}
+    env["SHARDGUARD_TEST_QUICK"] = os.environ.get("SHARDGUARD_TEST_QUICK", "")
     env.update(PATH="/usr/sbin:/usr/bin:/sbin:/bin", HOME="/root", LANG="C.UTF-8")
     env.update(DEBIAN_FRONTEND="noninteractive")
     command = ["unshare", "--mount", "sh", "-c", ENTER, root, "sh", "-ec", script]

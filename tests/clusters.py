@@ -21,7 +21,7 @@ PYTHON = "/usr/bin/python3"  # for what jobs run: their user may not be able to 
 OTHER_USER = "daemon"  # under root; the first is nobody
 # Among the variables of `env`, this tells the library not to carry the layers into the program.
 ESCAPE = "SHARDGUARD_WROTE="
-# `make test-embedded` sets this, and every cluster's steps then embed the interpreter.
+# `make test SUITE=embedded` sets this, and every cluster's steps then embed the interpreter.
 EMBEDDED = bool(os.environ.get("SHARDGUARD_TEST_EMBEDDED"))
 # srun returns before its job has left the node, so by chance the next one has to wait, and says so.
 QUEUED = re.compile(r"^srun: job \d+ (queued and waiting for|has been allocated) resources\n", re.M)

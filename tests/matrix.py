@@ -28,7 +28,8 @@ def passes(release):
     script = f"""
         command -v make >/dev/null || apt-get install -y -qq make >/dev/null
         cd {checkout}
-        make -s setup .venv/ready
+        tools/setup.sh binutils procps strace
+        make -s .venv/ready
         echo "== {release}: $(slurmd -V), $(python3 -V)"
         eval .venv/bin/python -m {module}
     """

@@ -52,5 +52,5 @@ def are_for_this_system():
 def usr():
     """The folder that has their bin, sbin and lib."""
     if not are_for_this_system():
-        raise RuntimeError("these tests need Debian 13's Slurm 24.11; run `make test-accounting`")
+        raise RuntimeError("these tests need Debian 13's Slurm 24.11; run `make test SUITE=accounting`")
     return prepared("accounting-1", _unpack) / "usr"

@@ -90,7 +90,7 @@ def main(words):
     script = f"""
         command -v make >/dev/null || apt-get install -y -qq make >/dev/null
         cd {chroots.copy_checkout(root)}
-        make -s setup .venv/ready
+        make -s .venv/ready
         .venv/bin/python -m tests.bench.usage_report {shlex.join(words)}
     """
     return chroots.run(root, script).returncode

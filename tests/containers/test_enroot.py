@@ -1,6 +1,6 @@
 """Real enroot and pyxis under real srun. Debian 12 and conda-forge have neither, so CI leaves these out.
 
-With enroot on PATH:  SHARDGUARD_TEST_PYXIS=/path/to/spank_pyxis.so make test-containers
+With enroot on PATH:  SHARDGUARD_TEST_PYXIS=/path/to/spank_pyxis.so make test SUITE=containers
 """
 
 import os

@@ -1,6 +1,6 @@
 """The real tools of the habits, in the tests' cache. A script finds the folder of `lmod` in $LMOD, and so on.
 
-gdb, valgrind, fakeroot, Node and the JDK are the system's, and `make test-everyday` installs them.
+gdb, valgrind, fakeroot, Node and the JDK are the system's, and `make test SUITE=everyday` installs them.
 """
 
 import functools

@@ -1,5 +1,5 @@
 /* libFuzzer over what the driver layer reads: the plan, a UUID and the ledger. An input is
- * those three, with a zero byte between them. `make fuzz FUZZERS=plans` runs it. */
+ * those three, with a zero byte between them. `make test SUITE=fuzz FUZZERS=plans` runs it. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,0 +1,95 @@
+#!/bin/sh
+# `make test SUITE=NAME`: installs what a suite needs, and runs it. PYTEST_FLAGS go to pytest.
+set -eu
+cd "$(dirname "$0")/.."
+
+needs() { tools/setup.sh binutils procps strace "$@"; }
+python=.venv/bin/python
+pytest() { eval "$python -m pytest ${PYTEST_FLAGS:-} \"\$@\""; }
+# The tests mostly wait for Slurm, so there are more workers than cores. A file's tests share a cluster.
+parallel="--numprocesses=${WORKERS:-4} --dist=loadfile"
+soak="tests.soak ${STEPS:-10000} ${SEED:-1}"
+
+# shellcheck disable=SC2086
+case ${1:-default} in
+default)
+	needs
+	pytest $parallel --ignore=tests/monitor/test_prometheus.py
+	;;
+embedded) # the cluster tests again, with every step kept from the agent's warm policy
+	needs
+	export SHARDGUARD_TEST_EMBEDDED=1
+	eval pytest $parallel "${EMBEDDED_TESTS:-tests/cluster --ignore=tests/cluster/test_agent.py}"
+	;;
+compat)
+	needs git
+	pytest tests/compat
+	;;
+frameworks)
+	needs
+	export SHARDGUARD_TEST_FRAMEWORKS="${FRAMEWORKS:-all}"
+	pytest tests/frameworks
+	;;
+everyday)
+	needs gdb valgrind fakeroot nodejs default-jdk-headless
+	pytest tests/everyday
+	;;
+toolchains)
+	needs gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
+	pytest tests/guard_toolchains
+	;;
+prometheus) # unpacked, not installed, since the package would start a server on every address
+	needs
+	folder=${BUILD:-$PWD/build}/prometheus
+	mkdir -p "$folder"
+	[ -e "$folder/usr/bin/promtool" ] || (
+		cd "$folder"
+		apt-cache pkgnames promtool | xargs apt-get download -qq prometheus
+		for deb in *.deb; do dpkg -x "$deb" .; done
+	)
+	PATH=$folder/usr/bin:$PATH
+	pytest tests/monitor/test_prometheus.py
+	;;
+login | vendors | containers | acceptance)
+	needs
+	pytest -rs "tests/$1"
+	;;
+packages)
+	needs debootstrap dpkg-dev git mandoc rpm systemd python3-cffi python3-rich python3-prometheus-client
+	pytest -rs tests/packaging
+	;;
+matrix) # other Slurm releases: RELEASES, of Debian, and TESTS
+	needs debootstrap
+	PYTEST_FLAGS="${PYTEST_FLAGS:--q} $parallel" $python -m tests.matrix ${RELEASES:-}
+	;;
+accounting) # Slurm records GPU memory from 23.02, so this runs in the Debian 13 chroot
+	needs debootstrap
+	TESTS=${TESTS:-tests/accounting} $python -m tests.matrix trixie
+	;;
+node)
+	needs debootstrap e2fsprogs git qemu-system-x86
+	pytest --exitfirst tests/node
+	;;
+ansible)
+	needs debootstrap
+	pytest --exitfirst tests/ansible
+	;;
+soak)
+	needs
+	$python -m $soak
+	;;
+soak-matrix)
+	needs debootstrap
+	MODULE=$soak $python -m tests.matrix ${RELEASES:-}
+	;;
+fuzz) # each of FUZZERS, for make's SECONDS
+	needs clang libclang-rt-dev
+	$python -m pip install --quiet atheris
+	$python -m tests.fuzz "${FUZZ_SECONDS:-600}" ${FUZZERS:-}
+	;;
+*)
+	echo "shardguard: there is no suite $1. The suites are:" >&2
+	sed -n 's/^\([a-z][a-z |-]*\)).*/\1/p' tools/test.sh | tr -d '|' | xargs >&2
+	exit 2
+	;;
+esac
