@@ -9,8 +9,6 @@ from pathlib import Path
 from ..errors import SetupError
 from .toolchain import Python, run
 
-# As in pyproject.toml.
-REQUIREMENTS = ("cffi>=1.14", "nvidia-ml-py>=12", "prometheus-client>=0.16", "rich>=13")
 # Where an installation has its packages, if this code is part of one.
 BESIDE = Path(__file__).resolve().parents[2]
 
@@ -27,12 +25,12 @@ def _pip(python: Python, work: Path) -> list[str | Path]:
         return [work / "pip/bin/python", "-I", "-m", "pip"]
 
 
-def fetch(python: Python, work: Path) -> Path:
-    """A folder with the packages in it, kept in `work` for the next build.
+def fetch(python: Python, pins: Path, work: Path) -> Path:
+    """A folder with the packages that `pins` names, kept in `work` for the next build.
 
     An installation that rebuilds itself for the same Python reuses its own, and needs no network.
     """
-    stamp = "fetched-" + hashlib.sha256(repr((python, REQUIREMENTS)).encode()).hexdigest()[:12]
+    stamp = "fetched-" + hashlib.sha256(repr((python, pins.read_text())).encode()).hexdigest()[:12]
     folder, draft = work / stamp, work / "fetching"
     if folder.exists():
         return folder
@@ -41,7 +39,9 @@ def fetch(python: Python, work: Path) -> Path:
         shutil.copytree(BESIDE, draft, ignore=shutil.ignore_patterns("*shardguard*"))
     else:
         failure = "pip cannot fetch the Python packages; to use the system's, choose the packages `system`"
-        run([*_pip(python, work), "install", "--quiet", "--target", draft, *REQUIREMENTS], failure)
+        # To build an sdist, pip would fetch and run tools that no hash covers.
+        pinned = ["--require-hashes", "--only-binary=:all:", f"--requirement={pins}"]
+        run([*_pip(python, work), "install", "--quiet", "--target", draft, *pinned], failure)
         shutil.rmtree(draft / "bin", ignore_errors=True)
         (draft / stamp).touch()
     return draft.rename(folder)

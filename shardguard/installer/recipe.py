@@ -20,6 +20,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = ("spank", "guard", "simulator", "packaging", "acceptance")
 # A wheel or an installation has those inside the package, and a checkout beside it.
 SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parent
+PINS = SOURCES / "packaging/requirements.txt"
 
 LAUNCHER = """\
 #!{python} -I
@@ -109,7 +110,7 @@ def _files(options: Options) -> dict[Path, Path]:
     python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
     _drop_stale_objects(out)
-    cffi = packages.system_cffi(python) if options.system_packages else packages.fetch(python, options.work)
+    cffi = packages.system_cffi(python) if options.system_packages else packages.fetch(python, PINS, options.work)
     _compile(options, python, slurm, cffi, out)
 
     files = {} if options.system_packages else {at.packages / n: p for n, p in tree.files_in(cffi).items()}

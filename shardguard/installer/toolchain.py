@@ -38,7 +38,7 @@ def run(command: Sequence[str | Path], failure: str, stdin: str = "", cwd: Path 
     except OSError as error:
         raise SetupError(f"{failure}: cannot run {command[0]}: {error.strerror}") from None
     if result.returncode != 0:
-        raise SetupError(f"{failure}:\n{(result.stdout + result.stderr).strip()[-4000:]}")
+        raise SetupError(f"{failure}:\n{(result.stdout + result.stderr).strip()}")
     return result.stdout
 
 

@@ -1,6 +1,7 @@
 """`make install` and `make uninstall`, and an installation that rebuilds itself."""
 
 import os
+import re
 import stat
 import subprocess
 
@@ -54,6 +55,14 @@ def test_changed_sources_are_compiled_even_if_they_are_older_than_the_objects(
     os.utime(source, (0, 0))
     disposable_checkout.make("install", f"PREFIX={public_path}")
     assert b"shardguard_next_release" in (public_path / "lib/shardguard/libshardguard.so").read_bytes()
+
+
+def test_a_python_package_with_another_hash_is_refused(disposable_checkout, tmp_path):
+    pins = disposable_checkout.path / "packaging/requirements.txt"
+    pins.write_text(re.sub(r"sha256:\w{4}", "sha256:0000", pins.read_text()))
+    result = disposable_checkout.make("install", f"PREFIX={tmp_path}/prefix", check=False)
+    assert result.returncode and "DO NOT MATCH THE HASHES" in result.stderr
+    assert not (tmp_path / "prefix").exists()
 
 
 def test_destdir_stages_files_that_work_at_the_prefix(checkout, public_path, tmp_path):

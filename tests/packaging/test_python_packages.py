@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.commands.main import VERSION
-from shardguard.installer import packages, recipe
+from shardguard.installer import recipe
 from shardguard.installer.toolchain import Python, hidden_from_users
 from tests.packaging.contents import assert_caps_a_job, assert_complete, files_under
 
@@ -79,9 +79,6 @@ def test_the_archives_hold_every_source_and_nothing_built(sources, checkout):
     }
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
-        (metadata,) = (wheel.read(name).decode() for name in wheel.namelist() if name.endswith("/METADATA"))
-    needs = [line.split()[1] for line in metadata.splitlines() if "Requires-Dist" in line and ";" not in line]
-    assert sorted(needs) == sorted(packages.REQUIREMENTS)
     with tarfile.open(sources["sdist"]) as sdist:
         assert {name.partition("/")[2] for name in sdist.getnames()} == {
             "PKG-INFO",
