@@ -110,7 +110,11 @@ def _files(options: Options) -> dict[Path, Path]:
     python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
     _drop_stale_objects(out)
-    cffi = packages.system_cffi(python) if options.system_packages else packages.fetch(python, PINS, options.work)
+    cffi = (
+        packages.system_cffi(python)
+        if options.system_packages
+        else packages.fetch(python, PINS, options.work)
+    )
     _compile(options, python, slurm, cffi, out)
 
     files = {} if options.system_packages else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
