@@ -43,6 +43,7 @@ lint: .venv/ready
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
 	$(VENV)/lint-imports --no-cache
+	$(VENV)/python tools/generate.py --check
 	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
 
 # tools/test.sh lists the suites and their variables.

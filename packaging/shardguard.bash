@@ -1,9 +1,8 @@
 # bash completion for shardguard(1)
 
 _shardguard() {
-	local word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]} words
-	local cluster="--plugstack --node --timeout" builds="--python --slurm-prefix --packages"
-	COMPREPLY=()
+	local word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]} command= offer=()
+	((COMP_CWORD == 1)) || command=${COMP_WORDS[1]}
 
 	# bash makes three words of --flag=value.
 	if [ "$word" = = ]; then
@@ -12,57 +11,87 @@ _shardguard() {
 		before=${COMP_WORDS[COMP_CWORD - 2]}
 	fi
 
-	if [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " == *" -- "* ]]; then
-		before=--
-	fi
-	case $before in
-	--plugstack | --textfile | --html | --python | --)
-		compopt -o filenames 2>/dev/null
-		mapfile -t COMPREPLY < <(compgen -f -- "$word")
-		return
-		;;
-	--prefix | --destdir | --slurm-prefix)
-		compopt -o filenames 2>/dev/null
-		mapfile -t COMPREPLY < <(compgen -d -- "$word")
-		return
-		;;
-	--user)
-		mapfile -t COMPREPLY < <(compgen -u -- "$word")
-		return
-		;;
-	--node | --timeout | --procs | --partition | --tolerance | --interval | --listen | --cancel-after | --on-event | --gpu | --nodes)
-		return
-		;;
-	--since | --prometheus | --shards | --gres) return ;;
-	--by) words="user account partition job" ;;
-	--packages) words="pip system" ;;
-	--auth) words="munge slurm" ;;
-	--settings)
-		compopt -o nospace 2>/dev/null
-		words="mode= layers= partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom=
-			gpu_memory= shards_per_gpu= expandable_segments= on_error= timeout= quiet= state_dir="
-		;;
-	*)
-		case $COMP_CWORD:${COMP_WORDS[1]} in
-		1:*) words="setup usage check explain exec login fit status watch demo sandbox build --version" ;;
-		*:setup) words="--plugstack --timeout --json --write --no-jobs" ;;
-		*:usage) words="--plugstack --timeout --json --csv --html --since --by --prometheus --shards" ;;
-		*:check) words="$cluster --json --health --job --gres --partition" ;;
-		*:explain) words="$cluster --json --exports" ;;
-		*:exec | *:login) words=$cluster ;;
-		*:fit) words="$cluster --json --procs --partition --flags" ;;
-		*:status) words="$cluster --json --watch --tolerance --me" ;;
-		*:watch) words="$cluster --interval --listen --textfile --cancel-after --once --tolerance
-			--admin-comment --on-event --publish-names" ;;
-		*:demo) words=$builds ;;
-		*:sandbox) words="$builds --settings --gpu --simulate --nodes --user --auth --configless" ;;
-		*:build) words="$builds --prefix --destdir" ;;
-		*) return ;;
-		esac
-		words+=" --help"
-		;;
+	case $command:$before in
+	# arms: written by tools/generate.py
+	:*) offer=(-W "setup check explain exec login fit status usage watch demo sandbox build --version --help") ;;
+	setup:--plugstack) offer=(-f) ;;
+	setup:--timeout) offer=() ;;
+	setup:*) offer=(-W "--help --write --no-jobs --plugstack --timeout --json") ;;
+	check:--gres) offer=() ;;
+	check:--partition) offer=() ;;
+	check:--plugstack) offer=(-f) ;;
+	check:--node) offer=() ;;
+	check:--timeout) offer=() ;;
+	check:*) offer=(-W "--help --health --job --gres --partition --plugstack --node --timeout --json") ;;
+	explain:--plugstack) offer=(-f) ;;
+	explain:--node) offer=() ;;
+	explain:--timeout) offer=() ;;
+	explain:*) offer=(-W "--help --exports --plugstack --node --timeout --json") ;;
+	exec:--plugstack) offer=(-f) ;;
+	exec:--node) offer=() ;;
+	exec:--timeout) offer=() ;;
+	exec:*) offer=(-W "--help --plugstack --node --timeout") ;;
+	login:--plugstack) offer=(-f) ;;
+	login:--node) offer=() ;;
+	login:--timeout) offer=() ;;
+	login:*) offer=(-W "--help --plugstack --node --timeout") ;;
+	fit:--procs) offer=() ;;
+	fit:--partition) offer=() ;;
+	fit:--plugstack) offer=(-f) ;;
+	fit:--node) offer=() ;;
+	fit:--timeout) offer=() ;;
+	fit:*) offer=(-W "--help --procs --partition --flags --plugstack --node --timeout --json") ;;
+	status:--tolerance) offer=() ;;
+	status:--plugstack) offer=(-f) ;;
+	status:--node) offer=() ;;
+	status:--timeout) offer=() ;;
+	status:*) offer=(-W "--help --me --watch --tolerance --plugstack --node --timeout --json") ;;
+	usage:--since) offer=() ;;
+	usage:--by) offer=(-W "user account partition job") ;;
+	usage:--prometheus) offer=() ;;
+	usage:--shards) offer=() ;;
+	usage:--plugstack) offer=(-f) ;;
+	usage:--timeout) offer=() ;;
+	usage:--html) offer=(-f) ;;
+	usage:*) offer=(-W "--help --since --by --prometheus --shards --plugstack --timeout --json --csv --html") ;;
+	watch:--interval) offer=() ;;
+	watch:--listen) offer=() ;;
+	watch:--textfile) offer=(-f) ;;
+	watch:--cancel-after) offer=() ;;
+	watch:--on-event) offer=() ;;
+	watch:--tolerance) offer=() ;;
+	watch:--plugstack) offer=(-f) ;;
+	watch:--node) offer=() ;;
+	watch:--timeout) offer=() ;;
+	watch:*) offer=(-W "--help --interval --listen --textfile --cancel-after --admin-comment --on-event --publish-names --once --tolerance --plugstack --node --timeout") ;;
+	demo:--python) offer=(-f) ;;
+	demo:--slurm-prefix) offer=(-d) ;;
+	demo:--packages) offer=(-W "pip system") ;;
+	demo:*) offer=(-W "--help --python --slurm-prefix --packages") ;;
+	sandbox:--settings) offer=(-W "mode= layers= partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom= gpu_memory= shards_per_gpu= expandable_segments= on_error= timeout= quiet= state_dir=") ;;
+	sandbox:--gpu) offer=() ;;
+	sandbox:--nodes) offer=() ;;
+	sandbox:--user) offer=(-u) ;;
+	sandbox:--auth) offer=(-W "munge slurm") ;;
+	sandbox:--python) offer=(-f) ;;
+	sandbox:--slurm-prefix) offer=(-d) ;;
+	sandbox:--packages) offer=(-W "pip system") ;;
+	sandbox:*) offer=(-W "--help --settings --gpu --simulate --nodes --user --auth --configless --python --slurm-prefix --packages") ;;
+	build:--prefix) offer=(-d) ;;
+	build:--destdir) offer=(-d) ;;
+	build:--python) offer=(-f) ;;
+	build:--slurm-prefix) offer=(-d) ;;
+	build:--packages) offer=(-W "pip system") ;;
+	build:*) offer=(-W "--help --prefix --destdir --python --slurm-prefix --packages") ;;
+	# end of arms
 	esac
-	mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
+	[[ " ${COMP_WORDS[*]:0:COMP_CWORD} " != *" -- "* ]] || offer=(-f)
+
+	case ${offer[*]} in
+	-f | -d) compopt -o filenames 2>/dev/null ;;
+	*=) compopt -o nospace 2>/dev/null ;;
+	esac
+	mapfile -t COMPREPLY < <(compgen "${offer[@]}" -- "$word")
 }
 
 complete -F _shardguard shardguard

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from ..option import MOST_PROCS
 from ..sizes import is_count, is_decimal, parse_size
 from ..text import quote
 
 MOST_NODES = 16
+MOST_SHARDS = 1024
+MOST_DAYS = 3660
 DAY = 86400
+UNITS = {"m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 
 
 class StandIn(NamedTuple):
@@ -131,3 +137,33 @@ def gpu(text: str) -> StandIn:
         raise ArgumentTypeError(f"expected TYPE:SHARDS[:SIZE], such as a100:8:80G, not {quote(text)}")
     memory = 0 if found[3] is None else positive_size(found[3])
     return StandIn(found[1].lower(), count(found[2], 0, 1 << 20, "a shard count"), memory)
+
+
+def since(text: str) -> int:
+    """The time that '30d', '12h' or '2026-01-31' stands for."""
+    now, start = int(time.time()), 0
+    if found := re.fullmatch(r"([0-9]{1,9})([mhdw])", text):
+        start = now - int(found[1]) * UNITS[found[2]]
+    elif re.fullmatch(r"2[0-9]{3}-[0-9]{2}-[0-9]{2}", text):
+        with contextlib.suppress(ValueError):
+            start = int(time.mktime(time.strptime(text, "%Y-%m-%d")))
+    if not 0 < now - start <= MOST_DAYS * DAY:
+        raise ArgumentTypeError(
+            f"expected 90m, 12h, 30d, 4w or a date like 2026-01-31, in the last ten years, not {quote(text)}"
+        )
+    return start
+
+
+def url(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text)
+        if "@" in parts.netloc:
+            raise ArgumentTypeError("expected a URL without a password, which `ps` would show to all")
+        is_plain = re.fullmatch(r"[!-~]+", text) and not set("?#") & set(text)
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text
+    raise ArgumentTypeError(f"expected a URL such as http://prometheus:9090, not {quote(text)}")
+
+
+def supposed_shards(text: str) -> int:
+    return count(text, 2, MOST_SHARDS)

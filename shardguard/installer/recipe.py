@@ -117,7 +117,7 @@ def _files(options: Options) -> dict[Path, Path]:
     )
     _compile(options, python, slurm, cffi, out)
 
-    files = {} if options.system_packages else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
+    files = {} if system else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
     own = _own_package(options, python)
     files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
     files.update(resources.render(own / "sources", at, options.work / "resources"))

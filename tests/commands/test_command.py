@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.commands import main
+from shardguard.commands.parser import VERSION
 from shardguard.errors import SetupError
 from shardguard.monitor import metrics
 from shardguard.sandbox import demo
@@ -69,7 +70,7 @@ def test_a_failure_is_one_line_and_exits_3(arguments, says):
 
 
 def test_the_version_is_the_packages():
-    assert f'\nversion = "{main.VERSION}"\n' in (CHECKOUT / "pyproject.toml").read_text()
+    assert f'\nversion = "{VERSION}"\n' in (CHECKOUT / "pyproject.toml").read_text()
 
 
 def test_the_docs_name_every_metric():

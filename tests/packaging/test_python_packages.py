@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from shardguard.commands.main import VERSION
+from shardguard.commands.parser import VERSION
 from shardguard.installer import recipe
 from shardguard.installer.toolchain import Python, hidden_from_users
 from tests.packaging.contents import assert_caps_a_job, assert_complete, files_under

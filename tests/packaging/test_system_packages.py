@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from shardguard.commands.main import VERSION
+from shardguard.commands.parser import VERSION
 from tests import chroots
 from tests.packaging.contents import JOB, assert_complete, files_under, slurm_releases
 from tests.quick import slow
