@@ -110,11 +110,8 @@ def _files(options: Options) -> dict[Path, Path]:
     python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
     _drop_stale_objects(out)
-    cffi = (
-        packages.system_cffi(python)
-        if options.system_packages
-        else packages.fetch(python, PINS, options.work)
-    )
+    system = options.system_packages
+    cffi = packages.system_cffi(python) if system else packages.fetch(python, PINS, options.work)
     _compile(options, python, slurm, cffi, out)
 
     files = {} if system else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
