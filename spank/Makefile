@@ -7,7 +7,7 @@ SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDF
 
 # What both the plugin and the agent's warm-policy need for a policy process.
 SERVER := handoff.c server.c system.c
-PLUGIN := plugin.c client.c config.c counts.c node.c option.c policy.c query.c receipt.c shard_mem.c state.c step.c \
+PLUGIN := plugin.c client.c config.c counts.c slurmd.c option.c policy.c query.c receipt.c shard_mem.c state.c step.c \
 	task.c $(SERVER)
 
 all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/warm-policy
@@ -15,7 +15,7 @@ all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.s
 # Slurm's symbols come from the program that loads these, so neither links to libslurm.
 $(OUT)/spank_shardguard.so: $(PLUGIN) $(wildcard *.h) exports.map $(OUT)/paths.h
 	$(SHARED) $(WARNINGS) -D_GNU_SOURCE -include $(OUT)/paths.h $(SLURM_CFLAGS) $(PLUGIN) \
-		-Wl,--version-script=exports.map -ldl -pthread
+		-Wl,--version-script=exports.map -ldl
 
 $(OUT)/warm-policy: warm.c $(SERVER) $(wildcard *.h) $(OUT)/paths.h
 	$(CC) -std=gnu11 -pie -fPIE $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(WARNINGS) -D_GNU_SOURCE \

@@ -62,7 +62,7 @@ int slurm_spank_init(spank_t spank, int count, char **words)
 		break;
 	case S_CTX_SLURMD:
 		config_read(&step.config, count, words);
-		node_start_agent(&step.config);
+		slurmd_start_agent(&step.config);
 		break;
 	default:
 		break;

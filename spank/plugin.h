@@ -38,8 +38,8 @@ void client_after_options(int options_given);
 void shard_mem_register(spank_t spank);
 void shard_mem_apply(spank_t spank, const char *option, int count, char **words);
 
-/* node.c: slurmd */
-void node_start_agent(const struct config *config);
+/* slurmd.c */
+void slurmd_start_agent(const struct config *config);
 
 /* state.c: a job's folder under state_dir */
 #define RECORD_FILE "record"

@@ -74,7 +74,7 @@ class TestCluster(Cluster):
         **options,
     ):
         self.embedded = embedded
-        self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()
+        self._has_agent = "state_dir=" not in (settings or "")
         self.gpus, self._gpu_env = gpus, gpus.env() if gpus else {}
         self._has_plugin = settings is not None
         layouts = layouts or [Layout.of([("a100", 4)] * len(gpus.uuids)) if gpus else TWO_A100]
@@ -112,7 +112,8 @@ class TestCluster(Cluster):
             return warm.serves(f"{self.state_dir}/{node}", 1) == warm.identity(self.installation)
 
     def wait_for_agents(self):
-        wait_for(lambda: self.embedded or all(map(self.is_warm, self.nodes)))
+        sharded = [node for node, layout in self.nodes.items() if "shard" in layout.gres]
+        wait_for(lambda: self.embedded or all(map(self.is_warm, sharded)))
 
     def agent(self):
         """The ids of a lone node's agent, its warm policy and the waiting child, once all are idle."""

@@ -84,7 +84,7 @@ def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, fi
             return
     if not kept:
         findings.warn("inventory", f"{settings.state_dir} has none for the node {quote(node)}, {UNKNOWN}")
-    elif not kept.is_current():
+    elif kept.has_shards() and not kept.is_current():  # without shards, no agent renews it
         findings.warn("inventory", "it is older than Slurm's configuration; if that lasts, restart slurmd")
     else:
         findings.ok("inventory", f"{node} has {len(kept.devices)} GPU{'s' * (len(kept.devices) != 1)}")

@@ -1,6 +1,7 @@
 """`shardguard check --health`, for HealthCheckProgram: is an enabled plugin capping this node's steps?
 
 A site may drain the node on a fault, so a busy controller, GPU or agent is none.
+An agent that will not come back is a line of output, and no fault: its steps are still capped.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ from ..errors import SetupError
 from ..node.site import Site
 from ..slurm import command, processes
 from ..text import plain
-from . import check_layers, check_plugin
+from . import check_agent, check_layers, check_plugin
 from .exits import FOUND, OK
-from .findings import FAULT, Findings
+from .findings import FAULT, WARNING, Findings
 
 
 def _calling_slurmd() -> str | None:
@@ -53,15 +54,18 @@ def _examine(args: argparse.Namespace, findings: Findings) -> None:
             settings = check_plugin.settings(site, findings)
             node = site.find_node(args.node, settings, ask=False)
             check_layers.room_for_ledgers(site, settings, node, findings)
+            if node:
+                check_agent.is_supervised(site, settings, node, findings)
 
 
 def run(args: argparse.Namespace) -> int:
     findings = Findings()
     _examine(args, findings)
     faults = [found.message for found in findings.all if found.level == FAULT]
+    lost = [found.message for found in findings.all if (found.level, found.topic) == (WARNING, "agent")]
     if args.json:
         checks = [found._asdict() for found in findings.all]
         print(json.dumps({"ok": not faults, "checks": checks, "gpus": []}, indent=2))
-    elif faults:
-        print("shardguard: " + plain("; ".join(faults)))  # one line, fit for a drained node's Reason
+    elif faults or lost:
+        print("shardguard: " + plain("; ".join(faults or lost)))  # one line, fit for a drained node's Reason
     return FOUND if faults else OK

@@ -26,7 +26,7 @@ CONTAINERS = re.compile(
     "pyxis|enroot|singularity|apptainer|shifter|sarus|skybox|podman|charliecloud|container"
 )
 
-# What the commands need, and the launches of 0.1.0, in an interpreter of the same Python.
+# What the commands need, in an interpreter of the same Python.
 TRY_POLICY = """
 import ctypes, sys
 sys.path.insert(0, sys.argv[1])
@@ -90,7 +90,7 @@ def _srun_loads_it(site: Site, findings: Findings) -> None:
 
 
 def _files(site: Site, installation: Installation, built: dict[str, str], findings: Findings) -> None:
-    parts = (installation.policy, installation.bindings, installation.guard)
+    parts = (installation.policy, installation.warm_policy, installation.bindings, installation.guard)
     hook = installation.packages / "shardguard/hook/site/sitecustomize.py"
     needed = [site.plugin(), *parts, hook, *(Path(built[key]) for key in ("python", "libpython", "stdlib"))]
     for path in needed:
@@ -144,10 +144,10 @@ def loads(site: Site, installation: Installation, findings: Findings, with_cffi:
     python = built["python"]
     with findings.about("python"):
         _files(site, installation, built, findings)
-        if with_cffi or not installation.warm_policy.exists():
+        if with_cffi:
             _try_policy(site, python, python, "-IBc", TRY_POLICY, installation.packages, installation.policy)
-        if installation.warm_policy.exists():  # it takes an invented step through the compiled policy
-            _try_policy(site, python, installation.warm_policy, installation.library, "--try")
+        # This takes an invented step through the compiled policy.
+        _try_policy(site, python, installation.warm_policy, installation.library, "--try")
         findings.ok("python", f"users can run {python}, and it loads the policy")
 
 

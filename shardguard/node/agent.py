@@ -1,6 +1,6 @@
-"""The node's agent, which keeps the inventory and the warm policy. spank/node.c starts it, as root.
+"""The node's agent, which keeps the inventory and the warm policy. agent/supervisor.py starts it, as root.
 
-No launch depends on it. slurmd starts it again if it ends, or misses a heartbeat.
+No launch depends on it. On a node without shards it writes the inventory and ends.
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ import sys
 import syslog
 from pathlib import Path
 
+from ..agent.changes import Changes
 from ..errors import SetupError, ShardguardError
 from ..installation import Installation
 from ..slurm.library import built_for
-from . import warm
+from . import launches, warm
 from .keeper import Backoff, Keeper
 from .site import Site
 from .slurmd import Slurmd
 
 LOOK_EVERY = 1.0  # seconds, as are the others
-PATIENCE, LONG_PATIENCE = 10, 250  # that slurmd is asked for, until the next heartbeat
+PATIENCE, LONG_PATIENCE = 10, 250  # that the supervisor is asked for, until the next heartbeat
 TRIAL_TIMEOUT = 60.0
 START = "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.node import agent"
 NO_WARM_POLICY = "steps embed the interpreter, as the warm policy cannot start"
@@ -30,7 +31,7 @@ NO_WARM_POLICY = "steps embed the interpreter, as the warm policy cannot start"
 
 class Agent:
     def __init__(self, own: Installation, state_dir: str, slurmd: Slurmd, life: int) -> None:
-        """`life` is the socket to slurmd."""
+        """`life` is the socket to the supervisor."""
         self._own = own
         self._state_dir = state_dir
         self._slurmd = slurmd
@@ -41,6 +42,9 @@ class Agent:
         self._warm = warm.WarmPolicy(own)
         self._site: Site | None = None
         self._said: dict[str, str] = {}
+        self._changes = Changes()
+        self._folders: list[Path] = []  # those that decide which installation a step loads
+        self._launches: dict[str, int] = {}
 
     def _say(self, topic: str, problem: object) -> None:
         if problem and self._said.get(topic) != str(problem):
@@ -48,13 +52,14 @@ class Agent:
         self._said[topic] = str(problem)
 
     def _beat(self, patience: int) -> None:
-        with contextlib.suppress(OSError):  # `run` sees that slurmd has gone
+        with contextlib.suppress(OSError):  # `run` sees that the supervisor has gone
             os.write(self._life, bytes([patience]))
 
     def _tend_warm_policy(self) -> None:
         try:
             if self._slurmd.node:
-                self._warm.tend(f"{self._state_dir}/{self._slurmd.node}")
+                node_dir = f"{self._state_dir}/{self._slurmd.node}"
+                self._say("the warm policy starts again", self._warm.tend(node_dir))
         except (ShardguardError, OSError) as error:
             self._say(NO_WARM_POLICY, error)
 
@@ -64,7 +69,11 @@ class Agent:
             if self._site:
                 self._site.reread()
             self._site = self._site or Site(None, LOOK_EVERY)
+            lines = self._site.plugstack.lines
+            files = [self._site.plugstack.path, *(Path(line.where.rpartition(":")[0]) for line in lines)]
+            self._folders = [file.parent for file in files]
             named = self._site.installation()
+            self._folders += [named.plugin.parent, named.library, named.library.parent]
         except (ShardguardError, OSError):
             return self._own
         return named if named.policy.exists() else self._own
@@ -74,6 +83,7 @@ class Agent:
         new = self._installed()
         identity = warm.identity(new)
         if identity in ("", self._identity):
+            self._retry, self._tried = Backoff(), identity
             return
         if identity != self._tried:
             self._tried = identity
@@ -96,20 +106,33 @@ class Agent:
         command[-2] += "; agent.main()"
         os.execv(python, [*command, *sys.argv[2:]])
 
+    def _read_shared_files(self) -> None:
+        """Only once something has happened: a file changed, a job came or went, or a step started."""
+        earlier, self._launches = self._launches, launches.read(self._state_dir, self._slurmd.node)
+        if self._changes.are_likely() or self._launches != earlier or self._retry.is_due():
+            self._follow_installation()
+            jobs = Path(self._state_dir, self._slurmd.node, "jobs")
+            self._changes.watch({*self._folders, *self._keeper.follow_configuration(), jobs})
+
     def run(self) -> None:
-        """Returns when slurmd has gone."""
         ready: list[int] = []
         while self._life not in ready:
             self._beat(PATIENCE)
-            self._follow_installation()
-            self._tend_warm_policy()
+            self._read_shared_files()
             must_count = self._keeper.must_count()
             if must_count:
                 self._beat(LONG_PATIENCE)
             self._keeper.look(must_count, has_sizes=bool(ready))
+            if self._keeper.is_needless():
+                return
+            self._tend_warm_policy()
             listing = self._keeper.listing
             files = [self._life, listing.fileno()] if listing else [self._life]
             ready = select.select(files, [], [], LOOK_EVERY)[0]
+        with contextlib.suppress(OSError):
+            if os.read(self._life, 1):
+                return
+        self._say("the agent ends", "its supervisor has gone; restart slurmd")
 
     def stop(self) -> None:
         self._warm.stop()
@@ -118,18 +141,15 @@ class Agent:
 
 
 def main() -> None:
-    packages, state_dir, node, program, arguments = sys.argv[1:6]
+    packages, state_dir, program, _, *arguments = sys.argv[1:]
     os.umask(0o022)
     syslog.openlog("shardguard", syslog.LOG_PID, syslog.LOG_DAEMON)
-    life = os.dup(0)  # a child that held it would hide this process's end from slurmd
+    life = os.dup(0)  # a child that held it would hide this process's end from the supervisor
     os.set_blocking(life, False)
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)
-    try:
-        slurmd = Slurmd.started_as(program, node, arguments.splitlines()[1:])
-        agent = Agent(Installation(Path(packages).parents[2]), state_dir, slurmd, life)
-        agent.run()
-        agent.stop()
-    except Exception as error:
-        syslog.syslog(syslog.LOG_ERR, f"the agent has stopped, and slurmd will start it again: {error!r}")
-        raise
+    agent = Agent(
+        Installation(Path(packages).parents[2]), state_dir, Slurmd.started_as(program, arguments), life
+    )
+    agent.run()
+    agent.stop()

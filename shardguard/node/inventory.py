@@ -26,6 +26,9 @@ class Inventory:
         self.stamps = stamps
         self.alike = alike
 
+    def has_shards(self) -> bool:
+        return any(device.shards for device in self.devices)
+
     def is_current(self) -> bool:
         """Whether Slurm's configuration files are as they were when it was built."""
         return all(stamp(path) == then for path, then in self.stamps.items())

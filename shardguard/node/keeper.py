@@ -9,6 +9,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from ..errors import ShardguardError
 from ..gpus.card import NoDriver, Reading
@@ -41,8 +42,11 @@ class Backoff:
     def later(self) -> None:
         self.due, self._wait = time.monotonic() + self._wait, min(2 * self._wait, LAST_RETRY)
 
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.due
+
     def take(self) -> bool:
-        due = time.monotonic() >= self.due
+        due = self.is_due()
         self.due = float("inf") if due else self.due
         return due
 
@@ -52,7 +56,8 @@ class Keeper:
         self._state_dir = state_dir
         self._slurmd = slurmd
         self._inventory: inventory.Inventory | None = None
-        self._seen = inventory.Inventory([], {"": ""})  # the configuration at the last attempt
+        self._stamps: dict[str, str] = {}  # of the configuration at the last attempt
+        self._has_had_shards = False
         self._counts, self._sizes = Backoff(), Backoff()
         self._reader = CardReader(NVML_TIMEOUT)
         self.listing: Call[Reading] | None = None  # NVML's, while it is under way
@@ -61,9 +66,7 @@ class Keeper:
         self._layouts = layouts()
 
     def _count_shards(self) -> None:
-        stamps = self._slurmd.stamps()
-        self._seen = inventory.Inventory([], stamps)
-        self._shows_jobs = self._slurmd.shows_jobs()
+        self._stamps, self._shows_jobs = self._slurmd.stamps(), self._slurmd.shows_jobs()
         self._publish_privacy()  # slurmd -G may take long
         try:
             if not self._slurmd.node:
@@ -76,12 +79,18 @@ class Keeper:
         # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
         known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
         self._inventory = inventory.Inventory(
-            inventory.with_cards(devices, known.devices if known else []), stamps, alike
+            inventory.with_cards(devices, known.devices if known else []), self._stamps, alike
         )
-        if any(device.shards for device in devices):
+        if self._inventory.has_shards():
+            self._has_had_shards = True
             self._sizes.now()
 
+    def is_needless(self) -> bool:
+        """Whether the node has no shards. Slurm gives it some only when slurmd starts again."""
+        return self._inventory is not None and not self._has_had_shards
+
     def _publish_privacy(self) -> None:
+        self._shows_jobs &= not self.is_needless()  # nothing will follow slurm.conf there
         node_dir = f"{self._state_dir}/{self._slurmd.node}"
         if not self._slurmd.node or os.path.exists(f"{node_dir}/{PUBLIC}") == self._shows_jobs:
             return
@@ -130,18 +139,19 @@ class Keeper:
     def _follow_partitions(self) -> None:
         """Slurm keeps its list of GPUs until slurmd restarts, so only the sizes are read again."""
         earlier, self._layouts = self._layouts, layouts()
-        if (
-            earlier != self._layouts
-            and self._inventory
-            and any(gpu.shards for gpu in self._inventory.devices)
-        ):
+        if earlier != self._layouts and self._has_had_shards:
             self._sizes.after(SETTLING)
+
+    def follow_configuration(self) -> set[Path]:
+        """Has the shards counted again if Slurm's files have changed. Gives the folders of those files."""
+        if not self._stamps or not inventory.Inventory([], self._stamps).is_current():
+            self._stamps = self._slurmd.stamps()
+            self._counts.now()
+        return {Path(file).parent for file in self._stamps}
 
     def must_count(self) -> bool:
         """Whether the next `look` runs `slurmd -G`, which can take up to twice SLURMD_TIMEOUT."""
-        if not self._seen.is_current():
-            self._counts.now()
-        return time.monotonic() >= self._counts.due
+        return self._counts.is_due()
 
     def look(self, may_count: bool, has_sizes: bool) -> None:
         """`has_sizes` says that `listing` has become readable."""

@@ -61,7 +61,8 @@ class Slurmd:
 
     def __init__(self, program: str, node: str, dynamic_conf: str | None = None) -> None:
         self.program = program.removesuffix(" (deleted)")  # as /proc has it after an upgrade
-        self.node = node  # "" for a future node, until `find_name` has found it
+        self.node = node  # "" until `find_name` has found it
+        self.is_future = False
         self.dynamic_conf = dynamic_conf  # a dynamic node's --conf; None for a node that slurm.conf lists
         self.conf = Path(os.environ.get("SLURM_CONF", conf.USUAL[0]))
 
@@ -70,7 +71,7 @@ class Slurmd:
         return cls(os.path.join(os.path.dirname(stepd), "slurmd"), node)
 
     @classmethod
-    def started_as(cls, program: str, node: str, arguments: list[str]) -> Slurmd:
+    def started_as(cls, program: str, arguments: list[str]) -> Slurmd:
         """Reads the running daemon's `-N`, a dynamic node's `-Z --conf`, and a future node's `-F`."""
         flags: dict[str, str] = {}
         rest = list(arguments)
@@ -82,10 +83,41 @@ class Slurmd:
                 flags.update(getopt.gnu_getopt(words, "bcCd:Df:FGhL:Mn:N:svVZ", ["conf="])[0])
         if "-Z" in flags:  # such a node has the host's full name, even where slurm.conf lists the host
             return cls(program, flags.get("-N", socket.gethostname()), flags.get("--conf", ""))
-        return cls(program, "" if "-F" in flags else flags.get("-N", node))
+        slurmd = cls(program, "" if "-F" in flags else flags.get("-N", ""))
+        slurmd.is_future = "-F" in flags
+        return slurmd
+
+    def _node_lines(self) -> list[dict[str, str]]:
+        """The settings of each NodeName line of slurm.conf, with the defaults that hold for it."""
+        defined, default = [], {}
+        for line in self._read(conf.Files()).lines:
+            pairs = {key.lower(): quoted or bare for key, quoted, bare in conf.PAIR.findall(line)}
+            if pairs.get("nodename", "").upper() == "DEFAULT":
+                default.update(pairs)
+            elif "nodename" in pairs:
+                defined.append({"gres": "", **default, **pairs})
+        return defined
+
+    def _listed_name(self) -> str:
+        """As slurmd finds it: the node whose NodeHostname is this host, one of its aliases, or localhost."""
+        nodes: dict[str, str] = {}
+        for line in self._node_lines():
+            names = hostlist.expand(line["nodename"])
+            for host, name in zip(hostlist.expand(line.get("nodehostname", "")) or names, names):
+                nodes.setdefault(host, name)
+        full, short = listing.host_names()
+        hosts = [short, full]
+        with contextlib.suppress(OSError):
+            if short not in nodes:
+                canonical, aliases, _ = socket.gethostbyname_ex(full)
+                hosts += [canonical, *aliases]
+        return next((nodes[host] for host in (*hosts, "localhost") if host in nodes), short)
 
     def find_name(self, timeout: float) -> None:
         """The controller chooses a future node's name, and records the host as that node's NodeHostName."""
+        if not self.is_future:
+            self.node = self._listed_name()
+            return
         sinfo = os.path.join(os.path.dirname(self.program), "../bin/sinfo")  # slurmd's PATH may lack it
         nodes = listing.nodes(timeout, sinfo if os.path.exists(sinfo) else "sinfo")
         names = [node.name for node in nodes if node.is_this_host()]
@@ -121,13 +153,7 @@ class Slurmd:
 
         GPUs without a type may be any model, so then only the nodes of this node's own line count.
         """
-        defined, default = [], ""
-        for line in self._read(conf.Files()).lines:
-            pairs = {key.lower(): quoted or bare for key, quoted, bare in conf.PAIR.findall(line)}
-            if pairs.get("nodename", "").upper() == "DEFAULT":
-                default = pairs.get("gres", default)
-            elif "nodename" in pairs:
-                defined.append((pairs["nodename"], pairs.get("gres", default)))
+        defined = [(line["nodename"], line["gres"]) for line in self._node_lines()]
         own = next((entry for entry in defined if self.node in hostlist.expand(entry[0])), None)
         if not own or not re.search(r"\bgpu:[^:,]+:", own[1]):
             return own[0] if own else ""

@@ -47,19 +47,25 @@ class WarmPolicy:
         self._socket = 0  # its inode
         self._pause, self._due = FIRST_PAUSE, 0.0
 
-    def _is_reachable(self, node_dir: str) -> bool:
+    def _failure(self, node_dir: str) -> str:
         """A step that has waited for it in vain removes its socket."""
-        try:
-            is_ours = os.lstat(f"{node_dir}/{SOCKET}").st_ino == self._socket
-        except OSError:
-            return False
-        return is_ours and self._process is not None and self._process.poll() is None
+        if self._process and self._process.poll() is not None:
+            return f"it ended with {self._process.returncode}"
+        with contextlib.suppress(OSError):
+            if os.lstat(f"{node_dir}/{SOCKET}").st_ino == self._socket:
+                return ""
+        return "its socket has gone"
 
-    def tend(self, node_dir: str) -> None:
-        """Raises OSError or SetupError where it cannot be started, and then tries less and less often."""
-        if self._is_reachable(node_dir) or time.monotonic() < self._due:
-            return
-        self.stop()
+    def tend(self, node_dir: str) -> str:
+        """Gives the failure for which it was stopped, if any. The same call or a later one starts it.
+
+        Raises OSError or SetupError where it cannot be started, and then tries less and less often.
+        """
+        failure = self._failure(node_dir) if self._process else ""
+        if failure:
+            self.stop()
+        if self._process or time.monotonic() < self._due:
+            return failure
         self._due, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LAST_PAUSE)
         try:
             with state.own_folder(node_dir) as folder:
@@ -68,6 +74,7 @@ class WarmPolicy:
             self.stop()
             raise
         self._pause = FIRST_PAUSE
+        return failure
 
     def _start(self, folder: str) -> None:
         """The socket gets its name only once the policy is loaded, so that no step waits for that."""

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from shardguard.installation import Installation
+from shardguard.node import inventory
 from tests.cluster.shorthand import ONE, TWO, ours
 from tests.cluster.test_live_node import daemons_files
 from tests.cluster.test_policy_faults import replace
@@ -18,6 +19,7 @@ from tests.monitor.actors import as_sites_run_it
 from tests.quick import slow
 
 SETTINGS = "gpu_memory=16G on_error=fail"
+SUPERVISOR, AGENT = "shardguard/agent/supervisor.py", "shardguard/node/agent.py"
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def test_both_paths_give_the_same_environment(cluster):
         ("child", signal.SIGKILL),
         ("warm", signal.SIGSTOP),
         ("child", signal.SIGSTOP),
-        ("agent warm child", signal.SIGSTOP),  # as if it hung: slurmd misses its heartbeat
+        ("agent warm child", signal.SIGSTOP),  # as if it hung: the supervisor misses its heartbeat
         pytest.param("agent", signal.SIGSTOP, marks=slow),
     ],
 )
@@ -149,15 +151,14 @@ def test_it_follows_a_new_prefix_and_an_upgrade_in_place_and_serves_neither_with
 def test_it_moves_to_an_installation_only_once_that_can_run_it(cluster, installation, public_path):
     copy, before = copy_in_use(cluster, public_path), cluster.agent()["agent"]
     tried = public_path / "tried"
-    program = "shardguard/node/agent.py"
-    replace(copy.packages / program, f"open('{tried}', 'w'); raise KeyError".encode())
+    replace(copy.packages / AGENT, f"open('{tried}', 'w'); raise KeyError".encode())
     cluster.configure(SETTINGS)
     wait_for(tried.exists)
     assert step(cluster)[1] == "embedded"
     (cluster.state_dir / "n1/inventory").unlink()
     wait_for(cluster.devices)
     assert cluster.agent()["agent"] == before and before in cluster.running(str(installation.packages))
-    replace(copy.packages / program, (installation.packages / program).read_bytes())
+    replace(copy.packages / AGENT, (installation.packages / AGENT).read_bytes())
     assert str(copy.prefix) in warm_step(cluster)["PYTHONPATH"]
 
 
@@ -201,6 +202,78 @@ def test_it_lives_as_long_as_slurmd_which_may_have_become_a_daemon(installation,
         warm_step(cluster)
         wait_for(lambda: not cluster.named("slurmstepd"))
         cluster.stop_daemon("n1")
-        wait_for(
-            lambda: not cluster.running(str(installation.library)) and not cluster.named("shardguard-tend")
-        )
+        wait_for(lambda: not cluster.running(str(installation.library)))
+
+
+def test_slurmd_has_no_thread_of_ours(start_cluster):
+    """An idle slurmd's threads come and go, so this waits for as few as it has without the plugin."""
+    control, cluster = start_cluster(plugin=False), start_cluster()
+
+    def threads(each):
+        return len(os.listdir(f"/proc/{each.pid('n1')}/task"))
+
+    fewest = min(threads(control) for _ in range(20) if control.run("sinfo"))
+    wait_for(lambda: threads(cluster) <= fewest)
+
+
+def test_without_its_supervisor_steps_embed_the_interpreter_and_the_health_check_says_so(start_cluster):
+    cluster = start_cluster(SETTINGS, embedded=False)
+    health = (cluster.installation.command, "check", "--health")
+    assert cluster.run(*health, user="root").stdout == ""
+    slurmd, files = cluster.pid("n1"), daemons_files(cluster)
+    os.kill(*cluster.named("shardguard-tend"), signal.SIGKILL)
+    wait_for(lambda: not cluster.running(str(cluster.installation.library)))
+    assert step(cluster)[1] == "embedded"
+    result = cluster.run(*health, user="root")
+    assert (result.returncode, result.stdout.count("\n")) == (0, 1)
+    assert "its supervisor is not running; restart slurmd" in result.stdout
+    assert (cluster.pid("n1"), daemons_files(cluster)) == (slurmd, files)
+
+
+def test_each_failure_is_logged(start_cluster, installation, public_path):
+    copy, log = Installation(shutil.copytree(installation.prefix, public_path / "copy")), public_path / "log"
+    log.touch()
+    to_file = f"\nimport syslog\nsyslog.syslog = lambda _, line: print(line, file=open('{log}', 'a'))\n"
+    supervisor, agent = (copy.packages / path for path in (SUPERVISOR, AGENT))
+    for program in (supervisor, agent):
+        program.write_text(program.read_text().replace("\nimport syslog\n", to_file))
+    cluster, sound = start_cluster(SETTINGS, installation=copy, embedded=False), agent.read_bytes()
+
+    replace(agent, b"raise KeyError('broken')")
+    os.kill(cluster.agent()["agent"], signal.SIGKILL)
+    wait_for(lambda: "KeyError: 'broken'" in log.read_text())
+    assert "the agent has stopped, and starts again in 1 s: it got signal 9\n" in log.read_text()
+    replace(agent, sound)
+    cluster.wait_for_agents()
+    os.kill(cluster.agent()["warm"], signal.SIGKILL)
+    wait_for(lambda: "the warm policy starts again: it ended with -9" in log.read_text())
+    os.kill(*cluster.named("shardguard-tend"), signal.SIGKILL)
+    wait_for(lambda: "its supervisor has gone" in log.read_text())
+
+
+@pytest.mark.root
+def test_an_idle_agent_reads_neither_the_configuration_nor_the_installation(start_cluster):
+    cluster = start_cluster(SETTINGS, embedded=False)
+    command = ["strace", "-s300", "-e", "trace=%file,select,pselect6", "-p", str(cluster.agent()["agent"])]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
+        looks = [""]  # the calls between two of its waits
+        while len(looks) < 8:
+            looks[-1] += (call := strace.stderr.readline())
+            looks += [""] * ("select" in call or not call)
+        strace.terminate()
+    settled = "".join(looks[3:])
+    assert str(cluster.state_dir) in settled
+    assert str(cluster.etc) not in settled and str(cluster.installation.prefix) not in settled
+
+
+def test_a_step_makes_it_look_for_a_change_that_inotify_does_not_report(start_cluster, public_path):
+    """As one that another machine makes. Here the file is behind a link, in a folder that is not watched."""
+    cluster = start_cluster(SETTINGS, embedded=False)
+    gres = cluster.etc / "gres.conf"
+    shutil.copy2(gres, public_path)
+    (cluster.etc / "link").symlink_to(public_path / "gres.conf")
+    (cluster.etc / "link").replace(gres)
+    for _ in range(2):  # the first time, it may still be following the new link
+        os.utime(gres)
+        cluster.srun("--gres=shard:1")
+        wait_for(lambda: inventory.load(str(cluster.state_dir), "n1").is_current())

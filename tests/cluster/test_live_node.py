@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -93,7 +94,7 @@ LIST_GPUS = """
 import sys
 sys.path.insert(0, sys.argv[1])
 from shardguard.node.slurmd import Slurmd
-print([gpu.shards for gpu in Slurmd.started_as(sys.argv[2], "n1", sys.argv[3:]).devices(60)])
+print([gpu.shards for gpu in Slurmd.started_as(sys.argv[2], ["-Nn1", *sys.argv[3:]]).devices(60)])
 """
 WRITES = re.compile(
     r"\b(bind|unlink|mkdir|rmdir|rename|symlink|chmod|chown|mount)\w*\(|O_WRONLY|O_RDWR|O_CREAT"
@@ -238,9 +239,17 @@ def test_a_slurmd_that_detaches_unless_told_not_to_gives_its_gpus_and_a_silent_o
         Slurmd("/bin/true", "n1").devices(60)
 
 
-def test_a_node_without_gpus_has_an_empty_inventory(start_cluster):
-    cluster = start_cluster(layouts=[Layout("", ())], slurm_conf={"GresTypes": ""})
-    assert wait_for(lambda: inventory.load(str(cluster.state_dir), "n1")).devices == []
+@pytest.mark.parametrize(
+    ("layout", "types", "count"),
+    [(Layout("", ()), "", 0), (Layout("gpu:1", ("Name=gpu File=/dev/nvidia0",)), "gpu,shard", 1)],
+)
+def test_a_node_without_shards_has_an_inventory_and_no_process_of_ours(start_cluster, layout, types, count):
+    cluster = start_cluster(layouts=[layout], slurm_conf={"GresTypes": types})
+    assert len(wait_for(lambda: inventory.load(str(cluster.state_dir), "n1")).devices) == count
+    wait_for(lambda: not cluster.running(str(cluster.installation.library)))
+    health = cluster.run(cluster.installation.command, "check", "--health", user="root")
+    assert (health.returncode, health.stdout) == (0, "")
+    assert "SHARDGUARD_FRACTION" not in cluster.srun().env
 
 
 def test_the_files_of_a_mig_instance_are_one_gpu_and_shift_no_other(installation, public_path):
@@ -293,6 +302,13 @@ def own_hardware():
     )
 
 
+@pytest.mark.parametrize("host", [socket.gethostname().partition(".")[0], "localhost"])
+def test_a_node_that_is_not_told_its_name_has_the_one_that_slurmd_finds(installation, gpus, host):
+    line = f"NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 {own_hardware()} {GRES}"
+    with UnlistedNode(installation, gpus, [], line) as cluster:
+        assert limit(cluster) == "3584"
+
+
 def test_a_future_node_finds_its_name_where_slurm_has_a_prefix_of_its_own(tmp_path, monkeypatch, mocker):
     for folder in ("bin", "sbin"):
         (tmp_path / folder).mkdir()
@@ -300,7 +316,7 @@ def test_a_future_node_finds_its_name_where_slurm_has_a_prefix_of_its_own(tmp_pa
     (tmp_path / "bin/sinfo").chmod(0o755)
     monkeypatch.setenv("PATH", "/nonexistent")
     mocker.patch("socket.gethostname", return_value="gpuhost.example")
-    daemon = Slurmd.started_as(f"{tmp_path}/sbin/slurmd", "gpuhost", ["-F"])
+    daemon = Slurmd.started_as(f"{tmp_path}/sbin/slurmd", ["-F"])
     daemon.find_name(60)
     assert daemon.node == "future7"
 

@@ -98,7 +98,7 @@ def slurm_strings(text):
         gres.node_shards(text)
     with contextlib.suppress(SlurmError):
         gres_report.parse(text)
-    slurmd.Slurmd.started_as("slurmd", "n1", text.split(" "))
+    slurmd.Slurmd.started_as("slurmd", text.split(" "))
     scontrol.parse_jobs(text, "n1")
 
 

@@ -23,7 +23,7 @@ def test_ranges_and_mig_instances_are_read():
 @pytest.mark.parametrize(
     ("arguments", "node", "dynamic_conf"),
     [
-        (["-D", "-s"], "host", None),
+        (["-D", "-s"], "", None),
         (["--systemd", "--conf-server", "ctl:6817", "-N", "gpu7"], "gpu7", None),
         (["-DNgpu7", "-f", "/etc/-N"], "gpu7", None),
         (["-Z", "--conf", "Gres=gpu:2,shard:8 Feature=x"], "host.example", "Gres=gpu:2,shard:8 Feature=x"),
@@ -35,7 +35,7 @@ def test_ranges_and_mig_instances_are_read():
 )
 def test_the_daemons_flags_tell_which_node_it_is(mocker, arguments, node, dynamic_conf):
     mocker.patch("socket.gethostname", return_value="host.example")
-    daemon = slurmd.Slurmd.started_as("/usr/sbin/slurmd (deleted)", "host", arguments)
+    daemon = slurmd.Slurmd.started_as("/usr/sbin/slurmd (deleted)", arguments)
     assert (daemon.program, daemon.node, daemon.dynamic_conf) == ("/usr/sbin/slurmd", node, dynamic_conf)
 
 
@@ -48,6 +48,25 @@ def test_the_multiple_files_of_one_gpu_are_one_device(files):
     ]
     (gpu,) = gres_report.parse("\n".join(lines))
     assert (gpu.shards, gpu.file, gpu.mig) == (4, "/dev/nvidia-caps/nvidia-cap22", True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "node"),
+    [
+        ("NodeName=a[1-3] NodeHostname=h[6-8]\nNodeName=b NodeHostname=localhost", "a2"),
+        ("NodeName=h[1-9]", "h7"),
+        ("NodeName=h7 NodeHostname=other\nNodeName=a NodeHostname=h7.example", "a"),
+        ("NodeName=h7-ib\nNodeName=localhost", "h7-ib"),
+    ],
+)
+def test_slurm_conf_gives_the_hosts_node(tmp_path, monkeypatch, mocker, lines, node):
+    (tmp_path / "slurm.conf").write_text(lines)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    mocker.patch("socket.gethostname", return_value="h7.example")
+    mocker.patch("socket.gethostbyname_ex", return_value=("h7.example", ["h7-ib"], []))
+    daemon = slurmd.Slurmd.started_as("slurmd", ["-D"])
+    daemon.find_name(60)
+    assert daemon.node == node
 
 
 def test_included_files_are_watched_too(tmp_path, monkeypatch):

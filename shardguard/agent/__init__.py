@@ -1,0 +1,1 @@
+"""Root's resident processes on a node with shards."""
