@@ -2,23 +2,24 @@
  * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/commands/shard_mem.py turns the size into a --gres,
  * in a process of its own, which only a command with that option starts.
  *
- * SPANK has no call that changes a request. This uses the command's own `opt`, and the functions through
- * which Slurm's cli_filter plugins change it. Each release from 22.05 to 26.11 exports them.
+ * This is the only file that uses Slurm's private symbols: the command's own `opt`, and the functions through
+ * which cli_filter plugins change it. Each release from 22.05 to 26.11 exports them. SPANK has no call that reads
+ * or changes a request, and SBATCH_GRES can neither add to a --gres nor differ between a job's parts.
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <spawn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "plugin.h"
 
 #define PROGRAM \
-	"import sys; sys.path.insert(0, sys.argv[1]); from shardguard.commands import shard_mem; shard_mem.main()"
+	"import sys; sys.path.insert(0, sys.argv[1] + '/python'); " \
+	"from shardguard.commands import shard_mem; shard_mem.main()"
 #define CARRIER "_SLURM_SPANK_OPTION_shardguard_shard_mem"
 #define INSTEAD "; ask with --gres=shard:N, which `shardguard fit SIZE --flags` prints"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
@@ -30,12 +31,6 @@ static const char *const READ[] = {
 };
 
 static char *size; /* for the part of the job whose options are being read */
-static struct {
-	void *opt;
-	bool (*is_set)(void *opt, const char *name);
-	char *(*get)(void *opt, const char *name);
-	int (*set)(void *opt, const char *name, const char *value, bool early);
-} slurm;
 
 static int on_size(int id, const char *value, int remote)
 {
@@ -66,67 +61,60 @@ static _Noreturn void refuse(const char *problem, const char *cause)
 	exit(1);
 }
 
-static char *fact(const char *name, const char *value)
+static void *private_symbol(const char *name)
 {
-	char *word;
+	void *found = dlsym(RTLD_DEFAULT, name);
 
-	if (asprintf(&word, "%s=%s", name, value ? value : "") < 0)
-		refuse("has failed", strerror(errno));
-	return word;
+	if (!found)
+		refuse("does not work with this Slurm", "it does not export its options");
+	return found;
 }
 
-/* Gives all that the command printed, which is nothing if it refused. It has then said why. */
-static char *run(const char **command)
+/* Gives what the command printed. If it refused, it has said why, and this exits. */
+static const char *run(const char **command)
 {
+	static char answer[8192];
 	posix_spawn_file_actions_t files;
-	char *output = NULL;
-	size_t room = 0;
-	int ends[2], error;
+	int error, output = memfd_create("gres", MFD_CLOEXEC);
 	pid_t pid;
 
-	if (pipe2(ends, O_CLOEXEC) != 0)
-		refuse("has failed", strerror(errno));
 	posix_spawn_file_actions_init(&files);
-	posix_spawn_file_actions_adddup2(&files, ends[1], STDOUT_FILENO);
-	posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0); /* that is the job's */
-	if ((error = posix_spawn(&pid, PYTHON, &files, NULL, (char **)command, environ)))
+	if ((error = output < 0 ? errno : posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO)) ||
+	    (error = posix_spawn(&pid, PYTHON, &files, NULL, (char **)command, environ)))
 		refuse("cannot run " PYTHON, strerror(error));
 	posix_spawn_file_actions_destroy(&files);
-	close(ends[1]);
-
-	FILE *answer = fdopen(ends[0], "r");
-	if (!answer)
-		refuse("has failed", strerror(errno));
-	ssize_t length = getdelim(&output, &room, '\0', answer);
-	fclose(answer);
 	while (waitpid(pid, NULL, 0) < 0 && errno == EINTR)
 		;
 	/* The NUL marks a whole answer. The exit status is lost where the caller ignores SIGCHLD. */
-	return length > 1 && output[length - 1] == '\0' ? output : NULL;
+	ssize_t length = pread(output, answer, sizeof answer, 0);
+	if (length < 2 || answer[length - 1] != '\0')
+		exit(1);
+	close(output);
+	return answer;
 }
 
-/* Nothing here is freed: it happens once for each part of a job, in a command that soon ends. */
-static char *ask(const char *option, int count, char **words)
+/* Slurm's strings are not freed: this happens once for each part of a job, in a command that soon ends. */
+static const char *ask(void *opt, const char *option, int count, char **words)
 {
-	static char packages[PATH_MAX + 8];
+	bool (*is_set)(void *, const char *) = private_symbol("slurm_option_isset");
+	char *(*get)(void *, const char *) = private_symbol("slurm_option_get");
 	const char *start[] = {
-		PYTHON, "-I", "-B", "-c", PROGRAM, packages, fact("size", size), fact("option", option),
+		PYTHON, "-I", "-B", "-c", PROGRAM, library_dir(), "size", size, "option", option,
 		/* srun sets this for each part of a step, without marking it as set. */
-		fact("het-group", spank_context() == S_CTX_LOCAL ? slurm.get(slurm.opt, "het-group") : NULL),
+		"het-group", spank_context() == S_CTX_LOCAL ? get(opt, "het-group") ?: "" : "",
 	};
-	const char **command = calloc(LENGTH(start) + LENGTH(READ) + count + 2, sizeof *command);
-	size_t next = LENGTH(start);
+	const char *command[LENGTH(start) + 2 * LENGTH(READ) + count + 2], **next = command + LENGTH(start);
 
-	if (!command)
-		refuse("has failed", strerror(errno));
-	snprintf(packages, sizeof packages, "%s/python", library_dir());
 	memcpy(command, start, sizeof start);
 	for (size_t i = 0; i < LENGTH(READ); i++)
-		if (slurm.is_set(slurm.opt, READ[i]))
-			command[next++] = fact(READ[i], slurm.get(slurm.opt, READ[i]));
-	command[next++] = "--";
+		if (is_set(opt, READ[i])) {
+			*next++ = READ[i];
+			*next++ = get(opt, READ[i]) ?: "";
+		}
+	*next++ = "--";
 	for (int i = 0; i < count; i++)
-		command[next++] = words[i];
+		*next++ = words[i];
+	*next = NULL;
 	return run(command);
 }
 
@@ -138,17 +126,10 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 	if (!size)
 		return;
 
-	slurm.opt = dlsym(RTLD_DEFAULT, "opt");
-	slurm.is_set = dlsym(RTLD_DEFAULT, "slurm_option_isset");
-	slurm.get = dlsym(RTLD_DEFAULT, "slurm_option_get");
-	slurm.set = dlsym(RTLD_DEFAULT, "slurm_option_set");
-	if (!slurm.opt || !slurm.is_set || !slurm.get || !slurm.set)
-		refuse("does not work with this Slurm", "it does not export its options");
+	void *opt = private_symbol("opt");
+	int (*set)(void *, const char *name, const char *value, bool early) = private_symbol("slurm_option_set");
 
-	const char *gres = ask(option, count, words);
-	if (!gres)
-		exit(1);
-	if (slurm.set(slurm.opt, "gres", gres, false) != 0)
+	if (set(opt, "gres", ask(opt, option, count, words), false) != 0)
 		refuse("does not work with this Slurm", "it refused the --gres");
 	free(size);
 	size = NULL;

@@ -1,6 +1,6 @@
 """`--shard-mem=SIZE`. spank/shard_mem.c runs this for srun, sbatch and salloc:
 
-    python -c PROGRAM PACKAGES size=10G option=procs=2 partition=gpu gres=gres/nvme:1 -- PLUGSTACK_WORDS...
+    python -c PROGRAM LIBRARY size 10G option procs=2 partition gpu gres gres/nvme:1 -- PLUGSTACK_WORDS...
 
 It prints the whole of the new `--gres` and a NUL, or else says on standard error why there is none.
 """
@@ -117,9 +117,9 @@ def answer(given: Mapping[str, str], words: Sequence[str]) -> str:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, every command seems to succeed
-    end = sys.argv.index("--")
-    given = {name: value for name, _, value in (word.partition("=") for word in sys.argv[2:end])}
+    words = iter(sys.argv[2:])
+    given = {name: next(words) for name in iter(words.__next__, "--")}
     try:
-        sys.stdout.buffer.write(os.fsencode(answer(given, sys.argv[end + 1 :])) + b"\0")
+        sys.stdout.buffer.write(os.fsencode(answer(given, list(words))) + b"\0")
     except (ShardguardError, OSError) as error:
         sys.exit(f"shardguard: --shard-mem is refused: {plain(str(error))}")

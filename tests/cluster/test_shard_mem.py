@@ -148,6 +148,7 @@ def test_a_refusal_submits_nothing(cluster, client):
         ("--shard-mem=1G -M elsewhere", "not those of 'elsewhere'"),
         ("--shard-mem=0", "expected a size above 0"),
         ("--shard-mem=", "expected a size such as"),
+        ("--shard-mem=--", "expected a size such as"),
         ("--shard-mem=-1G", "expected a size such as"),
         ("--shard-mem=$(id)\x1b[2J", "not '$(id)\\x1b[2J'"),
     ],
