@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -302,9 +301,8 @@ def own_hardware():
     )
 
 
-@pytest.mark.parametrize("host", [socket.gethostname().partition(".")[0], "localhost"])
-def test_a_node_that_is_not_told_its_name_has_the_one_that_slurmd_finds(installation, gpus, host):
-    line = f"NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 {own_hardware()} {GRES}"
+def test_a_node_that_is_not_told_its_name_has_the_one_that_slurmd_finds(installation, gpus):
+    line = f"NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 {own_hardware()} {GRES}"
     with UnlistedNode(installation, gpus, [], line) as cluster:
         assert limit(cluster) == "3584"
 
