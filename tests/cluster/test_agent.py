@@ -44,8 +44,19 @@ def step(cluster, **options):
 
 
 def warm_step(cluster, **options):
-    """On a busy machine a step may give up on a sound agent, so this tries until one has not."""
-    return wait_for(lambda: (result := step(cluster, **options))[1] == "warm" and result[0], timeout=60)
+    """On a busy machine a step may give up on a sound agent, so it has a few tries."""
+    for _ in range(4):
+        cluster.wait_for_agents()
+        env, path = step(cluster, **options)
+        if path == "warm":
+            return env
+    pytest.fail("the agent took none of four steps")
+
+
+def test_it_takes_most_steps(cluster):
+    """A slow agent would take few, and every cap would still be right."""
+    paths = [step(cluster)[1] for _ in range(12)]
+    assert paths.count("warm") >= 9, paths
 
 
 def test_both_paths_give_the_same_environment(cluster):

@@ -19,6 +19,11 @@ from tests.simgpu import SimulatedGpus
 GIB = 1 << 30
 
 
+def lone_agent(cluster):
+    """Its id, once it has no helper. A new agent mends the inventory too, and would hide a crash."""
+    return wait_for(lambda: len(found := cluster.running("agent.main()")) == 1 and found[0])
+
+
 def test_memory_and_uuid_follow_the_device_not_slurms_index(start_cluster, public_path):
     case = cases.load("gres")["layouts"]["interleaved"]
     layout = Layout(case["slurm_conf"].removeprefix("Gres="), tuple(case["gres_conf"]))
@@ -50,16 +55,17 @@ def test_no_launch_waits_for_nvml_and_the_size_comes_when_it_answers(start_clust
     cluster = start_cluster("on_error=fail", daemon_env=gpus.env())
     wait_for(cluster.devices)
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"
+    agents = cluster.running("agent.main()")  # with its helper
     gpus.set_nvml_faults()
     wait_for(lambda: cluster.devices()[0].memory)
+    assert lone_agent(cluster) in agents
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
 
 
 def test_the_keeper_keeps_no_helper_once_nvml_has_answered(start_cluster, public_path):
-    cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2))
-    keeper = cluster.running("agent.main()")[0]
-    children = ("ps", "--ppid", str(keeper), "-o", "comm=")
-    wait_for(lambda: cluster.run(*children).stdout in ("", "shardguard-warm\n"))
+    cluster = start_cluster(gpus=SimulatedGpus(public_path, [16384] * 2), embedded=False)
+    children = ("ps", "--ppid", str(cluster.agent()["agent"]), "-o", "comm=")
+    wait_for(lambda: cluster.run(*children).stdout == "shardguard-warm\n")
 
 
 def test_a_hung_nvml_ends_with_slurmd(start_cluster, public_path):
@@ -88,14 +94,17 @@ def test_a_changed_gres_conf_is_taken_up(start_cluster):
         cluster.start_daemon(daemon)
     cluster.wait_for_nodes()
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.125"
+    wait_for(lambda: [device.shards for device in cluster.devices()] == [8, 2])
 
 
 def test_the_inventory_follows_the_configuration_without_a_restart(start_cluster):
     cluster = start_cluster()
     wait_for(cluster.devices)
+    agent = lone_agent(cluster)
     cluster.nodes["n1"] = Layout.of([("a100", 6), ("a100", 2)])
     cluster.write_slurm_conf()
     wait_for(lambda: [device.shards for device in cluster.devices()] == [6, 2])
+    assert lone_agent(cluster) == agent
 
 
 DAMAGE = {
@@ -109,10 +118,12 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_state_dir_gives_a_right_cap_and_is_mended(start_cluster, public_path, damage):
     cluster = start_cluster("on_error=fail layers=env,driver", gpus=SimulatedGpus(public_path, [16384] * 2))
+    agent = lone_agent(cluster)
     DAMAGE[damage](cluster.state_dir)
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] in ("0.25", ONE)
     wait_for(cluster.devices)
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
+    assert lone_agent(cluster) == agent
 
 
 @pytest.mark.root
@@ -145,6 +156,10 @@ def test_a_card_has_its_size_again_once_mig_is_off(start_cluster, public_path):
 def test_a_launch_does_not_wait_for_a_gres_conf_that_slurmd_refuses(start_cluster):
     cluster = start_cluster("timeout=3000")
     wait_for(cluster.devices)
+    agent = lone_agent(cluster)
     with open(cluster.etc / "gres.conf", "a") as conf:
         print("Name=gpu File=/dev/null Count=x", file=conf)
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"
+    (cluster.state_dir / "n1/inventory").unlink()
+    wait_for(cluster.devices)
+    assert lone_agent(cluster) == agent
