@@ -34,7 +34,7 @@ def _has_input(file: int | socket.socket, seconds: float) -> bool:
 def _hangs(agent: socket.socket) -> bool:
     """Returns once the agent or slurmd has ended, or the agent has missed a heartbeat."""
     patience = FIRST_PATIENCE
-    while ready := select.select([SLURMD, agent], [], [], patience)[0]:
+    while ready := select.select([SLURMD, agent.fileno()], [], [], patience)[0]:
         if SLURMD in ready:
             with contextlib.suppress(OSError):
                 agent.send(b"\0")
