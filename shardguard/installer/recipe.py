@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
-from . import packages, resources, tree
+from . import handover, packages, resources, tree
 from .toolchain import Python, Slurm, run
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -93,19 +93,17 @@ def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Pa
     run([*make, "-C", SOURCES / "guard"], "cannot build the driver layer")
 
 
-def _own_package(options: Options, python: Python) -> Path:
+def _own_package(options: Options, python: Python, copy: Path) -> None:
     """A copy of this package with byte code for the embedded Python, since jobs cannot write any."""
-    copy = options.work / "package"
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "sources"))
     final = Installation(options.prefix).packages / "shardguard"
     run([python.program, "-I", "-m", "compileall", "-q", "-d", final, copy], "cannot compile the package")
     for name in SOURCE_FOLDERS:  # for `shardguard build` after a Slurm upgrade
         shutil.copytree(SOURCES / name, copy / "sources" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    return copy
 
 
-def _files(options: Options) -> dict[Path, Path]:
+def _files(options: Options, own: Path) -> dict[Path, Path]:
     """Builds each file, and gives it by the place where it will be used. The plugin comes last."""
     python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
@@ -115,8 +113,9 @@ def _files(options: Options) -> dict[Path, Path]:
     _compile(options, python, slurm, cffi, out)
 
     files = {} if system else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
-    own = _own_package(options, python)
-    files.update({at.packages / "shardguard" / name: path for name, path in tree.files_in(own).items()})
+    _own_package(options, python, own)
+    for name in sorted(tree.files_in(own), key=lambda name: name == handover.ENTRY):
+        files[at.packages / "shardguard" / name] = own / name
     files.update(resources.render(own / "sources", at, options.work / "resources"))
     built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
     built_for.update(
@@ -159,10 +158,11 @@ def install(options: Options) -> Installation:
         options.work.mkdir(parents=True, exist_ok=True)
         with open(options.work / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            files = {staged(target): source for target, source in _files(options).items()}
-            for target, source in files.items():
-                tree.place(source, target)
-            installation = Installation(staged(options.prefix))
+            installation, own = Installation(staged(options.prefix)), options.work / "package"
+            files = {staged(target): source for target, source in _files(options, own).items()}
+            with handover.diverted(installation.packages / "shardguard", own):
+                for target, source in files.items():
+                    tree.place(source, target)
             for folder in _own_folders(installation):
                 tree.prune(folder, set(files))
     except OSError as error:
