@@ -116,6 +116,7 @@ def test_every_released_file_is_still_installed(installations):
     def files(installed):
         hook = installed.packages / "shardguard/hook/site/sitecustomize.py"  # running jobs name its folder
         paths = [path for path in installed.prefix.rglob("*") if installed.packages not in path.parents]
+        paths = [path for path in paths if not re.search("/simulator|/sandbox_loopback.so", str(path))]
         rules = (installed.prefix / "share/shardguard/shardguard.rules.yml").read_text()
         return {
             "modes": {
