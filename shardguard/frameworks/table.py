@@ -1,4 +1,7 @@
-"""The one list of frameworks. To add one, write a module that has a `FRAMEWORK`, and name it here."""
+"""The one list of frameworks. To add one, write a module that has a `FRAMEWORK`, and name it here.
+
+If it has `patches`, name its package in hook/site/sitecustomize.py too.
+"""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

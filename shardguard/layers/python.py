@@ -16,10 +16,6 @@ if TYPE_CHECKING:
     from .layer import Enforcement
 
 HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
-# The packages whose import makes sitecustomize.py load the rest of the hook. It imports nothing to learn
-# them, so they travel in a variable. Unset, it stands for the four of 0.1.0, whose jobs may still run.
-TRIGGERS, WHEN_UNSET = "SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy"
-PACKAGES = ",".join({module.partition(".")[0]: 0 for framework in HOOKED for module in framework.patches})
 
 
 def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
@@ -36,7 +32,6 @@ class Python(Layer):
     caps_each_process = True
 
     def apply(self, edits: Edits, task: Enforcement) -> None:
-        edits.set(TRIGGERS, None if PACKAGES == WHEN_UNSET else PACKAGES)
         edits.prepend("PYTHONPATH", task.files.hook)
 
     def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A new framework or layer is one module and one row, as CONTRIBUTING.md says."""
+"""A new framework or layer is one module and one row, and a word in sitecustomize.py if it has patches."""
 
 import json
 import shutil
@@ -65,6 +65,7 @@ def extended(installation):
     package = copy.packages / "shardguard"
     (package / "frameworks/madeup.py").write_text(FRAMEWORK)
     add_row(package / "frameworks/table.py", '    "paddle",\n', '    "madeup",\n')
+    add_row(package / "hook/site/sitecustomize.py", '"tensorflow", "cupy"', ', "madeup"')
     (package / "layers/fence.py").write_text(LAYER)
     add_row(package / "settings.py", 'LAYERS = ("env", "python", "driver", "view"', ', "fence"')
     subprocess.run([copy.command, "build"], check=True, cwd=CHECKOUT, stdout=subprocess.DEVNULL)

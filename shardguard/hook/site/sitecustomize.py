@@ -5,8 +5,7 @@ import sys
 
 _here = os.path.dirname(__file__)
 _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
-# The default never changes: layers/python.py sets the variable once the table of frameworks differs from it.
-_hooked = os.environ.get("SHARDGUARD_HOOKED", "torch,jaxlib,tensorflow,cupy").split(",")
+_hooked = ("torch", "jaxlib", "tensorflow", "cupy")  # the packages that frameworks/table.py patches
 
 
 class _Tripwire:
