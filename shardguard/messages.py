@@ -88,15 +88,8 @@ def _process_cap(plan: Plan) -> str:
     return describe(size) if size else _percent(min(gpu.share / gpu.procs for gpu in plan.gpus))
 
 
-def notice(
-    allocation: Allocation,
-    decision: Decision,
-    plan: Plan,
-    settings: Settings,
-    spelling: str,
-    ignored: str = OFF_IGNORED,
-) -> str:
-    """What the job has. `spelling` and `ignored` are released parameters, and have no effect."""
+def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings) -> str:
+    """What the job has."""
     layers = [BY_NAME[name] for name in settings.layers]
     is_each_capped = any(layer.caps_each_process for layer in layers)
     countable = [gpu.device.is_countable for gpu in allocation.gpus]

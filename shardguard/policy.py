@@ -43,7 +43,6 @@ def run(
     settings: Settings,
     flag: str,
     files: Files,
-    spelling: str = "--shardguard=",
     told_elsewhere: bool = False,
 ) -> Outcome:
     """`flag` is the option's value in force, or "". `told_elsewhere`: another node announces the same cap."""
@@ -77,7 +76,7 @@ def run(
             outcome.lines.append(messages.limited_by_slurm(allocation))
     if decision.plan and decision.reason != "other_partition" and is_news:
         if not decision.plan.quiet:
-            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings, spelling))
+            outcome.lines.append(messages.notice(allocation, decision, decision.plan, settings))
         if decision.off_ignored and not decision.reason:
             outcome.lines.append(messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT)
     return outcome

@@ -54,7 +54,6 @@ class Edits:
     def __init__(self, env: "MutableMapping[str, str]") -> None:
         self.env = env
         self.warnings: "list[str]" = []
-        self.advice: "list[str]" = []  # a released name; nothing adds to it
 
     def get(self, name: str) -> "str | None":
         return self.env.get(name)

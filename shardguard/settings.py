@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 # Each is a module in layers/. They are applied in this order.
 LAYERS = ("env", "python", "driver", "view")
-SHIPPED_LAYERS = "layers=" + ",".join(LAYERS)  # a released name for what is now the default
 NEEDED_LAYER = {"view": "driver"}
 WITHOUT_LIBRARY = ("env", "python")  # the layers that preload nothing
 LONGEST_TIMEOUT = 3600  # as in spank/config.c

@@ -15,15 +15,13 @@ from .node import surroundings
 from .node.devices import DeviceFinder
 from .settings import WITHOUT_LIBRARY, Settings
 from .sizes import is_count
-from .slurm import gres, scontrol, variables
+from .slurm import gres, scontrol
 from .slurm.job import Job
 from .slurm.variables import SHARDS, step_of
 from .text import quote
 
 COUNT = "SHARDGUARD_SHARDS_PER_GPU"
 REMEDY = f"set {COUNT} to the number of shards that this GPU is split into"
-# Released names, which `decided` and `slurm.variables` have taken over.
-BY_IMPORT, FIRST_SPECIAL_STEP = "by=import", variables.FIRST_SPECIAL_STEP
 
 
 def _is_decided(env: Mapping[str, str]) -> bool:
