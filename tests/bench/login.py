@@ -9,7 +9,6 @@ from shardguard.sandbox.cluster import public_folder
 from tests import cgroups
 from tests.clusters import TestCluster, install_checkout
 from tests.commands.running import hold
-from tests.login.conftest import SETTINGS
 from tests.login.sshd import Sshd
 from tests.simgpu import SimulatedGpus
 
@@ -30,7 +29,7 @@ def main():
         for path in (installation.prefix, folder):
             stack.callback(shutil.rmtree, path)
         gpus = SimulatedGpus(folder, memory_mib=[16384] * 2)
-        cluster = TestCluster(installation, SETTINGS, gpus, slurm_conf=cgroups.SLURM_CONF)
+        cluster = TestCluster(installation, "", gpus, slurm_conf=cgroups.SLURM_CONF)
         stack.enter_context(cgroups.constrained(cluster))
         sshd = stack.enter_context(Sshd(cluster).running())
         for name, gres in CASES.items():
