@@ -26,7 +26,7 @@ struct share {
 
 struct plan {
 	uint64_t step; /* a digest of its name */
-	uint64_t reserve;
+	uint64_t reserve, headroom;
 	bool view;
 	bool lacks_uuid; /* so a device's index is needed */
 	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
@@ -40,7 +40,6 @@ struct device {
 	uint64_t memory; /* 0: unknown */
 	int index, count; /* NVML's, among so many cards. A count of 0: unknown */
 	bool is_unified; /* its memory is the host's */
-	bool is_recognised; /* it was met in a request to the kernel driver */
 };
 
 struct limits {

@@ -89,6 +89,7 @@ uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t aft
 /* The first definition in the objects that were loaded after this one, or NULL. */
 void *next_definition(const char *name);
 void *any_definition(const char *name);
+bool is_wrapped(const char *name); /* whether a library between this one and libc defines it too */
 const struct link_map *own_object(void);
 
 /* The functions that the program would have had without this library. NEXT(dlsym) has dlsym's type. */

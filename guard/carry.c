@@ -1,6 +1,5 @@
 /* The environment of a new program: the one that its parent gives it, with the layers put back. */
 #include <errno.h>
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -32,7 +31,7 @@ static size_t room_for(char *const env[])
 	return room + (count + ADDED + 1) * sizeof *env;
 }
 
-/* Each variable keeps its place, and those that were missing follow. A ledger goes with its own plan alone. */
+/* The variables that were missing follow the given ones. A ledger goes with its own plan alone. */
 static char **fill(char **list, char *const env[], struct cargo cargo)
 {
 	size_t count = count_variables(env);
@@ -58,6 +57,14 @@ static char **fill(char **list, char *const env[], struct cargo cargo)
 			*end++ = inherited[1];
 	}
 	*end = NULL;
+	/* Python's setproctitle finds the arguments just before the first variable, so that must not be one to copy. */
+	const char *value;
+	char **plain = list;
+	while (*plain && (path_of(*plain, &value) || value_in(*plain, "SHARDGUARD_FRACTION")))
+		plain++;
+	char *first = *plain ?: *list;
+	memmove(list + 1, list, *plain ? (size_t)(plain - list) * sizeof *list : 0);
+	*list = first;
 	return list;
 }
 
@@ -93,8 +100,10 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 		long owner;
 	} left;
 	size_t size = room_for(launch->env);
-	if (size <= MOST_ON_STACK)
-		return start_if_room(launch, fill(__builtin_alloca(size), launch->env, cargo));
+	if (size <= MOST_ON_STACK || launch->is_kept) {
+		char **list = launch->is_kept ? keep_memory(size) : __builtin_alloca(size);
+		return list ? start_if_room(launch, fill(list, launch->env, cargo)) : ENOMEM;
+	}
 	struct mapping own = {map_memory(size), size, syscall(SYS_getpid)};
 	if (!own.list)
 		return ENOMEM;
@@ -107,33 +116,32 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 	return error;
 }
 
-static bool is_here(const char *path)
-{
-	return !syscall(SYS_faccessat, AT_FDCWD, path, R_OK);
-}
-
-/* An environment that has an empty plan, or a record of edits that omits a layer, is to go without it. That is how
- * `shardguard exec` enters another job. A container may lack our files, and its loader would complain. */
-static struct cargo cargo_for(const struct launch *launch)
-{
-	const char *record = find_value(launch->env, "SHARDGUARD_WROTE");
-	if (!*(find_value(launch->env, PLAN_VARIABLE) ?: "missing") || (record && !strstr(record, "LD_PRELOAD=")))
-		return (struct cargo){AS_GIVEN, AS_GIVEN};
-	bool has_library = is_here(preload.own);
-	bool has_hook = python_path.own && (!record || strstr(record, "PYTHONPATH=")) &&
-			(has_library || is_here(python_path.own));
-	enum treatment library = is_foreign(launch->program) ? TAKEN_OUT : has_library ? PUT_FIRST : AS_GIVEN;
-	return (struct cargo){library, has_hook ? PUT_FIRST : AS_GIVEN};
-}
-
 /* The loader drops LD_PRELOAD for a setuid program, and these two go on to run the job's own commands. */
 static void tell_of_setuid(const char *path)
 {
 	const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-	if ((!strcmp(name, "sg") || !strcmp(name, "newgrp")) && syscall(SYS_getuid) &&
-	    (name == path || is_here(path)))
+	if ((!strcmp(name, "sg") || !strcmp(name, "newgrp")) && syscall(SYS_getuid))
 		say("%s is setuid and drops the driver layer, so what it starts is held only by each framework's own limit",
 		    name);
+}
+
+/* An environment that has an empty plan, or a record of edits that omits a layer, is to go without it. That is how
+ * `shardguard exec` enters another job. A container may lack our files, and its loader would complain. `ldd`
+ * would list the library as the program's own. */
+static struct cargo cargo_for(const struct launch *launch)
+{
+	const char *record = find_value(launch->env, RECORD_VARIABLE);
+	if (!*(find_value(launch->env, PLAN_VARIABLE) ?: "missing") || (record && !strstr(record, "LD_PRELOAD=")) ||
+	    find_variable(launch->env, "LD_TRACE_LOADED_OBJECTS"))
+		return (struct cargo){AS_GIVEN, AS_GIVEN};
+	bool has_library = is_here(preload.own);
+	bool has_hook = python_path.own && (!record || strstr(record, "PYTHONPATH=")) &&
+			(has_library || is_here(python_path.own));
+	struct program_kind kind = kind_of(launch->program);
+	if (kind.is_setuid && has_library)
+		tell_of_setuid(launch->program.path);
+	enum treatment library = kind.is_foreign ? TAKEN_OUT : has_library ? PUT_FIRST : AS_GIVEN;
+	return (struct cargo){library, has_hook ? PUT_FIRST : AS_GIVEN};
 }
 
 int carry(const struct launch *launch)
@@ -141,8 +149,6 @@ int carry(const struct launch *launch)
 	if (!preload.own || !launch->program.path)
 		return launch->start(launch, launch->env);
 	struct cargo cargo = cargo_for(launch);
-	if (cargo.library == PUT_FIRST)
-		tell_of_setuid(launch->program.path);
 	int error = start_with(launch, cargo);
 	enum treatment *layers[] = {&cargo.hook, &cargo.library};
 	for (int i = 0; i < 2 && error == E2BIG && has_room(launch, launch->env); i++) {

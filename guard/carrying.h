@@ -6,6 +6,8 @@
 
 #include "libcuda.h"
 
+#define RECORD_VARIABLE "SHARDGUARD_WROTE"
+
 enum { LONGEST_STRING = 128 << 10 }; /* an argument or a variable, with its NUL */
 
 /* search_paths.c: LD_PRELOAD and PYTHONPATH. shardguard/record.py knows our entries by the same endings. */
@@ -41,7 +43,12 @@ struct program {
 	const char *path;
 	bool is_on_path;
 };
-bool is_foreign(struct program program); /* as a 32-bit program is, whose loader would complain of the library */
+struct program_kind {
+	bool is_foreign; /* as a 32-bit program is, whose loader would complain of the library */
+	bool is_setuid;
+};
+struct program_kind kind_of(struct program program);
+bool is_here(const char *path);
 
 /* carry.c. `start` makes the call with the environment that it is given, and gives 0 or an error number. */
 struct launch {
@@ -49,6 +56,7 @@ struct launch {
 	struct program program;
 	char *const *argv, *const *env;
 	void *more;
+	bool is_kept; /* the environment becomes `environ`, which a child of vfork leaves to its parent */
 };
 int carry(const struct launch *launch);
 

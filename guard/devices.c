@@ -60,7 +60,7 @@ static void find_size(const struct call *call, struct kernel_object subdevice, s
 static void open_subdevice(const struct call *call, struct kernel_object object)
 {
 	struct kernel_gpu_uuid answer = {.flags = UUID_AS_BYTES};
-	struct device card = {.is_recognised = true};
+	struct device card = {0};
 	if (!ASK(object, CONTROL_GPU_UUID, answer) || answer.length != UUID_SIZE)
 		return;
 	memcpy(card.uuid, answer.uuid, UUID_SIZE);
@@ -101,7 +101,7 @@ static void enter_instance(const struct call *call, struct kernel_object object,
 	const struct record *parent = records_find(OBJECTS, OBJECT_KEY(object.client, object.parent));
 	uint32_t subdevice = !parent ? 0 : class == CLASS_GPU_INSTANCE ? object.parent : parent->parent;
 	unlock();
-	struct device instance = {.is_recognised = true};
+	struct device instance = {0};
 	bool is_named = subdevice && name_instance(call, object, class, &instance);
 	if (is_named)
 		find_size(call, (struct kernel_object){object.client, 0, subdevice}, &instance);

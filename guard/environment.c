@@ -24,6 +24,14 @@ static struct span whole(const char *text)
 	return (struct span){text, strlen(text ?: "")};
 }
 
+/* A Go or static launcher may have replaced PYTHONPATH. The record of edits still has the hook's folder. */
+static struct span find_hook(char *const env[])
+{
+	struct span own = own_entry(&python_path, find_value(env, python_path.name));
+	const char *word = own.start ? NULL : strstr(find_value(env, RECORD_VARIABLE) ?: "", " PYTHONPATH=/");
+	return word ? (struct span){strchr(word, '/'), strcspn(strchr(word, '/'), " ")} : own;
+}
+
 /* All is copied, since a program may write its title over the kernel's strings. */
 bool environment_read(char *const env[])
 {
@@ -33,7 +41,7 @@ bool environment_read(char *const env[])
 		return false;
 	inherited[0] = (char *)kept_text(PLAN_VARIABLE "=", whole(given.plan));
 	inherited[1] = (char *)kept_text(LEDGER_VARIABLE "=", whole(given.ledger));
-	python_path.own = kept_text("", own_entry(&python_path, find_value(env, python_path.name)));
+	python_path.own = kept_text("", find_hook(env));
 	preload.own = inherited[0] ? library : NULL;
 	return preload.own;
 }

@@ -29,12 +29,12 @@ static int start_exec(const struct launch *launch, char *const env[])
 
 static int own_execve(const char *path, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, path, false}, argv, env, NULL}));
+	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, path, false}, argv, .env = env}));
 }
 
 static int own_execvpe(const char *name, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, name, true}, argv, env, NULL}));
+	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, name, true}, argv, .env = env}));
 }
 
 static int own_execv(const char *path, char *const argv[])
@@ -42,12 +42,24 @@ static int own_execv(const char *path, char *const argv[])
 	return own_execve(path, argv, environ);
 }
 
-static int own_execvp(const char *name, char *const argv[])
+static int start_by_environ(const struct launch *launch, char *const env[])
 {
-	return own_execvpe(name, argv, environ);
+	char **given = environ;
+	environ = (char **)env;
+	NEXT(execvp)(launch->program.path, launch->argv);
+	environ = given;
+	return errno;
 }
 
-#define WITH_LIST(name, function, env)                            \
+/* Another preloaded library, such as fakechroot, may wrap execvp and not execvpe. It must still get the call. */
+static int own_execvp(const char *name, char *const argv[])
+{
+	if (!is_wrapped("execvp") && !is_wrapped("execvpe"))
+		return own_execvpe(name, argv, environ);
+	return fail(carry(&(struct launch){start_by_environ, {AT_FDCWD, name, true}, argv, environ, .is_kept = true}));
+}
+
+#define WITH_LIST(name, call)                                     \
 	static int own_##name(const char *path, char *first, ...) \
 	{                                                         \
 		size_t count = 1;                                 \
@@ -60,13 +72,13 @@ static int own_execvp(const char *name, char *const argv[])
 		va_start(words, first);                           \
 		for (size_t i = 0; i < count; i++)                \
 			argv[i] = i ? va_arg(words, char *) : first; \
-		int result = function(path, argv, env);           \
+		int result = call;                                \
 		va_end(words);                                    \
 		return result;                                    \
 	}
-WITH_LIST(execl, own_execve, environ)
-WITH_LIST(execlp, own_execvpe, environ)
-WITH_LIST(execle, own_execve, va_arg(words, char **))
+WITH_LIST(execl, own_execv(path, argv))
+WITH_LIST(execlp, own_execvp(path, argv))
+WITH_LIST(execle, own_execve(path, argv, va_arg(words, char **)))
 
 /* Without flags it is fexecve. glibc has execveat only from 2.34 on. */
 static int start_at(const struct launch *launch, char *const env[])
@@ -81,12 +93,12 @@ static int start_at(const struct launch *launch, char *const env[])
 
 static int own_fexecve(int fd, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_at, {fd, "", false}, argv, env, NULL}));
+	return fail(carry(&(struct launch){start_at, {fd, "", false}, argv, .env = env}));
 }
 
 static int own_execveat(int folder, const char *path, char *const argv[], char *const env[], int flags)
 {
-	return fail(carry(&(struct launch){start_at, {folder, path, false}, argv, env, &flags}));
+	return fail(carry(&(struct launch){start_at, {folder, path, false}, argv, env, .more = &flags}));
 }
 
 static int start_spawn(const struct launch *launch, char *const env[])
@@ -98,14 +110,14 @@ static int start_spawn(const struct launch *launch, char *const env[])
 
 static int own_posix_spawn(pid_t *pid, const char *path, void *actions, void *options, char **argv, char **env)
 {
-	return carry(
-		&(struct launch){start_spawn, {AT_FDCWD, path, false}, argv, env, (void *[]){pid, actions, options}});
+	return carry(&(struct launch){
+		start_spawn, {AT_FDCWD, path, false}, argv, env, .more = (void *[]){pid, actions, options}});
 }
 
 static int own_posix_spawnp(pid_t *pid, const char *name, void *actions, void *options, char **argv, char **env)
 {
-	return carry(
-		&(struct launch){start_spawn, {AT_FDCWD, name, true}, argv, env, (void *[]){pid, actions, options}});
+	return carry(&(struct launch){
+		start_spawn, {AT_FDCWD, name, true}, argv, env, .more = (void *[]){pid, actions, options}});
 }
 
 /* system and popen take no environment, and `environ` is every thread's. So the shell that they start sets the
@@ -125,14 +137,21 @@ static bool add_word(char **to, const char *end, const char *before, const char 
 	return *to < end;
 }
 
+static bool is_among(const char *variable, char *const env[])
+{
+	while (env && *env && *env != variable && (**env != *variable || strcmp(*env, variable)))
+		env++;
+	return env && *env;
+}
+
 static int start_shell(const struct launch *launch, char *const env[])
 {
 	struct shell_call *call = launch->more;
-	size_t given = count_variables(launch->env), size = LONGEST_STRING + 64;
+	size_t size = LONGEST_STRING + 64;
 	char *line = NULL, *to = NULL;
 	bool fits = true;
 	for (size_t i = 0; fits && env && env[i]; i++) {
-		if (i < given && !strcmp(env[i], launch->env[i]))
+		if (is_among(env[i], launch->env))
 			continue;
 		if (!line && !(to = line = map_memory(size)))
 			return errno = ENOMEM;
@@ -154,7 +173,7 @@ static struct shell_call call_shell(const char *command, const char *mode)
 {
 	struct shell_call call = {command, mode, -1, NULL};
 	struct launch launch = {start_shell, {AT_FDCWD, command ? "/bin/sh" : NULL, false},
-				(char *[]){(char *)command, NULL}, environ, &call};
+				(char *[]){(char *)command, NULL}, environ, .more = &call};
 	if (carry(&launch) == E2BIG) /* libc has its own way to fail */
 		start_shell(&launch, launch.env);
 	return call;

@@ -77,6 +77,8 @@ static const struct conversion *convert(const struct fraction *fraction, const c
 		return NULL;
 	uint64_t given, whole = fraction->form == PERCENT ? 100ull * BILLION : BILLION;
 	const char *rest = read_decimal(number, &given);
+	if (fraction->form == PLAIN && rest - number == sizeof "0.000000000" - 1)
+		return NULL; /* `explain --exports` has converted it, for a shell that may lack the library */
 	if (!given || given > whole || (fraction->form == PERCENT ? *rest != '%' : !strchr(", ", *rest)) ||
 	    (fraction->form == JAXS && preallocates_above_share(given)))
 		return NULL;

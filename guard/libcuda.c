@@ -79,10 +79,3 @@ EXPORT uint64_t shardguard_card(int ordinal)
 	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
 	return gpu ? gpu->device.memory : 0;
 }
-
-/* Also for the hook: whether the library can be trusted to hold this device without a framework's own limit. */
-EXPORT int shardguard_holds(int ordinal)
-{
-	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
-	return gpu && gpu->device.is_recognised && !gpu->device.is_unified;
-}

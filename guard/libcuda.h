@@ -46,6 +46,11 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuDevicePrimaryCtxReset, , 7000, primary_reset)       \
 	X(cuDevicePrimaryCtxReset, _v2, 11000, primary_reset)   \
 	X(cuMemAllocManaged, , 6000, managed_allocate)          \
+	X(cuMemAlloc, _v2, 3020, plain_allocate)                \
+	X(cuMemAllocAsync, , 11020, plain_allocate)             \
+	X(cuMemAllocAsync, _ptsz, 11020, plain_allocate)        \
+	X(cuMemCreate, , 10020, plain_allocate)                 \
+	X(cuMemRelease, , 10020, managed_free)                  \
 	X(cuMemFree, _v2, 3020, managed_free)                   \
 	X(cuMemFreeAsync, , 11020, managed_free)                \
 	X(cuMemFreeAsync, _ptsz, 11020, managed_free)           \
@@ -79,6 +84,7 @@ CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e);
 
 /* managed.c */
 CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word flags);
+CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);
 CUresult managed_free(cuda_fn *real, word address, word stream);
 CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream);
 CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties);

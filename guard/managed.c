@@ -55,6 +55,22 @@ CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word flags
 	return take_managed(memory, real, address, bytes, flags, 0);
 }
 
+/* Where the kernel driver's requests are not recognised, the calls that frameworks allocate by are counted in the
+ * same way, and the headroom stands for the context. A framework may have no limit of its own under `view`. */
+CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d)
+{
+	struct gpu *gpu = LIKELY(has_counted) ? NULL : current_gpu();
+	if (!gpu)
+		return CALL(real, address, bytes, c, d);
+	struct record memory = {.gpu = gpu};
+	DRIVER(cuCtxGetCurrent, &memory.owner);
+	lock();
+	if (!gpu->context)
+		budget_exchange(gpu, 0, gpu->context = least(plan.headroom, gpu->limits.step / 2));
+	unlock();
+	return take_managed(memory, real, address, bytes, c, d);
+}
+
 /* A pool's memory outlives contexts. Without a location, it is charged to the current GPU or to the first. */
 CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream)
 {

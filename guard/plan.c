@@ -87,6 +87,7 @@ static bool has_uuid(const struct share *share)
 const char *plan_parse(const char *text, struct plan *plan)
 {
 	*plan = (struct plan){.step = digest("", 0), .reserve = (uint64_t)plan_number(text, "reserve=", 0)};
+	plan->headroom = (uint64_t)plan_number(text, "headroom=", 0);
 	while (*(text += strspn(text, SPACES))) {
 		struct span value = {text, strcspn(text, SPACES)};
 		text += value.length;

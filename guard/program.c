@@ -2,6 +2,7 @@
  * and with no cancellation point. In doubt, a program is taken to be of this library's kind. */
 #include <fcntl.h>
 #include <limits.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -13,25 +14,34 @@ enum { OWN_MACHINE = EM_X86_64 };
 enum { OWN_MACHINE = EM_AARCH64 };
 #endif
 
-union beginning {
-	ElfW(Ehdr) elf;
-	char text[256]; /* as much as the kernel reads of a script */
+struct beginning {
+	union {
+		ElfW(Ehdr) elf;
+		char text[256]; /* as much as the kernel reads of a script */
+	};
+	struct stat status;
 };
 
-/* False if the file is not one that a search of PATH would end at. */
-static bool read_beginning(int folder, const char *path, union beginning *beginning)
+bool is_here(const char *path)
 {
-	*beginning = (union beginning){.text = ""};
+	return !syscall(SYS_faccessat, AT_FDCWD, path, R_OK);
+}
+
+/* False if the file is not one that a search of PATH would end at. */
+static bool read_beginning(int folder, const char *path, struct beginning *beginning)
+{
+	*beginning = (struct beginning){.text = ""};
 	if (*path && syscall(SYS_faccessat, folder, path, X_OK))
 		return false;
 	long fd = *path ? syscall(SYS_openat, folder, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : folder;
 	bool is_file = fd < 0 || syscall(SYS_pread64, fd, beginning->text, sizeof beginning->text - 1, 0L) >= 0;
+	syscall(SYS_fstat, fd, &beginning->status);
 	if (*path && fd >= 0)
 		syscall(SYS_close, fd);
 	return is_file;
 }
 
-static void search(const char *name, union beginning *beginning)
+static void search(const char *name, struct beginning *beginning)
 {
 	char path[PATH_MAX];
 	const char *folder = find_value(environ, "PATH") ?: "/bin:/usr/bin";
@@ -46,9 +56,9 @@ static void search(const char *name, union beginning *beginning)
 	} while (*folder++);
 }
 
-COLD bool is_foreign(struct program program)
+COLD struct program_kind kind_of(struct program program)
 {
-	union beginning beginning = {.text = ""}, script;
+	struct beginning beginning = {.text = ""}, script;
 	if (program.is_on_path && *program.path && !strchr(program.path, '/'))
 		search(program.path, &beginning);
 	else
@@ -59,6 +69,7 @@ COLD bool is_foreign(struct program program)
 		interpreter[strcspn(interpreter, " \t\n")] = '\0';
 		read_beginning(AT_FDCWD, interpreter, &beginning);
 	}
-	return !memcmp(beginning.elf.e_ident, ELFMAG, SELFMAG) &&
-	       (beginning.elf.e_ident[EI_CLASS] != ELFCLASS64 || beginning.elf.e_machine != OWN_MACHINE);
+	bool is_foreign = !memcmp(beginning.elf.e_ident, ELFMAG, SELFMAG) &&
+			  (beginning.elf.e_ident[EI_CLASS] != ELFCLASS64 || beginning.elf.e_machine != OWN_MACHINE);
+	return (struct program_kind){is_foreign, beginning.status.st_mode & S_ISUID};
 }

@@ -125,6 +125,6 @@ EXPORT int shardguard_refusal(char *line, size_t size)
 COLD void report_uncounted(void)
 {
 	ledger_mark_missed();
-	SAY_ONCE("the driver layer cannot count this process's GPU memory with this driver, so only the frameworks' "
-		 "own caps hold it; an admin can test the layers with `shardguard check --job`");
+	SAY_ONCE("the driver layer cannot count this process's GPU memory with this driver, so only its plain "
+		 "allocations are held; an admin can test the layers with `shardguard check --job`");
 }

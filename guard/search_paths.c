@@ -50,12 +50,14 @@ char *write_without_own(char *to, const struct search_path *path, const char *va
 	return write_users(stpcpy(stpcpy(to, path->name), "="), path, value);
 }
 
-/* An entry that the value has already, perhaps of another installation, is moved to the front. */
+/* An entry that the value has already, perhaps of another installation, is moved to the front if it exists. */
 char *write_with_own(char *to, const struct search_path *path, const char *value)
 {
 	struct span own = own_entry(path, value);
 	to = stpcpy(stpcpy(to, path->name), "=");
-	to = own.start ? mempcpy(to, own.start, own.length) : stpcpy(to, path->own);
+	char *own_end = mempcpy(to, own.start ?: "", own.length);
+	*own_end = '\0';
+	to = own.start && is_here(to) ? own_end : stpcpy(to, path->own);
 	char *end = write_users(to + 1, path, value);
 	*to = !end ? '\0' : to[1] ? ':' : path->after_own;
 	return end ?: to + 1;

@@ -104,6 +104,15 @@ EARLY void *next_definition(const char *name)
 	return own_object() ? definition_from(own_object()->l_next, name) : NULL;
 }
 
+bool is_wrapped(const char *name)
+{
+	const struct link_map *object = own_object();
+	void *first = next_definition(name), *later = first;
+	while (object && later == first)
+		later = definition_from(object = object->l_next, name);
+	return later && later != first;
+}
+
 void *any_definition(const char *name)
 {
 	return definition_from(first_object(), name);

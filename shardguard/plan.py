@@ -153,6 +153,10 @@ class Plan:
         """CUDA's total under `view`, as guard/view.c has it. 0 where the GPU's memory is unknown."""
         return gpu.step_budget - min(self.reserve, gpu.step_budget // 2)
 
+    def visible_fraction(self) -> str:
+        """The smallest cap as a fraction of the visible card, as guard/fractions.c writes it."""
+        return f"{min(self.smallest_cap().fraction * self._scale() / 10**6, 1):.9f}"
+
     def _scale(self) -> int:
         gpu = min(self.gpus, key=lambda gpu: self.cap(gpu).fraction)
         real, visible = (gpu.memory, self.visible_total(gpu)) if gpu.step_budget else (gpu.total, gpu.step)

@@ -38,6 +38,8 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
     new = outcome.env
     if record.users_value(own, "LD_PRELOAD") != own.get("LD_PRELOAD"):
         new.setdefault(record.WROTE, "")  # the library carries on only what a record has, if there is one
+    if (plan := outcome.decision.plan) and plan.view and not outcome.decision.reason:
+        new["SHARDGUARD_FRACTION"] = plan.visible_fraction()  # the shell that reads these converts nothing
     ours = {
         *record.written(new),
         *(name for name in new if name == record.WROTE or name.startswith(record.WAS)),

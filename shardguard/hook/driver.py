@@ -45,12 +45,6 @@ def is_guarded() -> bool:
     return bool(exported("shardguard_flag"))
 
 
-def holds(ordinal: int) -> bool:
-    """Whether that library knows the device's kernel driver, and needs no help from a framework's limit."""
-    ask = exported("shardguard_holds")
-    return bool(ask and _driver() and ask(ordinal))
-
-
 def real_memory(ordinal: int) -> int:
     """The size of the card, whatever the library shows. 0 without the library."""
     ask = exported("shardguard_card")

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 NAME = FRAMEWORK.name
 # These take a fraction of the memory that they find, however little they need.
 SIZE_THEMSELVES = ("vllm", "sglang")
-ALMOST_ALL = 0.999999
 
 
 def _users_fraction() -> float:
@@ -66,11 +65,12 @@ class Fractions:
     def set_within_cap(self, fraction: float, device: int) -> None:
         """The visible card is smaller than the budget, so a limit of all of it is left to the library."""
         fraction = min(fraction * self._scales.get(device, 1.0), self._caps.get(device, 1.0))
-        if fraction == 1 and self._scales.get(device, 1.0) > 1:
-            if not driver.holds(device):
-                fraction = ALMOST_ALL
-            elif not (self._lifts or device in self._in_force):
-                return
+        if (
+            fraction == 1
+            and self._scales.get(device, 1.0) > 1
+            and not (self._lifts or device in self._in_force)
+        ):
+            return
         self._set(fraction, device)
         self._in_force[device] = fraction
 
@@ -95,7 +95,7 @@ class Fractions:
             memory = self._cuda.get_device_properties(device).total_memory
             self._caps[device] = cap_of(plan, device, memory).fraction
             self._scales[device] = as_seen(plan, device, 1.0)
-            if is_old and count > 1 and driver.holds(device):
+            if is_old and count > 1 and driver.is_guarded():
                 continue  # the setter would leave a context on a GPU that the process may never use
             hold = functools.partial(self._hold, device, own, late)
             errors.append(set_leaving_no_context(hold, device, resettable))

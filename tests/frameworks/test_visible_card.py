@@ -7,7 +7,7 @@ import pytest
 from shardguard.sandbox.simgpu.cards import Kernel
 from tests.cluster.shorthand import said
 from tests.frameworks import environments
-from tests.frameworks.cases import CAP, MOST, results
+from tests.frameworks.cases import CAP, results
 from tests.frameworks.environments import NEW_TORCH, OLD_TORCH
 from tests.frameworks.jobs import MEMORY
 from tests.quick import slow
@@ -116,11 +116,22 @@ def test_where_layers_are_lost_the_others_hold_pytorch_to_its_cap(jobs, ahead, i
     assert (held(run), results(run)[0]["report"]) == (CAP, "library" not in lost)
 
 
-@pytest.mark.parametrize("name", TORCHES)
-def test_with_a_kernel_driver_that_the_library_does_not_know_the_hook_keeps_a_limit(jobs, public_path, name):
-    gpus = SimulatedGpus(public_path, [MEMORY], context_mib=CONTEXT, kernel=Kernel(has_device=False))
-    run = jobs.run(*command(jobs, name), env=gpus.env())
-    assert VISIBLE - 64 <= held(run) <= VISIBLE < MOST
+@pytest.mark.parametrize(
+    ("name", "python", "kernel", "settings"),
+    [
+        (OLD_TORCH, (), Kernel(has_device=False), ""),
+        (NEW_TORCH, WITHOUT_HOOK, Kernel(video_class=0x99), ""),
+        pytest.param(NEW_TORCH, (), Kernel(video_class=0x99), "expandable_segments:True", marks=slow),
+        pytest.param(NEW_TORCH, (), Kernel(video_class=0x99), "backend:cudaMallocAsync", marks=slow),
+    ],
+    ids=["old", "no hook", "expandable", "asynchronous"],
+)
+def test_with_a_kernel_driver_that_the_library_does_not_know_pytorch_is_still_held(
+    jobs, public_path, name, python, kernel, settings
+):
+    gpus = SimulatedGpus(public_path, [MEMORY], context_mib=CONTEXT, kernel=kernel)
+    run = jobs.run(*command(jobs, name, python=python), env={**gpus.env(), "PYTORCH_ALLOC_CONF": settings})
+    assert CAP - 64 <= held(run) <= CAP and "cannot count this process's GPU memory" in run.stderr
 
 
 @slow

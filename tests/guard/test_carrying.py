@@ -1,6 +1,7 @@
 """The library hands the layers to each new program, which sees the user's own variables."""
 
 import errno
+import os
 import resource
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ WAYS = (
 )
 WAYS += ["system", "popen"]
 TORCH, JAX, FRACTION = "PYTORCH_ALLOC_CONF", "XLA_PYTHON_CLIENT_MEM_FRACTION", "per_process_memory_fraction"
+USER = os.getuid() or "nobody"
 SHOWN = 7  # shower.c's status
 
 
@@ -107,6 +109,42 @@ def test_an_entry_is_moved_to_the_front_and_never_repeated(launcher):
     own = {"LD_PRELOAD": f": {launcher.library}:{launcher.library}", "PYTHONPATH": f"/a:{HOOK}:/b:{HOOK}"}
     child = launcher.start("execve", own)
     assert paths(child.given) == {"LD_PRELOAD": f"{launcher.library}::", "PYTHONPATH": f"{HOOK}:/a:/b"}
+
+
+def test_an_entry_of_an_installation_that_has_gone_gives_way(launcher):
+    assert launcher.is_held(launcher.start("execve", {"LD_PRELOAD": "/opt/old/libshardguard.so"}))
+
+
+def test_a_hook_that_a_static_launcher_has_dropped_comes_back(launcher):
+    assert launcher.is_held(launcher.start("execve", env={**launcher.env, "PYTHONPATH": "src"}))
+
+
+def test_the_first_variable_is_never_one_that_is_hidden_in_a_copy(native):
+    child = native.run([native.starter, "execve", "PYTHONPATH=.", "A=1", "B=2", "--", native.shower, "X"])
+    assert list(child.given)[:3] == ["A", "PYTHONPATH", "B"]
+
+
+def test_ldd_lists_only_the_programs_own_libraries(native):
+    listing = subprocess.check_output(["/bin/sh", "-c", "ldd /bin/true"], env=native.env, text=True)
+    assert "libc.so" in listing and "shardguard" not in listing
+
+
+def test_a_program_that_is_called_sg_and_is_not_setuid_gets_no_message(native, public_path):
+    child = native.start("execve", program=shutil.copy(native.shower, public_path / "sg"), user=USER)
+    assert (child.status, child.said) == (SHOWN, "")
+
+
+@pytest.mark.parametrize("way", ["execvp", "execlp"])
+def test_another_librarys_wrapper_of_execvp_still_gets_the_call(native, way):
+    wrapper = native.toolchain.shared("libexecvp_wrapper.so", "execvp_wrapper.c")
+    child = native.start(way, env={**native.env, "LD_PRELOAD": f"{native.library}:{wrapper}"})
+    assert native.is_held(child) and child.said == "wrapped\n"
+
+
+def test_a_fraction_that_a_shell_was_given_converted_is_not_converted_again(native):
+    shown = Plan.decode(native.env[VARIABLE]).visible_fraction()
+    child = native.start("execve", {"SHARDGUARD_FRACTION": shown})
+    assert child.seen["SHARDGUARD_FRACTION"] == shown == "0.480600844"
 
 
 def test_a_null_environment_is_an_empty_one(launcher):

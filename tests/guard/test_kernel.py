@@ -148,14 +148,15 @@ UNKNOWN = {
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("driver", UNKNOWN)
-def test_an_unknown_driver_is_left_alone_and_the_job_is_told_once(job, other_gpus, driver, route):
+def test_under_an_unknown_driver_plain_allocations_are_held_and_the_job_is_told_once(job, other_gpus, driver, route):
     other_gpus(kernel=UNKNOWN[driver])
     job.view = True
     process = job.start(route=route)
     process.cuCtxCreate_v2(OUT, 0, 0)
     ways.managed(process, 64)
-    process.allocate(2048)
+    process.cuMemFree_v2(process.allocate(512))
     assert len(process.messages) == 1 and process.messages[0].startswith(UNCOUNTED)
+    assert process.fill() == 1024 - 128 - 64, "the headroom stands for the contexts"
     assert ledger.summaries(job.ledger.read_bytes()) == [], "a receipt would give a peak that is too low"
     assert process.cuDeviceTotalMem_v2(OUT, 0) == 1024 * MIB, "the frameworks' caps are fractions of this"
 

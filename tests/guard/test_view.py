@@ -200,7 +200,7 @@ def test_a_program_that_unsets_the_plan_is_still_held_and_one_that_empties_it_se
 
 def test_the_hook_can_ask_for_the_real_card(viewed):
     process = viewed.start()
-    assert (process.run("shardguard_card", 0), process.run("shardguard_holds", 0) % 2**32) == (CARD * MIB, 1)
+    assert process.run("shardguard_card", 0) == CARD * MIB
     assert viewed.start(SHARDGUARD_PLAN=None).run("shardguard_card", 0) == 0
 
 

@@ -49,6 +49,7 @@ ARGUMENTS = {
     "primary_reset": ("4",),
     "context_destroy": ("p",),
     "managed_allocate": ("p84",),
+    "plain_allocate": ("p8", "p8p", "p8p8"),
     "managed_free": ("8", "8p"),
     "pool_allocate": ("p8pp",),
     "pool_create": ("pp",),

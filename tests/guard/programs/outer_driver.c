@@ -9,7 +9,7 @@
 
 enum { FUTURE = 99000 };
 
-#define ALL(X) HOOKS(X) QUERIES(X) X(cuInit, , ) X(cuCtxSetCurrent, , ) X(cuMemAlloc, _v2, )
+#define ALL(X) HOOKS(X) QUERIES(X) X(cuInit, , ) X(cuCtxSetCurrent, , )
 
 int future_allocation(void)
 {
