@@ -151,7 +151,7 @@ def test_a_library_that_does_nothing_fails_every_check(cluster):
 def test_a_driver_that_the_library_does_not_know_is_a_fault(cluster, public_path, kernel):
     cluster.configure("layers=driver,view")
     found = check(cluster, gpus=cards(public_path, kernel=kernel), status=1)
-    assert "count" in found["fault"] and not {"one process", "two processes"} & set(found["ok"])
+    assert "count" in found["fault"] and "plugstack" in found["warning"]
     assert advised_layers(cluster, found) == "layers=env,python"
 
 
