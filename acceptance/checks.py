@@ -26,6 +26,7 @@ from reframe.core.exceptions import ConfigError
 
 MODULES = {"pytorch": "torch", "jax": "jax", "tensorflow": "tensorflow"}
 ROUNDING = 1.02  # CUDA, NVML and data sheets differ on a GPU's size by about this much
+RESERVE_MIB = 900  # of a budget, which CUDA's total leaves out under the view layer
 ENOUGH = 0.75  # of its cap, a process must really get
 
 
@@ -47,10 +48,15 @@ class Site:
         if not partition.get_resource("shard", count=1):
             raise ConfigError(f"{partition.fullname} needs a resource named shard, with a {{count}}")
 
-    def cap(self, shards, procs=1):
+    def most(self, cap):
+        """What a task may hold. Where its cap is above CUDA's visible total, the budget is the limit."""
+        budget = self.gpu_memory_mib * self.shards / self.shards_per_gpu
+        return budget if "view" in self.layers and cap >= budget - min(RESERVE_MIB, budget / 2) else cap
+
+    def cap(self, shards, procs=1, reserve=0):
         """MiB for each process."""
         part = self.gpu_memory_mib * shards / self.shards_per_gpu / procs
-        return max(part - self.headroom_mib, part / 2)
+        return max(part - max(self.headroom_mib, reserve), part / 2)
 
 
 def environments():
@@ -166,9 +172,12 @@ class FrameworkTest(ShardTest):
         return [(int(held), refused == "yes") for held, refused in found]
 
     def assert_capped(self, name, cap):
+        least, most = cap, ROUNDING * self.site.most(cap)
+        if "view" in self.site.layers and self.framework != "pytorch":  # their caps leave the reserve free
+            least = self.site.cap(self.site.shards, self.num_tasks, RESERVE_MIB)
         for held, refused in self.results(name):
             message = f"a task took {held} MiB, and its cap should be {cap:.0f} MiB"
-            sn.assert_true(refused and ENOUGH * cap <= held <= ROUNDING * cap, message).evaluate()
+            sn.assert_true(refused and ENOUGH * least <= held <= most, message).evaluate()
         return True
 
     def assert_satisfied(self, who):
