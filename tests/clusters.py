@@ -74,7 +74,7 @@ class TestCluster(Cluster):
         **options,
     ):
         self.embedded = embedded
-        self._has_agent = "state_dir=" not in (settings or "")
+        self._has_agent = "state_dir=" not in (settings or "") and installation.warm_policy.exists()
         self.gpus, self._gpu_env = gpus, gpus.env() if gpus else {}
         self._has_plugin = settings is not None
         layouts = layouts or [Layout.of([("a100", 4)] * len(gpus.uuids)) if gpus else TWO_A100]

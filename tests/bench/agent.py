@@ -55,12 +55,14 @@ def footprint(cluster):
 
 
 def idle(cluster, report, seconds):
-    pids = at_rest(cluster)
-    before = cpu_seconds(pids)
+    pids, supervisor = at_rest(cluster), cluster.named("shardguard-tend")
+    before = cpu_seconds(pids + supervisor)
     time.sleep(seconds)
-    report.at_most("% of a core for the idle agent", 100 * (cpu_seconds(pids) - before) / seconds, 0.2)
+    used = cpu_seconds(pids + supervisor) - before
+    report.at_most("% of a core for the idle agent", 100 * used / seconds, 0.2)
     what = f"MB of RSS for it, its warm policy and the waiting child ({megabytes(pids, 'Pss'):.0f} MB of PSS)"
     report.at_most(what, megabytes(pids, "Rss"), 40)
+    report.at_most("MB of RSS for its supervisor", megabytes(supervisor, "Rss"), 14)
 
 
 def growth(cluster, report, steps):
