@@ -148,7 +148,7 @@ UNKNOWN = {
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("driver", UNKNOWN)
-def test_under_an_unknown_driver_plain_allocations_are_held_and_the_job_is_told_once(job, other_gpus, driver, route):
+def test_an_unknown_drivers_plain_allocations_are_held_and_the_job_is_told(job, other_gpus, driver, route):
     other_gpus(kernel=UNKNOWN[driver])
     job.view = True
     process = job.start(route=route)
