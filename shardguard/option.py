@@ -43,6 +43,11 @@ def _take(request: Request, word: str) -> str:
     return key
 
 
+def in_force(*values: str) -> str:
+    """The first good one of the values, which come in their order of precedence; or ""."""
+    return next(filter(parse, values), "")
+
+
 def parse(text: str) -> Request | None:
     """'procs=3,layers=env+driver'. None for a bad value."""
     request = Request()

@@ -47,7 +47,7 @@ def run(
 ) -> Outcome:
     """`flag` is the option's value in force, or "". `told_elsewhere`: another node announces the same cap."""
     twin = env.get(option.TWIN, "")
-    request = option.parse(flag) or option.parse(twin) or option.Request()
+    request = option.parse(option.in_force(flag, twin)) or option.Request()
     decision = budget.decide(allocation, settings, request)
     outcome = Outcome(without_cap(env), decision)
     if not allocation.gpus:

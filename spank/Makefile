@@ -6,9 +6,8 @@ HARDENING := -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong -Wl,
 SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@
 
 # What both the plugin and the agent's warm-policy need for a policy process.
-SERVER := handoff.c server.c system.c
-PLUGIN := plugin.c client.c config.c counts.c slurmd.c option.c policy.c query.c receipt.c shard_mem.c state.c step.c \
-	task.c $(SERVER)
+POLICY := policy.c system.c
+PLUGIN := plugin.c client.c shard_mem.c slurmd.c stepd.c task.c config.c handoff.c node_dir.c option.c $(POLICY)
 
 all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/warm-policy
 
@@ -17,9 +16,9 @@ $(OUT)/spank_shardguard.so: $(PLUGIN) $(wildcard *.h) exports.map $(OUT)/paths.h
 	$(SHARED) $(WARNINGS) -D_GNU_SOURCE -include $(OUT)/paths.h $(SLURM_CFLAGS) $(PLUGIN) \
 		-Wl,--version-script=exports.map -ldl
 
-$(OUT)/warm-policy: warm.c $(SERVER) $(wildcard *.h) $(OUT)/paths.h
+$(OUT)/warm-policy: warm.c $(POLICY) $(wildcard *.h) $(OUT)/paths.h
 	$(CC) -std=gnu11 -pie -fPIE $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -o $@ $(WARNINGS) -D_GNU_SOURCE \
-		-include $(OUT)/paths.h warm.c $(SERVER) -Wl,-z,now -ldl
+		-include $(OUT)/paths.h warm.c $(POLICY) -Wl,-z,now -ldl
 
 $(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
 	$(SHARED) -Werror=implicit-function-declaration -I. $(PYTHON_CFLAGS) $(SLURM_CFLAGS) $<

@@ -1,4 +1,4 @@
-/* The C side of shardguard/slurm/api.py and query.c, and the one place where the API's releases differ. */
+/* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>

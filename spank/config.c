@@ -28,9 +28,7 @@ static int milliseconds(const char *text)
 
 void config_read(struct config *config, int count, char **words)
 {
-	*config = (struct config){
-		.timeout_ms = 5000, .needs_ledger = true, .state_dir = "/run/shardguard", .count = count, .words = words
-	};
+	*config = (struct config){ .timeout_ms = 5000, .state_dir = "/run/shardguard", .count = count, .words = words };
 	for (int i = 0; i < count; i++) {
 		char key[16], value[sizeof config->state_dir];
 		char rest;
@@ -42,8 +40,6 @@ void config_read(struct config *config, int count, char **words)
 			config->timeout_ms = milliseconds(value);
 		else if (strcmp(key, "on_error") == 0)
 			config->fail_on_error = strcasecmp(value, "fail") == 0;
-		else if (strcmp(key, "layers") == 0)
-			config->needs_ledger = strcasestr(value, "driver") != NULL;
 		else if (strcmp(key, "state_dir") == 0 && value[0] == '/' && value[strspn(value, "/")])
 			strcpy(config->state_dir, value);
 	}

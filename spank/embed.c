@@ -4,7 +4,9 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <fcntl.h>
 #include <marshal.h>
+#include <sys/prctl.h>
 
 #include "embed.h"
 
@@ -16,7 +18,7 @@ __asm__(".section .rodata\n"
 extern const char bundle_start[] __attribute__((visibility("hidden")));
 extern const char bundle_end[] __attribute__((visibility("hidden")));
 
-static PyObject *launch, *server;
+static PyObject *process; /* the bundle's last module */
 static char failure[1024];
 
 static const char *python_failure(void)
@@ -40,7 +42,7 @@ static PyStatus search_in(PyConfig *config, const char *folder)
 
 static PyStatus start_interpreter(const char *packages)
 {
-	const char *search_path[] = { PYTHON_STDLIB, PYTHON_DYNLOAD, packages, PYTHON_CFFI };
+	const char *search_path[] = { PYTHON_STDLIB, PYTHON_DYNLOAD, packages };
 	PyPreConfig early;
 	PyConfig config;
 
@@ -56,9 +58,8 @@ static PyStatus start_interpreter(const char *packages)
 	wchar_t **paths[] = { &config.program_name, &config.executable, &config.base_executable, &config.home };
 	for (size_t i = 0; i < 4 && !PyStatus_Exception(status); i++)
 		status = PyConfig_SetBytesString(&config, paths[i], paths[i] == &config.home ? PYTHON_HOME : PYTHON);
-	for (size_t i = 0; i < 4 && !PyStatus_Exception(status); i++)
-		if (search_path[i][0])
-			status = search_in(&config, search_path[i]);
+	for (size_t i = 0; i < 3 && !PyStatus_Exception(status); i++)
+		status = search_in(&config, search_path[i]);
 	return PyStatus_Exception(status) ? status : Py_InitializeFromConfig(&config);
 }
 
@@ -85,24 +86,11 @@ static PyObject *run_bundle(const char *packages)
 	return module;
 }
 
-static PyObject *text_list(int count, char **words)
-{
-	PyObject *list = PyList_New(count);
-
-	for (int i = 0; list && i < count; i++) {
-		PyObject *word = PyUnicode_DecodeFSDefault(words[i]);
-		if (!word)
-			return NULL;
-		PyList_SET_ITEM(list, i, word);
-	}
-	return list;
-}
-
 static const char *prepare(const char *library_dir)
 {
 	char packages[PATH_MAX + 8];
 
-	if (launch)
+	if (process)
 		return NULL;
 	snprintf(packages, sizeof packages, "%s/python", library_dir);
 	PyStatus status = start_interpreter(packages);
@@ -111,31 +99,45 @@ static const char *prepare(const char *library_dir)
 			 PYTHON_STDLIB, status.err_msg ? status.err_msg : "it exited");
 		return failure;
 	}
-	return (launch = run_bundle(packages)) ? NULL : python_failure();
+	return (process = run_bundle(packages)) ? NULL : python_failure();
 }
 
-static const char *rehearse(const char *library_dir)
+static const char *rehearse(const char *library_dir, bool has_slurm)
 {
 	if (prepare(library_dir))
 		return failure;
-	return PyObject_CallMethod(launch, "rehearse", "s", library_dir) ? NULL : python_failure();
+	return PyObject_CallMethod(process, "rehearse", "si", library_dir, has_slurm) ? NULL : python_failure();
 }
 
-/* Nothing here is freed: the process ends as soon as its tasks have their answers. */
-static const char *start(const char *library_dir, int fact_count, char **facts, int setting_count,
-			 char **settings)
+/* The process is a copy of slurmstepd's or the agent's memory, which the job's user must not read or trace. */
+static PyObject *hide_memory(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
 {
+	return PyLong_FromLong(prctl(PR_SET_DUMPABLE, 0));
+}
+
+/* reserve(fd, size) gives 0 or an errno. Python's own posix_fallocate would change the file's size. */
+static PyObject *reserve(PyObject *Py_UNUSED(self), PyObject *arguments)
+{
+	int fd, size;
+
+	if (!PyArg_ParseTuple(arguments, "ii", &fd, &size))
+		return NULL;
+	return PyLong_FromLong(TEMP_FAILURE_RETRY(fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, size)) == 0 ? 0 : errno);
+}
+
+/* Nothing here is freed: the process ends when this returns. */
+static const char *serve(const char *library_dir, const char *facts, size_t length, const int *channels)
+{
+	static PyMethodDef calls[] = { { "hide_memory", hide_memory, METH_NOARGS, NULL },
+				       { "reserve", reserve, METH_VARARGS, NULL } };
+
 	if (prepare(library_dir))
 		return failure;
-	server = PyObject_CallMethod(launch, "Server", "sNN", library_dir, text_list(fact_count, facts),
-				     text_list(setting_count, settings));
-	return server ? NULL : python_failure();
+	PyObject *done = PyObject_CallMethod(process, "serve", "sy#(iiiii)NN", library_dir, facts, (Py_ssize_t)length,
+					     channels[TASKS], channels[LIFELINE], channels[PAGE], channels[MAILBOX],
+					     channels[NODE_DIR], PyCFunction_New(&calls[0], NULL),
+					     PyCFunction_New(&calls[1], NULL));
+	return done ? NULL : python_failure();
 }
 
-static const char *answer(int fd)
-{
-	return PyObject_CallMethod(server, "answer", "i", fd) ? NULL : python_failure();
-}
-
-__attribute__((visibility("default"))) const struct policy POLICY_SYMBOL = { start, answer };
-__attribute__((visibility("default"))) const struct warming WARMING_SYMBOL = { prepare, rehearse };
+__attribute__((visibility("default"))) const struct policy POLICY_SYMBOL = { rehearse, serve };

@@ -1,94 +1,88 @@
-/*
- * The one message from slurmstepd to the agent: a header, the groups, then strings that each end in NUL.
- * Those are the installation's identity, the facts, and the plugstack line's words.
- */
-#include <stdio.h>
-#include <stdlib.h>
+/* slurmstepd: get the step a policy process. The agent's is ready; otherwise a fork embeds the interpreter. */
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
 
-#include "launch.h"
+#include "plugin.h"
 
-/* Change the number with this message, `struct shared` or `enum channel`. */
-#define VERSION "shardguard 1"
+#define AGENT_SOCKET "agent"
+#define AGENT_PATIENCE_MS 50
 
-struct header {
-	char version[16];
-	int64_t started_ms;
-	uint32_t uid, gid, tasks, timeout_ms, group_count, fact_count, word_count, unused;
-};
-
-/* Differs between two installations, and after one was replaced. shardguard/node/warm.py has the same. */
-bool handoff_identity(char *identity, const char *library)
+/* Gives its length, or 0 where there can be none. */
+static size_t write_request(char *request, const struct step *step)
 {
-	struct stat policy;
+	if (!policy_identity(stpcpy(request, PROTOCOL), library_dir()))
+		return 0;
 
-	snprintf(identity, LONGEST_IDENTITY, "%s/policy.so", library);
-	if (stat(identity, &policy) != 0)
-		return false;
-	snprintf(identity, LONGEST_IDENTITY, "%s %llu %lld", library, (unsigned long long)policy.st_ino,
-		 policy.st_mtim.tv_sec * 1000000000LL + policy.st_mtim.tv_nsec);
-	return true;
+	size_t head = strlen(request) + 1;
+	if (step->facts_length > LONGEST_REQUEST - head)
+		return 0;
+	memcpy(request + head, step->facts, step->facts_length);
+	return head + step->facts_length;
 }
 
-static bool append(char *request, size_t *length, const void *data, size_t size)
+/* Gives the socket to a policy process that has taken the step, or -1. */
+static int ask_agent(const struct step *step, const int *channels)
 {
-	if (size > LONGEST_REQUEST - *length)
-		return false;
-	if (size)
-		memcpy(request + *length, data, size);
-	*length += size;
-	return true;
-}
+	static char request[LONGEST_REQUEST];
+	char answer = REFUSED;
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	size_t length;
 
-/* Gives the length, or 0 where the launch does not fit. */
-size_t handoff_encode(char *request, const char *identity, const struct launch *launch)
-{
-	struct header header = {
-		.version = VERSION, .started_ms = launch->started_ms, .uid = launch->uid, .gid = launch->gid,
-		.tasks = launch->tasks, .timeout_ms = launch->timeout_ms, .group_count = launch->group_count,
-		.fact_count = launch->fact_count, .word_count = launch->word_count,
-	};
-	size_t length = 0;
-	bool fits = append(request, &length, &header, sizeof header) &&
-		    append(request, &length, launch->groups, launch->group_count * sizeof(gid_t)) &&
-		    append(request, &length, identity, strlen(identity) + 1);
-
-	for (int i = 0; fits && i < launch->fact_count + launch->word_count; i++) {
-		const char *text = i < launch->fact_count ? launch->facts[i] : launch->words[i - launch->fact_count];
-		fits = append(request, &length, text, strlen(text) + 1);
+	/* Through the folder that node_dir.c has checked. Its own path may not fit an address. */
+	snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/" AGENT_SOCKET, step->node_fd);
+	if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0 && peer_is_us(fd) &&
+	    (length = write_request(request, step)) && send_fds(fd, request, length, channels + 1, CHANNELS - 1) > 0) {
+		/* The node may only be busy. A touched socket makes the agent test its warm policy. */
+		if (!await_input(fd, now_ms() + AGENT_PATIENCE_MS))
+			utimensat(step->node_fd, AGENT_SOCKET, NULL, AT_SYMLINK_NOFOLLOW);
+		else if (recv(fd, &answer, 1, 0) == 1 && answer == ACCEPTED)
+			return fd;
 	}
-	return fits ? length : 0;
+	close_fd(&fd);
+	return -1;
 }
 
-/* False for all but a whole request of this version and identity. `launch` points into `request`. */
-bool handoff_decode(char *request, size_t length, const char *identity, struct launch *launch)
+static int fork_policy(const struct step *step, int *channels)
 {
-	struct header header;
+	int ends[2];
 
-	if (length <= sizeof header || length > LONGEST_REQUEST || request[length - 1] != '\0')
-		return false;
-	memcpy(&header, request, sizeof header);
-	if (memcmp(header.version, VERSION, sizeof VERSION) != 0 || header.timeout_ms - 1 >= INT_MAX ||
-	    header.group_count > (length - sizeof header - 1) / sizeof(gid_t) || header.fact_count > length ||
-	    header.word_count > length)
-		return false;
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+		return -1;
+	channels[TASKS] = ends[1];
 
-	char *text = request + sizeof header + header.group_count * sizeof(gid_t), *end = request + length;
-	size_t wanted = header.fact_count + header.word_count, found = 0;
-	char **strings = strcmp(text, identity) == 0 ? calloc(wanted + 1, sizeof *strings) : NULL;
-
-	while (strings && (text += strlen(text) + 1) < end && found < wanted)
-		strings[found++] = text;
-	if (!strings || found < wanted || text != end) {
-		free(strings);
-		return false;
+	pid_t policy = fork_detached();
+	if (policy == 0) {
+		leave_slurm(channels, CHANNELS);
+		policy_run(library_dir(), step->facts, step->facts_length, channels, step->shared);
 	}
-	*launch = (struct launch){
-		.uid = header.uid, .gid = header.gid, .tasks = header.tasks, .timeout_ms = header.timeout_ms,
-		.started_ms = header.started_ms, .group_count = header.group_count,
-		.fact_count = header.fact_count, .word_count = header.word_count,
-		.groups = (gid_t *)(request + sizeof header), .facts = strings, .words = strings + header.fact_count,
+	close(ends[1]);
+	if (policy < 0)
+		close_fd(&ends[0]);
+	return ends[0];
+}
+
+bool handoff(struct step *step, bool may_be_warm)
+{
+	int lifeline[2];
+
+	if (fflush(step->fact_writer) != 0 || pipe2(lifeline, O_CLOEXEC) != 0)
+		return false;
+
+	int channels[CHANNELS] = {
+		[LIFELINE] = lifeline[0], [PAGE] = step->page_fd, [NODE_DIR] = step->node_fd,
+		[MAILBOX] = step->mailbox[step->has_ended ? TAKE : POST],
 	};
-	return true;
+	step->policy_fd = may_be_warm ? ask_agent(step, channels) : -1;
+	step->is_warm = step->policy_fd >= 0;
+	if (!step->is_warm)
+		step->policy_fd = fork_policy(step, channels);
+	step->lifeline_fd = lifeline[1];
+	close(lifeline[0]);
+	return step->policy_fd >= 0;
 }

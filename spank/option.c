@@ -58,13 +58,3 @@ bool option_is_valid(const char *value)
 	}
 	return true;
 }
-
-bool option_needs_ledger(const char *value)
-{
-	return option_is_valid(value) && strstr(value, "driver");
-}
-
-bool option_leaves_ledger(const char *value)
-{
-	return option_is_valid(value) && (strstr(value, "off") || (strstr(value, "layers=") && !strstr(value, "driver")));
-}

@@ -9,9 +9,5 @@
 #define OPTION_LONGEST 127
 
 bool option_is_valid(const char *value);
-/* Whether it asks for the driver layer, which the site's line may lack. */
-bool option_needs_ledger(const char *value);
-/* Whether it may take the step's memory out of the ledger: it opts out, or drops the driver layer. */
-bool option_leaves_ledger(const char *value);
 
 #endif

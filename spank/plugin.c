@@ -11,7 +11,7 @@
 SPANK_PLUGIN(shardguard, 1)
 
 static struct step step;
-static char option[sizeof step.option];
+static char option[OPTION_LONGEST + 1];
 static int options_given;
 
 /* If plugstack.conf lists the plugin twice, Slurm calls each hook twice. The first line counts. */
@@ -79,7 +79,7 @@ int slurm_spank_init_post_opt(spank_t spank, int count, char **words)
 		shard_mem_apply(spank, option, count, words);
 	} else if (is_first(&done)) {
 		config_read(&step.config, count, words);
-		step_begin(&step, spank, option);
+		stepd_begin(&step, spank, option);
 	}
 	return ESPANK_SUCCESS;
 }
@@ -89,17 +89,15 @@ int slurm_spank_task_init(spank_t spank, int count, char **words)
 	static bool done;
 
 	(void)count, (void)words;
-	if (is_first(&done)) {
+	if (is_first(&done))
 		task_apply_policy(&step, spank);
-		receipt_offer_output(&step, spank);
-	}
 	return ESPANK_SUCCESS;
 }
 
 int slurm_spank_task_exit(spank_t spank, int count, char **words)
 {
 	(void)count, (void)words;
-	receipt_task_exit(&step, spank);
+	stepd_task_exit(&step, spank);
 	return ESPANK_SUCCESS;
 }
 
@@ -107,6 +105,6 @@ int slurm_spank_exit(spank_t spank, int count, char **words)
 {
 	(void)spank, (void)count, (void)words;
 	if (spank_context() == S_CTX_REMOTE)
-		step_end(&step);
+		stepd_exit(&step);
 	return ESPANK_SUCCESS;
 }

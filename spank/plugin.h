@@ -5,11 +5,12 @@
 #include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <sys/types.h>
 
 #include <slurm/spank.h>
 
-#include "launch.h"
+#include "policy.h"
 
 #define SHARDS_VARIABLE "SLURM_SHARDS_ON_NODE"
 #define SLURM_LIMIT_VARIABLE "SLURM_SHARD_MEM_PER_GPU"
@@ -23,7 +24,6 @@
 struct config {
 	int timeout_ms;
 	bool fail_on_error;
-	bool needs_ledger;
 	char state_dir[1025];
 	int count; /* the plugstack line's words, for the policy */
 	char **words;
@@ -41,65 +41,33 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 /* slurmd.c */
 void slurmd_start_agent(const struct config *config);
 
-/* state.c: a job's folder under state_dir */
-#define RECORD_FILE "record"
-struct job_state {
-	int node_fd, jobs_fd, recent_fd, dir_fd, lock_fd;
-	char name[16], record[32];
-	char ledger[PATH_MAX];
-	int error; /* the errno for which the job has no folder, no ledger or no blocks for it */
-};
-void state_open(struct job_state *state, const struct config *config, const char *node);
-void state_join(struct job_state *state, const struct config *config, uint32_t job_id);
-void state_record_option(struct job_state *state, const char *step, const char *option);
-void state_make_ledger(struct job_state *state, const struct config *config, const char *node, uid_t uid);
-bool state_ledger_is_used(const struct job_state *state);
-void state_mark_incomplete(const struct job_state *state);
-bool state_is_incomplete(const struct job_state *state);
-void state_start_tasks(const struct job_state *state);
-bool state_end_tasks(const struct job_state *state); /* whether no other step of the job has tasks here */
-void state_leave(struct job_state *state);
-
-/* counts.c: the first slots of shardguard/node/launches.py. The policy names the others. */
+/* node_dir.c. The slots are the first of shardguard/node/launches.py; the policy names the others. */
 enum { STARTED_WARM, STARTED_EMBEDDED, UNCAPPED_AFTER_FAULT, FAILED_AFTER_FAULT };
+int node_dir_open(const char *state_dir, const char *node); /* -1 with errno set */
 void counts_open(int node_fd);
 void count_launch(unsigned slot);
 
-struct receipt {
-	bool is_open;
-	int ends[2]; /* the first task's standard error waits in this socket pair */
-	uint32_t exited;
-	int latest; /* the task that exited last */
-};
-
-/* step.c: slurmstepd, as root */
+/* stepd.c: slurmstepd, as root */
+enum { TAKE, POST }; /* the mailbox's ends */
 struct step {
 	struct config config;
-	bool has_shards, has_policy, is_warm;
-	uint32_t job_id, tasks;
-	uid_t uid;
-	char name[16], option[128];
-	const char *node;
-	struct job_state state;
+	bool has_shards, has_policy, is_warm, has_failed, has_ended;
+	uint32_t job_id, tasks, exited;
+	int latest; /* the task that exited last */
+	char name[16];
+	FILE *fact_writer; /* it fills `facts` */
+	char *facts;
+	size_t facts_length;
 	struct shared *shared;
-	struct launch launch;
-	struct receipt receipt;
-	int policy_fd, lifeline_fd, page_fd, query_fd;
+	int policy_fd, lifeline_fd, page_fd, node_fd, mailbox[2];
 	char fault[256]; /* why the policy process was not started */
 };
-void step_begin(struct step *step, spank_t spank, const char *option);
-void step_end(struct step *step);
+void stepd_begin(struct step *step, spank_t spank, const char *flag);
+void stepd_task_exit(struct step *step, spank_t spank);
+void stepd_exit(struct step *step);
 
-/* query.c: puts the job's record in the shared page. Gives the QUERY channel, if that is still under way. */
-int query_start(const struct step *step, spank_t spank);
-
-/* policy.c: sets policy_fd and lifeline_fd */
-bool policy_start(struct step *step, bool warm);
-
-/* receipt.c: slurmstepd, except for receipt_offer_output, which a task calls */
-void receipt_begin(struct step *step);
-void receipt_offer_output(const struct step *step, spank_t spank);
-void receipt_task_exit(struct step *step, spank_t spank);
+/* handoff.c: sets policy_fd, lifeline_fd and is_warm */
+bool handoff(struct step *step, bool may_be_warm);
 
 /* task.c: each task, just before it is executed */
 void task_apply_policy(struct step *step, spank_t spank);

@@ -1,79 +1,83 @@
-/* slurmstepd: get the step a policy process. The agent's is ready; otherwise a fork embeds the interpreter. */
-#include <errno.h>
+/*
+ * A policy process: one at a step's start on each node, and one at its end. It is the agent's waiting child,
+ * or else a fork of slurmstepd. It starts as root; shardguard/launch/process.py does its work. Whatever goes
+ * wrong in it, a task sees only a closed socket and the shared page.
+ */
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include "plugin.h"
+#include "policy.h"
 
-#define AGENT_SOCKET "agent"
-#define AGENT_PATIENCE_MS 50
+static struct shared *shared;
+static pid_t own_pid;
 
-/* Gives the socket to a policy process that has taken the step, or -1. */
-static int ask_agent(const struct step *step, const int *channels)
+/* Differs between two installations, and after one was replaced. shardguard/node/warm.py has the same. */
+bool policy_identity(char *identity, const char *library)
 {
-	static char request[LONGEST_REQUEST];
-	char identity[LONGEST_IDENTITY], answer = REFUSED;
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	int node = step->state.node_fd;
-	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	size_t length;
+	struct stat policy;
 
-	/* Through the folder that state.c has checked. Its own path may not fit an address. */
-	snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/" AGENT_SOCKET, node);
-	if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0 && peer_is_us(fd) &&
-	    handoff_identity(identity, library_dir()) && (length = handoff_encode(request, identity, &step->launch)) &&
-	    send_fds(fd, request, length, channels + 1, CHANNELS - 1) > 0) {
-		/* Without its socket, the agent delays no other step, and starts a new warm policy. */
-		if (!await_input(fd, now_ms() + AGENT_PATIENCE_MS))
-			unlinkat(node, AGENT_SOCKET, 0);
-		else if (recv(fd, &answer, 1, 0) == 1 && answer == ACCEPTED)
-			return fd;
-	}
-	if (fd >= 0)
-		close(fd);
-	return -1;
-}
-
-static int fork_policy(const struct step *step, int *channels)
-{
-	int ends[2];
-
-	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
-		return -1;
-	channels[TASKS] = ends[1];
-
-	pid_t policy = fork_detached();
-	if (policy == 0) {
-		leave_slurm(channels, CHANNELS);
-		server_run(&step->launch, channels, step->shared, library_dir());
-	}
-	close(ends[1]);
-	if (policy < 0)
-		close(ends[0]);
-	return policy < 0 ? -1 : ends[0];
-}
-
-bool policy_start(struct step *step, bool warm)
-{
-	int lifeline[2];
-
-	if (pipe2(lifeline, O_CLOEXEC) != 0)
+	snprintf(identity, LONGEST_IDENTITY, "%s/policy.so", library);
+	if (stat(identity, &policy) != 0)
 		return false;
+	snprintf(identity, LONGEST_IDENTITY, "%s %llu %lld", library, (unsigned long long)policy.st_ino,
+		 policy.st_mtim.tv_sec * 1000000000LL + policy.st_mtim.tv_nsec);
+	return true;
+}
 
-	int channels[CHANNELS] = { [LIFELINE] = lifeline[0], [PAGE] = step->page_fd, [QUERY] = step->query_fd };
-	step->policy_fd = warm ? ask_agent(step, channels) : fork_policy(step, channels);
-	step->is_warm = warm && step->policy_fd >= 0;
+/* Gives NULL with dlerror() set. The agent's child keeps the copy that its parent has loaded. */
+const struct policy *policy_load(const char *library)
+{
+	static void *loaded;
+	char path[PATH_MAX + 16];
 
-	int error = errno;
-	close(lifeline[0]);
-	if (step->policy_fd >= 0)
-		step->lifeline_fd = lifeline[1];
-	else
-		close(lifeline[1]);
-	errno = error;
-	return step->policy_fd >= 0;
+	snprintf(path, sizeof path, "%s/policy.so", library);
+	/* Global, or Python's extension modules cannot find libpython's symbols. */
+	loaded = loaded ? loaded : dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
+	return loaded ? dlsym(loaded, POLICY_SYMBOL_NAME) : NULL;
+}
+
+/* A crash says so, and leaves no core file of slurmstepd's memory. The child that asks Slurm just ends. */
+static void on_signal(int number)
+{
+	if (getpid() == own_pid && number == SIGALRM)
+		shared->timed_out = 1;
+	else if (getpid() == own_pid)
+		strcpy(shared->last_words, "the policy crashed");
+	_exit(1);
+}
+
+/* The kernel kills this process and its children, however stuck, when the other end of `lifeline` is closed. */
+static void end_with(int lifeline)
+{
+	if (fcntl(lifeline, F_SETOWN, -own_pid) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
+		fcntl(lifeline, F_SETFL, O_ASYNC);
+}
+
+/* The caller leads a process group. */
+void policy_run(const char *library, const char *facts, size_t length, const int *channels, struct shared *page)
+{
+	static const int fatal[] = { SIGALRM, SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE };
+
+	shared = page;
+	own_pid = getpid();
+	end_with(channels[LIFELINE]);
+	prctl(PR_SET_NAME, "shardguard");
+	for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)
+		signal(fatal[i], on_signal);
+
+	const struct policy *policy = policy_load(library);
+	const char *failure = policy ? policy->serve(library, facts, length, channels) : NULL;
+
+	if (!policy)
+		snprintf(page->last_words, sizeof page->last_words,
+			 "cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
+	else if (failure)
+		snprintf(page->last_words, sizeof page->last_words, "%s", failure);
+	_exit(!policy || failure);
 }

@@ -10,12 +10,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "launch.h"
+#include "policy.h"
 
 /* PREFIX/lib/shardguard: beside the plugin's folder, or, for a plugin copied elsewhere, as installed. */
 const char *library_dir(void)
@@ -98,19 +97,6 @@ void close_fd(int *fd)
 	*fd = -1;
 }
 
-/* The kernel kills this process, however stuck it is, when the other end of `lifeline` is closed. */
-void end_with(int lifeline)
-{
-	if (fcntl(lifeline, F_SETOWN, getpid()) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
-		fcntl(lifeline, F_SETFL, O_ASYNC);
-}
-
-void set_alarm(int ms)
-{
-	struct itimerval timer = { .it_value = { ms / 1000, ms % 1000 * 1000 } };
-	setitimer(ITIMER_REAL, &timer, NULL);
-}
-
 /* Whether `fd` has input, or has ended, by the deadline. */
 bool await_input(int fd, long long deadline_ms)
 {
@@ -131,16 +117,14 @@ bool peer_is_us(int fd)
 	return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
-union control {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(CHANNELS * sizeof(int))];
-};
-
-/* Never blocks. It sends up to CHANNELS descriptors, and leaves out a -1 at their end. */
+/* Never blocks. It sends up to CHANNELS descriptors. */
 ssize_t send_fds(int fd, const void *data, size_t length, const int *fds, int count)
 {
-	size_t size = (count - (fds[count - 1] < 0)) * sizeof *fds;
-	union control control = { .space = { 0 } };
+	size_t size = count * sizeof *fds;
+	union {
+		struct cmsghdr header;
+		char space[CMSG_SPACE(CHANNELS * sizeof(int))];
+	} control = { .space = { 0 } };
 	struct msghdr message = {
 		.msg_iov = &(struct iovec){ (void *)data, length }, .msg_iovlen = 1,
 		.msg_control = &control, .msg_controllen = CMSG_SPACE(size),
@@ -150,23 +134,4 @@ ssize_t send_fds(int fd, const void *data, size_t length, const int *fds, int co
 					   .cmsg_type = SCM_RIGHTS };
 	memcpy(CMSG_DATA(&control.header), fds, size);
 	return sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
-}
-
-/* Those of `fds` that did not come are -1. */
-ssize_t receive_fds(int fd, void *data, size_t length, int *fds, int count)
-{
-	union control control;
-	struct msghdr message = {
-		.msg_iov = &(struct iovec){ data, length }, .msg_iovlen = 1,
-		.msg_control = &control, .msg_controllen = CMSG_LEN(count * sizeof *fds),
-	};
-	ssize_t received;
-
-	while ((received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR)
-		;
-	for (int i = 0; i < count; i++)
-		fds[i] = -1;
-	if (received > 0 && CMSG_FIRSTHDR(&message))
-		memcpy(fds, CMSG_DATA(&control.header), control.header.cmsg_len - CMSG_LEN(0));
-	return received;
 }

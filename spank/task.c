@@ -21,7 +21,7 @@
 struct exchange {
 	int fd;
 	long long deadline_ms;
-	char *reply; /* records, each ending in a NUL */
+	char *request, *reply; /* records, each ending in a NUL */
 	size_t length, space;
 };
 
@@ -40,15 +40,20 @@ static bool try_again(const struct exchange *exchange, int fd, short events)
 	return true;
 }
 
-static bool connect_to_policy(struct exchange *exchange, int policy_fd)
+/* A terminal goes along: Slurm stops reading one as soon as nobody has it open, and the receipt comes later. */
+static bool connect_to_policy(struct exchange *exchange, const struct step *step)
 {
-	int ends[2];
+	char *terminal = step->shared->terminal;
+	int ends[2], pid = getpid();
 	ssize_t sent;
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
 		return false;
 	exchange->fd = ends[0];
-	while ((sent = send_fds(policy_fd, "t", 1, &ends[1], 1)) < 0 && try_again(exchange, policy_fd, POLLOUT))
+
+	int count = isatty(STDERR_FILENO) && ttyname_r(STDERR_FILENO, terminal, sizeof step->shared->terminal) == 0 ? 2 : 1;
+	while ((sent = send_fds(step->policy_fd, &pid, sizeof pid, (int[]){ ends[1], STDERR_FILENO }, count)) < 0 &&
+	       try_again(exchange, step->policy_fd, POLLOUT))
 		;
 	close(ends[1]);
 	return sent > 0;
@@ -66,12 +71,12 @@ static bool send_all(const struct exchange *exchange, const char *data, size_t l
 	return true;
 }
 
-static bool send_request(const struct exchange *exchange, spank_t spank)
+static bool send_request(struct exchange *exchange, spank_t spank)
 {
-	char **env = NULL, *request = NULL;
+	char **env = NULL;
 	size_t length = 0;
 	int task = 0;
-	FILE *records = open_memstream(&request, &length);
+	FILE *records = open_memstream(&exchange->request, &length);
 
 	if (!records)
 		return false;
@@ -84,9 +89,7 @@ static bool send_request(const struct exchange *exchange, spank_t spank)
 	fputc('\0', records);
 
 	bool complete = !ferror(records);
-	bool sent = fclose(records) == 0 && complete && send_all(exchange, request, length);
-	free(request);
-	return sent;
+	return fclose(records) == 0 && complete && send_all(exchange, exchange->request, length);
 }
 
 /* Reads records up to the empty one that ends a message. */
@@ -126,7 +129,7 @@ static bool send_cgroups(const struct exchange *exchange)
 
 static bool ask(struct exchange *exchange, const struct step *step, spank_t spank)
 {
-	if (!connect_to_policy(exchange, step->policy_fd) || !send_request(exchange, spank))
+	if (!connect_to_policy(exchange, step) || !send_request(exchange, spank))
 		return false;
 	while (receive(exchange)) {
 		if (exchange->reply[0] == 'G') {
@@ -159,8 +162,7 @@ static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t
 	if (!step->is_warm || !has_ended(errno))
 		return false;
 	close_fd(&exchange->fd);
-	step->launch.tasks = 1;
-	return policy_start(step, false) && ask(exchange, step, spank);
+	return handoff(step, false) && ask(exchange, step, spank);
 }
 
 /* Slurm runs the TaskProlog after this hook, and that may replace LD_PRELOAD. The library puts itself back. */
@@ -174,15 +176,36 @@ static void hand_over(spank_t spank, const char *path)
 		adopt(env);
 }
 
-static void obey(spank_t spank, char *record)
+/* Gives each variable that the records before `end` have changed the value that the request has for it. */
+static void undo(spank_t spank, const struct exchange *exchange, const char *end)
 {
-	for (char *next; *record; record = next) {
+	for (const char *record = exchange->reply; record < end; record += strlen(record) + 1) {
+		size_t length = strcspn(record + 1, "=");
+		char *name = *record == '+' || *record == '-' ? strndup(record + 1, length) : NULL;
+
+		if (!name)
+			continue;
+		spank_unsetenv(spank, name);
+		for (const char *old = exchange->request; *old; old += strlen(old) + 1)
+			if (strncmp(old, name, length) == 0 && old[length] == '=')
+				spank_setenv(spank, name, old + length + 1, 0);
+		free(name);
+	}
+}
+
+/* Gives NULL, or the name of a variable that Slurm did not set. The variables come before all other records. */
+static const char *obey(spank_t spank, const struct exchange *exchange)
+{
+	for (char *record = exchange->reply; *record; record += strlen(record) + 1) {
 		char *text = record + 1, *equals = strchr(text, '=');
 
-		next = record + strlen(record) + 1;
 		if (*record == '+' && equals) {
 			*equals = '\0';
-			spank_setenv(spank, text, equals + 1, 1);
+			if (spank_setenv(spank, text, equals + 1, 1) != ESPANK_SUCCESS) {
+				undo(spank, exchange, record);
+				return text;
+			}
+			*equals = '=';
 		} else if (*record == '-') {
 			spank_unsetenv(spank, text);
 		} else if (*record == 'L') {
@@ -195,6 +218,7 @@ static void obey(spank_t spank, char *record)
 			count_launch(atoi(text));
 		}
 	}
+	return NULL;
 }
 
 /* One line for the whole step, to the user and to slurmd's log. */
@@ -224,7 +248,7 @@ static void explain_silence(const struct step *step, int error)
 		fault(step, step->shared->last_words);
 		return;
 	}
-	if (error == ETIMEDOUT)
+	if (error == ETIMEDOUT || step->shared->timed_out)
 		snprintf(cause, sizeof cause, "the policy did not finish within timeout=%g s",
 			 step->config.timeout_ms / 1000.0);
 	else if (has_ended(error))
@@ -275,6 +299,7 @@ void task_apply_policy(struct step *step, spank_t spank)
 
 	struct exchange exchange = { .fd = -1, .deadline_ms = now_ms() + step->config.timeout_ms };
 	struct inherited inherited = { 0 };
+	const char *refused = NULL;
 
 	become_cancellable(&inherited);
 	if (!ask_any_policy(&exchange, step, spank))
@@ -282,9 +307,14 @@ void task_apply_policy(struct step *step, spank_t spank)
 	else if (exchange.reply[0] == '!')
 		fault(step, exchange.reply + 1);
 	else
-		obey(spank, exchange.reply);
+		refused = obey(spank, &exchange);
+	if (refused) {
+		snprintf(step->fault, sizeof step->fault, "Slurm did not set the variable %s", refused);
+		fault(step, step->fault);
+	}
 
 	close_fd(&exchange.fd);
+	free(exchange.request);
 	free(exchange.reply);
 	restore(&inherited);
 }

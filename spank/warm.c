@@ -16,36 +16,52 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "launch.h"
+#include "policy.h"
 
 #define LISTENER STDIN_FILENO
 /* The next child is forked this long after a step has taken one, so as not to compete with that launch. */
 #define PAUSE_MS 40
 
-static const struct warming *warming;
+static const struct policy *policy;
 static const char *library;
-static char identity[LONGEST_IDENTITY];
+static char head[sizeof PROTOCOL + LONGEST_IDENTITY] = PROTOCOL; /* of a request that it can serve */
+static char *const identity = head + sizeof PROTOCOL - 1;
 
 static bool step_is_waiting(int ms)
 {
 	return await_input(LISTENER, now_ms() + ms);
 }
 
+/* Gives the request's length, or 0 unless it is one for this installation and has all its descriptors. */
+static size_t receive_request(char *request, int *channels)
+{
+	size_t size = (CHANNELS - 1) * sizeof *channels;
+	_Alignas(struct cmsghdr) char control[CMSG_SPACE(CHANNELS * sizeof(int))];
+	struct msghdr message = {
+		.msg_iov = &(struct iovec){ request, LONGEST_REQUEST }, .msg_iovlen = 1,
+		.msg_control = control, .msg_controllen = sizeof control,
+	};
+	ssize_t length = recvmsg(channels[TASKS], &message, MSG_CMSG_CLOEXEC);
+	const struct cmsghdr *header = length > (ssize_t)strlen(head) ? CMSG_FIRSTHDR(&message) : NULL;
+
+	if (!header || header->cmsg_len != CMSG_LEN(size) || strcmp(request, head) != 0)
+		return 0;
+	memcpy(channels + 1, CMSG_DATA(header), size);
+	return length;
+}
+
 static _Noreturn void serve(int step)
 {
-	static _Alignas(8) char request[LONGEST_REQUEST + 1];
+	static char request[LONGEST_REQUEST];
 	int channels[CHANNELS] = { [TASKS] = step };
-	struct launch launch;
+	void *page = MAP_FAILED;
 
-	set_alarm(1000);
-	ssize_t length = peer_is_us(step) ? receive_fds(step, request, sizeof request, channels + 1, CHANNELS - 1) : 0;
-	if (length <= 0)
+	if (!peer_is_us(step) || !await_input(step, now_ms() + 1000))
 		_exit(0);
 
-	bool understood = handoff_decode(request, length, identity, &launch) && channels[PAGE] >= 0;
-	void *page = understood ? mmap(NULL, sizeof(struct shared), PROT_READ | PROT_WRITE, MAP_SHARED,
-				       channels[PAGE], 0)
-				: MAP_FAILED;
+	size_t length = receive_request(request, channels), skipped = strlen(head) + 1;
+	if (length)
+		page = mmap(NULL, sizeof(struct shared), PROT_READ | PROT_WRITE, MAP_SHARED, channels[PAGE], 0);
 	if (page == MAP_FAILED) {
 		dprintf(step, "%c%s", REFUSED, identity);
 		_exit(0);
@@ -55,7 +71,7 @@ static _Noreturn void serve(int step)
 	setsid();
 	if (write(step, &(char){ ACCEPTED }, 1) != 1)
 		_exit(0); /* slurmstepd has stopped waiting, and embeds the interpreter */
-	server_run(&launch, channels, page, library);
+	policy_run(library, request + skipped, length - skipped, channels, page);
 }
 
 /* Closing `untaken` tells the parent to fork the next child. */
@@ -66,7 +82,7 @@ static _Noreturn void wait_for_step(pid_t parent, int untaken)
 		_exit(0);
 	signal(SIGCHLD, SIG_DFL);
 	if (!step_is_waiting(0))
-		warming->rehearse(library); /* which copies the pages that the real run will write to */
+		policy->rehearse(library, true); /* which copies the pages that the real run will write to */
 
 	int step = accept4(LISTENER, NULL, NULL, SOCK_CLOEXEC);
 	if (step < 0) {
@@ -98,17 +114,28 @@ static _Noreturn void keep_a_child_waiting(void)
 	}
 }
 
-static const char *warm_up(void)
+/* The bindings take their symbols from libslurm, which reads slurm.conf here, and exits if that is bad. */
+static bool start_slurm(void)
+{
+	void *slurm = dlopen(LIBSLURM, RTLD_LAZY | RTLD_GLOBAL);
+	void (*init)(const char *) = slurm ? dlsym(slurm, "slurm_init") : NULL;
+
+	if (init)
+		init(NULL);
+	return init;
+}
+
+static const char *warm_up(bool has_slurm)
 {
 	const char *failure = NULL;
 
 	/* Before it is loaded: if policy.so is replaced in between, every request is refused. */
-	handoff_identity(identity, library);
-	if (!(warming = server_load(library, WARMING_SYMBOL_NAME)))
+	policy_identity(identity, library);
+	if (!(policy = policy_load(library)) || (has_slurm && !start_slurm()))
 		return dlerror();
 	/* Python specializes its byte code over the first few runs. */
 	for (int run = 0; run < 10 && !failure; run++)
-		failure = warming->rehearse(library);
+		failure = policy->rehearse(library, has_slurm);
 	return failure;
 }
 
@@ -123,7 +150,7 @@ int main(int count, char **words)
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	signal(SIGPIPE, SIG_IGN);
 
-	const char *failure = warm_up();
+	const char *failure = warm_up(count == 2);
 	if (dprintf(STDOUT_FILENO, "%s\n", failure ? failure : "ready") < 0 || failure || count == 3)
 		return failure != NULL;
 

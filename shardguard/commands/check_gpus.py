@@ -16,11 +16,11 @@ from ..layers.apply import suited
 from ..node.inventory import Inventory
 from ..node.kinds import kinds
 from ..node.site import Site
-from ..node.state import is_protected
 from ..plan import Plan
 from ..settings import Settings
 from ..sizes import describe
 from ..slurm import gres, listing
+from ..state.job_state import is_protected
 from ..text import quote
 from . import check_agent, check_order
 from .findings import WARNING, Findings

@@ -12,6 +12,7 @@ from ..node import state, surroundings
 from ..node.site import Site
 from ..settings import LAYERS, Settings
 from ..slurm.conf import PAIR, SlurmConf
+from ..state.job_state import is_protected
 from .findings import Findings
 
 WITHOUT = {
@@ -97,7 +98,7 @@ def room_for_ledgers(site: Site, settings: Settings, node: str | None, findings:
     if settings.mode == "report" or "driver" not in _on_this_node(site, settings, node):
         return
     node_dir = Path(settings.state_dir, node or "")
-    if node and node_dir.exists() and not state.is_protected(node_dir.stat(), site.daemon_uid):
+    if node and node_dir.exists() and not is_protected(node_dir.stat(), site.daemon_uid):
         cause = f"users can write to {node_dir}"
     elif lack := state.why_no_room(str(node_dir), JOB_BYTES, JOB_FILES, site.daemon_uid):
         cause = f"the filesystem of state_dir={settings.state_dir} {lack}"

@@ -31,7 +31,7 @@ TRY_POLICY = """
 import ctypes, sys
 sys.path.insert(0, sys.argv[1])
 ctypes.CDLL(sys.argv[2])
-import _cffi_backend, shardguard.launch.server
+import _cffi_backend, shardguard.launch.process
 """
 
 

@@ -15,13 +15,13 @@ import sys
 import types
 from pathlib import Path
 
-ENTRY = "shardguard.launch.server"
+ENTRY = "shardguard.launch.process"
 
 DECLARATIONS = """
 enum { ESLURM_INVALID_JOB_ID, ... };
 typedef struct {
-    uint32_t user_id;
-    uint16_t restart_cnt;
+    uint32_t user_id, num_nodes, het_job_id, het_job_offset;
+    uint16_t restart_cnt, batch_flag;
     uint32_t gres_detail_cnt;
     char **gres_detail_str;
     char *account, *qos, *partition, *name;

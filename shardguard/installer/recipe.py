@@ -75,7 +75,7 @@ def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Pa
         "PYTHON_HOME": python.home,
         "PYTHON_STDLIB": python.stdlib,
         "PYTHON_DYNLOAD": python.dynload,
-        "PYTHON_CFFI": str(cffi) if options.system_packages else "",
+        "LIBSLURM": slurm.library,
     }
     defines = (f"#define {name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in paths.items())
     _write(out / "paths.h", "".join(defines))

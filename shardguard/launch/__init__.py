@@ -1,1 +1,1 @@
-"""The policy process's Python side. spank/embed.c runs `server.Server`."""
+"""The policy process. spank/embed.c calls `process`."""

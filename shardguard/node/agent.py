@@ -125,6 +125,8 @@ class Agent:
             self._keeper.look(must_count, has_sizes=bool(ready))
             if self._keeper.is_needless():
                 return
+            if must_count:  # slurm.conf may have changed, which the warm policy reads only as it starts
+                self._warm.stop()
             self._tend_warm_policy()
             listing = self._keeper.listing
             files = [self._life, listing.fileno()] if listing else [self._life]

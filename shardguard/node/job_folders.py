@@ -7,10 +7,11 @@ import os
 
 from .. import option
 from ..sizes import is_count
+from ..slurm.api import user_name
 from ..slurm.cgroups import Owner
 from ..slurm.job import Job
+from ..state.job_state import is_protected
 from . import records
-from .state import is_protected
 
 
 class JobFolders:
@@ -49,6 +50,8 @@ class JobFolders:
         except OSError:
             return None
         job = records.decode(data.decode("utf-8", "surrogateescape"))
+        if job and job.lacks_user_name:  # the launch could not wait for it
+            job.user = user_name(job.uid)
         return job if job and job.id == job_id else None
 
     def record_of(self, owner: Owner) -> Job | None:

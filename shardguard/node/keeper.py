@@ -15,6 +15,7 @@ from ..errors import ShardguardError
 from ..gpus.card import NoDriver, Reading
 from ..gpus.helper import Call
 from ..gpus.reader import CardReader, layouts
+from ..state.job_state import PUBLIC
 from . import inventory, launches, state
 from .slurmd import Slurmd
 
@@ -22,7 +23,6 @@ SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
 FIRST_RETRY, LAST_RETRY = 5.0, 600.0
 SETTLING = 1.5  # after a change of partitions, since more follow and NVML would be in their way
-PUBLIC = "public"  # an empty file; only while it exists does spank/query.c let everyone read a new record
 NO_SIZE = "the driver gave no memory size"
 
 

@@ -1,4 +1,4 @@
-"""`STATE_DIR/NODE/launches`: how the node's shard steps have started. spank/counts.c adds to it.
+"""`STATE_DIR/NODE/launches`: how the node's shard steps have started. spank/node_dir.c adds to it.
 
 It is an array of 32-bit counters in the machine's byte order, one for each of SLOTS.
 """
@@ -28,7 +28,7 @@ SLOTS = (
     "other_partition",
     "report_mode",
 )
-FILE_SIZE = 256  # as in spank/counts.c
+FILE_SIZE = 256  # as in spank/node_dir.c
 OUTCOMES = tuple(name for name in SLOTS if name not in (*PATHS, NO_RECORD))
 
 

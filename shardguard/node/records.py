@@ -1,4 +1,4 @@
-"""Root's record of a job, `STATE_DIR/NODE/jobs/ID/record`. spank/query.c writes it, at the job's first step.
+"""Root's record of a job, `STATE_DIR/NODE/jobs/ID/record`. The job's first step on the node writes it.
 
 It has the lines of EXAMPLE. In a value, %0A stands for a line feed and %25 for %. Readers skip unknown keys.
 Launches read it, so it is not JSON.
@@ -10,7 +10,8 @@ from ..sizes import is_count
 from ..slurm.job import Job
 
 HEADER = "shardguard-job 1\n"
-LONGEST = 32768  # bytes, as in spank/launch.h
+LONGEST = 32768  # bytes
+LONGEST_NAME = 1024  # characters
 EXAMPLE = f"""{HEADER}id=7
 uid=1000
 restarts=0
@@ -32,6 +33,18 @@ NUMBERS = ("id", "uid", "restarts", "sluid", "resized", "uniform")
 TEXTS = ("user", "account", "qos", "partition", "name", "detail")
 
 
+def encode(job: Job) -> bytes:
+    fields = {key: str(int(getattr(job, key))) for key in (*NUMBERS, "nodes")}
+    fields.update(
+        script=str(int(job.has_script)), component=str(-1 if job.component is None else job.component)
+    )
+    for key in TEXTS:
+        text = job.detail if key == "detail" else getattr(job, key)[:LONGEST_NAME]
+        fields[key] = text.replace("%", "%25").replace("\n", "%0A")
+    lines = "".join(f"{key}={value}\n" for key, value in fields.items())
+    return f"{HEADER}{lines}end\n".encode("utf-8", "surrogateescape")
+
+
 def decode(text: str) -> Job | None:
     """None for anything but a whole record."""
     if len(text) > LONGEST or not text.startswith(HEADER) or not text.endswith("\nend\n") or "\0" in text:
@@ -46,11 +59,21 @@ def decode(text: str) -> Job | None:
     user, account, qos, partition, name, detail = (
         fields[key].replace("%0A", "\n").replace("%25", "%") for key in TEXTS
     )
-    job = Job(
-        id, uid, user or str(uid), account, qos, partition, name, detail, restarts=restarts, sluid=sluid
-    )
-    job.resized, job.uniform = bool(resized), bool(uniform)
     nodes, component = fields.get("nodes", ""), fields.get("component", "")
-    job.nodes = int(nodes) if is_count(nodes) else 0
-    job.component = int(component) if is_count(component) else None
-    return job
+    return Job(
+        id,
+        uid,
+        user or str(uid),
+        account,
+        qos,
+        partition,
+        name,
+        detail,
+        restarts=restarts,
+        sluid=sluid,
+        resized=bool(resized),
+        uniform=bool(uniform),
+        nodes=int(nodes) if is_count(nodes) else 0,
+        component=int(component) if is_count(component) else None,
+        has_script=fields.get("script") == "1",
+    )

@@ -1,25 +1,20 @@
-"""Root's writes to `STATE_DIR/NODE`, by the rules of spank/state.c, which describes the jobs' folders."""
+"""Root's writes to `STATE_DIR/NODE`, by the rules of spank/node_dir.c."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
-import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+from ..state import job_state
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
 
 
-def is_protected(status: os.stat_result, daemon_uid: int) -> bool:
-    """Whether only root and slurmd's user can write to the file or folder."""
-    return status.st_uid in (0, daemon_uid) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _is_ours_alone(fd: int) -> bool:
-    return is_protected(os.fstat(fd), os.geteuid())
+    return job_state.is_protected(os.fstat(fd), os.geteuid())
 
 
 @contextlib.contextmanager
@@ -64,22 +59,6 @@ def replace_file(folder: int, name: str, data: bytes) -> None:
             os.unlink(draft, dir_fd=folder)
 
 
-def _remove_if_unused(jobs: int, name: str) -> None:
-    with contextlib.ExitStack() as opened:
-        folder = os.open(name, FOLDER | os.O_NOFOLLOW, dir_fd=jobs)
-        opened.callback(os.close, folder)
-        lock = os.open("lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
-        opened.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(lock).st_nlink:
-            for entry in sorted(os.listdir(folder), key="lock".__eq__):
-                os.unlink(entry, dir_fd=folder)
-            os.rmdir(name, dir_fd=jobs)
-
-
 def sweep(node_dir: str) -> None:
-    """Removes the folders of jobs whose slurmstepd died before it could."""
-    with own_folder(f"{node_dir}/jobs") as jobs:
-        for name in filter(str.isdigit, os.listdir(jobs)):
-            with contextlib.suppress(OSError):  # in use, or its last step is removing it
-                _remove_if_unused(jobs, name)
+    with own_folder(node_dir) as node:
+        job_state.sweep(node)

@@ -13,14 +13,15 @@ from ..errors import SetupError
 from ..installation import Installation
 from . import state
 
-SOCKET = "agent"  # as in spank/policy.c
+SOCKET = "agent"  # as in spank/handoff.c
 START_TIMEOUT = 5.0  # seconds, as are the others
+TEST_TIMEOUT = 3.0
 FIRST_PAUSE, LAST_PAUSE = 0.5, 60.0
 LONGEST_ANSWER = 8192
 
 
 def identity(installation: Installation) -> str:
-    """As `handoff_identity` in spank/handoff.c gives it; "" where there is no policy."""
+    """As `policy_identity` in spank/policy.c gives it; "" where there is no policy."""
     try:
         policy = installation.policy.stat()
     except OSError:
@@ -44,17 +45,23 @@ class WarmPolicy:
     def __init__(self, installation: Installation) -> None:
         self._installation = installation
         self._process: subprocess.Popen[bytes] | None = None
-        self._socket = 0  # its inode
+        self._socket, self._touched = 0, 0  # its inode, and its time when it was last known to answer
         self._pause, self._due = FIRST_PAUSE, 0.0
 
     def _failure(self, node_dir: str) -> str:
-        """A step that has waited for it in vain removes its socket."""
+        """A step that has waited for it in vain touches its socket. Then it is tested, with more patience."""
         if self._process and self._process.poll() is not None:
             return f"it ended with {self._process.returncode}"
-        with contextlib.suppress(OSError):
-            if os.lstat(f"{node_dir}/{SOCKET}").st_ino == self._socket:
-                return ""
-        return "its socket has gone"
+        try:
+            status = os.lstat(f"{node_dir}/{SOCKET}")
+            if status.st_ino != self._socket:
+                return "its socket has gone"
+            if status.st_mtime_ns != self._touched:
+                serves(node_dir, TEST_TIMEOUT)
+        except OSError as error:
+            return "its socket has gone" if isinstance(error, FileNotFoundError) else "it does not answer"
+        self._touched = status.st_mtime_ns
+        return ""
 
     def tend(self, node_dir: str) -> str:
         """Gives the failure for which it was stopped, if any. The same call or a later one starts it.
@@ -94,7 +101,8 @@ class WarmPolicy:
                 said = os.read(output.fileno(), LONGEST_ANSWER) if has_spoken else b"it hangs"
             if said != b"ready\n":
                 raise SetupError(os.fsdecode(said).strip() or "it crashed")
-            self._socket = os.lstat(draft).st_ino
+            status = os.lstat(draft)
+            self._socket, self._touched = status.st_ino, status.st_mtime_ns
             os.replace(draft, f"{folder}/{SOCKET}")
         finally:
             with contextlib.suppress(OSError):

@@ -9,10 +9,12 @@ from .job import Job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
+    """The number, for a user who has no name here. A directory service can take seconds."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -22,10 +24,11 @@ def _user_name(uid: int) -> str:
 class Api:
     """Every call is one request to the controller, and blocks for up to its MessageTimeout and retries."""
 
-    def __init__(self, bindings: Any, node: str) -> None:
+    def __init__(self, bindings: Any, node: str, name_of: Callable[[int], str] = user_name) -> None:
         self._ffi = bindings.ffi
         self._lib = bindings.lib
         self._node = node.encode("utf-8", "surrogateescape")
+        self._name_of = name_of
         self._users: dict[int, str] = {}
 
     def job(self, job_id: int) -> Job:
@@ -74,7 +77,8 @@ class Api:
     def _job(self, record: Any, position: int) -> Job:
         uid = record.user_id
         if uid not in self._users:
-            self._users[uid] = _user_name(uid)
+            self._users[uid] = self._name_of(uid)
+        details = [self._text(record.gres_detail_str[node]) for node in range(record.gres_detail_cnt)]
         return Job(
             id=self._lib.id_of(record),
             uid=uid,
@@ -83,9 +87,13 @@ class Api:
             qos=self._text(record.qos),
             partition=self._text(record.partition),
             name=self._text(record.name),
-            detail=self._text(record.gres_detail_str[position]) if position < record.gres_detail_cnt else "",
+            detail=details[position] if position < len(details) else "",
             suspended=bool(self._lib.is_suspended(record)),
             restarts=record.restart_cnt,
             sluid=self._lib.sluid_of(record),
             resized=bool(self._lib.was_resized(record)),
+            uniform=position < len(details) and len(set(details)) == 1,
+            nodes=record.num_nodes,
+            component=record.het_job_offset if record.het_job_id else None,
+            has_script=bool(record.batch_flag and not record.het_job_offset),
         )

@@ -21,6 +21,9 @@ class Job:
         sluid: int = 0,
         resized: bool = False,
         uniform: bool = False,
+        nodes: int = 0,
+        component: int | None = None,
+        has_script: bool = False,
     ) -> None:
         self.id = id
         self.uid = uid
@@ -35,9 +38,13 @@ class Job:
         self.sluid = sluid  # names the job's cgroup from Slurm 26.05 on
         self.resized = resized  # if so, `detail` may name the GPUs of a node that the job has given up
         self.uniform = uniform  # whether each of its nodes is known to have the same `detail`
-        # Only root's record has these two.
-        self.nodes = 0  # how many it has; 0 where unknown
-        self.component: int | None = None  # its place in a heterogeneous job
+        self.nodes = nodes  # how many it has; 0 where unknown
+        self.component = component  # its place in a heterogeneous job
+        self.has_script = has_script  # of a heterogeneous job, only the first component runs it
+
+    @property
+    def lacks_user_name(self) -> bool:
+        return self.user == str(self.uid)
 
     def following(self, earlier: Job | None) -> Job:
         """This record, mended by an earlier one of the same run. A node keeps its GPUs when a job shrinks."""

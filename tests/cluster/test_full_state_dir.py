@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import subprocess
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from shardguard import ledger
 from shardguard.node import launches
 from tests.cluster.shorthand import NOTICE, ONE, said
-from tests.clusters import CHECKOUT, wait_for
+from tests.clusters import wait_for
 from tests.simgpu import MIB, SimulatedGpus
 
 pytestmark = pytest.mark.root
@@ -157,8 +156,3 @@ def test_the_users_limit_on_file_sizes_does_not_stop_root_from_reserving(cluster
     cluster.configure("on_error=fail")
     run = cluster.run("sh", "-c", f"ulimit -f 100; srun {SHARD} sh -c 'stat -c %s,%b $SHARDGUARD_LEDGER'")
     assert run.stdout == f"0,{ledger.SIZE // 512}\n", run.stderr
-
-
-def test_the_plugin_reserves_the_ledgers_whole_size():
-    source = (CHECKOUT / "spank/state.c").read_text()
-    assert re.findall(r"#define LEDGER_SIZE (\d+)", source) == [str(ledger.SIZE)]

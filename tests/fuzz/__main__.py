@@ -12,7 +12,6 @@ from tests.fuzz import seeds
 
 C_SOURCES = {
     "c_readers": ["tests/fuzz/c_readers.c", "spank/option.c", "spank/config.c"],
-    "handoff": ["tests/fuzz/handoff.c", "spank/handoff.c"],
     "plans": ["tests/fuzz/plan_fuzzer.c", "-Iguard", "guard/plan.c", "guard/ledger.c", "guard/message.c"],
 }
 

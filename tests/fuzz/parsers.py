@@ -20,7 +20,9 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.errors import SettingError, ShareError, SlurmError
     from shardguard.frameworks import alloc_conf
     from shardguard.gpus.device import Device
-    from shardguard.launch.server import InventedTask, Server
+    from shardguard.launch.beginning import Prepared
+    from shardguard.launch.facts import Facts
+    from shardguard.launch.server import INVENTED_FACTS, InventedTask, Server
     from shardguard.node import gres_report, inventory, records, slurmd
     from shardguard.plan import Plan
     from shardguard.settings import Settings
@@ -45,8 +47,7 @@ def _option_in_c():
     library = cache_dir("fuzzers") / "option.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, CHECKOUT / "spank/option.c"], check=True)
     loaded = ctypes.CDLL(library)
-    for name in ("option_is_valid", "option_needs_ledger"):
-        getattr(loaded, name).restype = ctypes.c_bool
+    loaded.option_is_valid.restype = ctypes.c_bool
     return loaded
 
 
@@ -55,17 +56,16 @@ def option_values(text):
     text = text.partition("\0")[0]
     request, in_c, data = option.parse(text), _option_in_c(), text.encode("utf-8", "surrogateescape")
     assert in_c.option_is_valid(data) == bool(request)
-    assert in_c.option_needs_ledger(data) == bool(request and "driver" in request.layers)
 
 
 def _launch(record, variables):
     """A step's whole policy. It must answer, with a cap or a fault, in lines that are safe to print."""
-    facts = "job=7 step=0 tasks=1 shards=1 node=n option= ledger=/ledger daemon_uid=0 stepd= started_ms=0"
-    words = ["gpu_memory=16G", "shards_per_gpu=4", "state_dir=/dev/null"]
+    facts = Facts(INVENTED_FACTS + b"word=shards_per_gpu=4\0")
+    prepared = Prepared("/ledger", "", lambda: (records.decode(record), ""))
     request = "\0".join(["0", *filter(None, variables), "\0"]).encode("utf-8", "surrogateescape")
     with open(os.memfd_create("task"), "r+b") as task:
         os.pwrite(task.fileno(), request, 0)
-        Server("/lib", [*facts.split(), "record=" + record], words).answer(task.fileno(), InventedTask)
+        Server("/lib", facts, prepared).answer(task.fileno(), InventedTask)
         reply = os.pread(task.fileno(), 1 << 20, len(request))
     assert reply.endswith(b"\0\0")
     for line in reply.decode("utf-8", "surrogateescape").split("\0"):

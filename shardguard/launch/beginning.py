@@ -1,0 +1,104 @@
+"""Root's work at a shard step's start: the job's folder, its record, its ledger and the step's option."""
+
+from __future__ import annotations
+
+import posix
+
+from .. import option
+from ..errors import ShareError
+from ..sizes import is_count
+from ..slurm import gres
+from ..state.job_state import JobState, attempt
+from . import descriptors, query
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..slurm.job import Job
+    from .facts import Channels, Facts
+
+LOCK = b"l"  # its message in the mailbox
+
+
+class Prepared:
+    """What root leaves for the rest of the launch."""
+
+    def __init__(self, ledger: str, ledger_error: str, record: Callable[[], tuple[Job | None, str]]) -> None:
+        self.ledger = (
+            ledger  # one without its blocks keeps its path: the driver layer joins it once there is room
+        )
+        self.ledger_error = ledger_error  # a fault, for a task that needs the ledger
+        self.record = record  # waits for the job's record; see `query.start`
+
+
+def _is_of_this_run(job: Job, facts: Facts) -> bool:
+    """Whether an earlier step's record still holds. False only costs a request.
+
+    A requeued job keeps its id, and a controller that has lost its state gives out old ids again. SPANK's own
+    restart count is always 0, so this goes by the one that steps inherit from the script. A step from outside
+    the job has none, and no SLURM_JOB_GPUS either.
+    """
+    variables = facts.variables
+    may_be_requeued = job.has_script or job.component is not None
+    if facts.step.name in ("0", "batch") or (may_be_requeued and "SLURM_JOB_GPUS" not in variables):
+        return False
+    shards = variables.get("SLURM_SHARDS_ON_NODE", "")
+    try:
+        fits = is_count(shards) and int(shards) <= sum(
+            gpu.held for gpu in gres.job_shards(job.detail).values()
+        )
+    except ShareError:
+        return False
+    return fits and variables.get("SLURM_RESTART_COUNT", "0") == str(job.restarts)
+
+
+def _stored_record(facts: Facts, state: JobState) -> Job | None:
+    if (
+        facts.step.name == "batch"
+    ):  # it begins a run of its job, so whatever is there is from before a requeue
+        state.discard("record")
+    return state.record(facts.uid) or state.take_back_record(
+        facts.uid, lambda job: _is_of_this_run(job, facts)
+    )
+
+
+def _note_option(facts: Facts, state: JobState) -> None:
+    request = facts.request
+    if option.parse(facts.flag):
+        attempt(state.write, f"{facts.step.name}.option", facts.flag + "\n")
+    if request.off or (request.layers and "driver" not in request.layers):
+        attempt(state.write, "incomplete")
+
+
+def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]) -> Prepared:
+    """Every job gets a ledger: which layers a task has is decided later, as the job's user."""
+    state = JobState(channels.node_dir, facts.step.job_id)
+    ledger, error = f"{facts.node_dir}/{state.path}/ledger", ""
+    if (
+        posix.geteuid() != facts.daemon_uid
+    ):  # a task has started this process, in place of one that was killed
+        record, has_ledger = state.record(facts.uid), state.has("ledger")
+        return Prepared(
+            ledger if has_ledger else "", "" if has_ledger else "the policy was killed", lambda: (record, "")
+        )
+
+    try:
+        if facts.node_dir_errno:
+            raise OSError(facts.node_dir_errno, posix.strerror(facts.node_dir_errno))
+        lock = state.join(facts.deadline(query.RECORD_DEADLINE))
+    except OSError as failure:
+        nowhere = JobState(-1, facts.step.job_id)
+        return Prepared("", str(failure.strerror), query.start(facts, nowhere, [channels.tasks]))
+    descriptors.send(channels.mailbox, LOCK, lock)  # so it stays locked until slurmstepd lets go, or dies
+    posix.close(lock)
+
+    job = _stored_record(facts, state)
+    wait = (lambda: (job, "")) if job else query.start(facts, state, [channels.tasks])
+    _note_option(facts, state)
+    try:
+        state.make_ledger(facts.uid, reserve)
+    except OSError as failure:
+        ledger, error = ledger if state.has("ledger") else "", str(failure.strerror)
+        attempt(state.write, "incomplete")
+    return Prepared(ledger, error, wait)
