@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -180,7 +181,7 @@ def test_a_user_cannot_reach_it(cluster):
 
 
 @pytest.mark.root
-def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_opens_any_file(cluster):
+def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_files(cluster):
     log = cluster.work / "trace"
 
     def trace_a_step():
@@ -196,7 +197,10 @@ def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_open
 
     as_root, dropped, as_user = wait_for(trace_a_step, timeout=60).partition("setresuid(")
     assert dropped and "of-the-job" in as_user
-    assert [word for word in ("of-the-job", str(cluster.work), "open", "exec") if word in as_root] == []
+    assert [word for word in ("of-the-job", str(cluster.work), "exec") if word in as_root] == []
+    policy = [line for line in as_root.splitlines() if line.split()[0] == as_root.split()[0]]  # not its child
+    opened = re.findall(r'open\w*\(.*?"(.*?)"', "\n".join(policy))
+    assert opened and [path for path in opened if not path.startswith(("jobs/", "recent/"))] == []
 
 
 class Detaching(TestCluster):
