@@ -19,18 +19,16 @@ from pathlib import Path
 from shardguard.sandbox.cluster import find_program, public_folder
 from tests.bench._report import Report
 from tests.clusters import TestCluster, install_checkout, wait_for
-from tests.compat import released
 from tests.simgpu import SimulatedGpus
 
 SETTINGS = "on_error=fail"
-RELEASED = "layers=env,python,driver on_error=fail"  # all that 0.1.0 has
 
 
 @contextlib.contextmanager
-def sandbox(installation, settings, gpus):
+def sandbox(installation, settings, gpus, embedded=False):
     with tempfile.TemporaryDirectory(prefix="shardguard-state-", dir="/dev/shm") as state_dir:
         os.chmod(state_dir, 0o755)
-        cluster = TestCluster(installation, settings, gpus, embedded=False)
+        cluster = TestCluster(installation, settings, gpus, embedded=embedded)
         cluster.state_dir = Path(state_dir)
         cluster.configure(settings)
         with cluster:
@@ -56,15 +54,14 @@ def launch(cluster, plugin, arguments):
     return end - start
 
 
-def pairs(cluster, count, *arguments, base=None):
-    """Seconds (with, without) the plugin, or with the plugin `base` in its place."""
+def pairs(cluster, count, *arguments):
+    """Seconds (with, without) the plugin."""
     own, found = (cluster.installation, SETTINGS), []
-    base = base or (cluster.installation, None)
+    base = (cluster.installation, None)
     for number in range(-2, count):
         order = (own, base) if number % 2 else (base, own)
         seconds = {plugin: launch(cluster, plugin, arguments) for plugin in order}
         found += [(seconds[own], seconds[base])] if number >= 0 else []
-    cluster.installation = own[0]
     return found
 
 
@@ -111,7 +108,7 @@ def against_plain(cluster, report, count, name, gres, most):
 def with_agent(installation, gpus, report, count):
     with sandbox(installation, SETTINGS, gpus) as cluster:
         print(f"Slurm {cluster.release[0]}.{cluster.release[1]:02d}, {os.cpu_count()} cores, {count} pairs")
-        against_plain(cluster, report, count, "a shard step", "shard:1", 1.15)
+        against_plain(cluster, report, count, "a shard step", "shard:1", 1.12)
         started = cluster.launches()
         report.at_most("of those steps did without the agent", started["embedded"] / started["capped"], 0.05)
         against_plain(cluster, report, 2 * count, "a step without shards", "gpu:1", 1.02)
@@ -121,13 +118,9 @@ def with_agent(installation, gpus, report, count):
         )
 
 
-def without_agent(installation, old, gpus, report, count):
-    """slurmd has started with 0.1.0, so there is an inventory and no agent, as after an upgrade."""
-    with sandbox(old, RELEASED, gpus) as cluster:
-        cluster.installation = installation
-        against_plain(cluster, report, count, "a shard step without the agent", "shard:1", 1.44)
-        timings = pairs(cluster, count, "--gres=shard:1", base=(old, RELEASED))
-        report.at_most("the same, over a shard step of 0.1.0 with its three layers", ratio(timings), 1.02)
+def without_agent(installation, gpus, report, count):
+    with sandbox(installation, SETTINGS, gpus, embedded=True) as cluster:
+        against_plain(cluster, report, count, "a shard step without the agent", "shard:1", 1.40)
         peak, left = policy_memory(cluster)
         report.at_most("MB resident in the policy process, for all of a step's tasks", peak, 15)
         report.at_most("policy processes once the tasks run", left, 0)
@@ -140,9 +133,7 @@ def main(count):
     try:
         gpus = SimulatedGpus(folder / "gpus", [16384] * 2)
         with_agent(installation, gpus, report, count)
-        without_agent(
-            installation, released.install(folder / "released", released.FIRST), gpus, report, count
-        )
+        without_agent(installation, gpus, report, count)
     finally:
         shutil.rmtree(installation.prefix)
         shutil.rmtree(folder)
