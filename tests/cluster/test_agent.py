@@ -98,6 +98,17 @@ def test_a_signal_costs_no_cap_and_leaves_slurmd_alone(cluster, parts, how):
     assert cluster.agent()
 
 
+def test_a_warm_policy_that_was_too_slow_for_one_step_stays(cluster):
+    before, socket = cluster.agent(), cluster.state_dir / "n1/agent"
+    with cluster.agent_stopped():
+        assert step(cluster)[1] == "embedded"
+        assert socket.exists()
+    (cluster.state_dir / "n1/inventory").unlink()
+    wait_for(cluster.devices)  # the agent has looked again
+    warm_step(cluster)
+    assert cluster.agent()["warm"] == before["warm"]
+
+
 def test_it_comes_back_after_its_state_dir_is_removed(cluster):
     shutil.rmtree(cluster.state_dir, ignore_errors=True)
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE

@@ -97,11 +97,14 @@ def test_a_fault_in_a_batch_job_does_not_drain_the_node(cluster, damaged, on_err
     assert caps(output) == (["none"] if on_error == "run" else [])
 
 
-def test_a_launch_needs_neither_cffi_nor_the_bindings(cluster, damaged):
+def test_without_cffi_and_the_bindings_a_step_has_its_cap_and_the_log_says_why_it_has_no_record(
+    cluster, damaged
+):
     next(damaged.packages.glob("_cffi_backend*")).unlink()
     damaged.bindings.unlink()
     cluster.configure("gpu_memory=16G")
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
+    assert "has no record: No module named" in cluster.logged()[-1]
 
 
 def test_after_a_fault_the_environment_is_untouched(cluster):

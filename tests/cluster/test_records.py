@@ -6,10 +6,12 @@ import shutil
 import signal
 import stat
 import subprocess
+import time
 
 import pytest
 
 from shardguard.node.job_folders import JobFolders
+from shardguard.plan import Plan
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import ONE, SHOW, SRUN, THREE, TWO, caps, said, slurm_release
@@ -139,6 +141,47 @@ def test_a_requeued_job_is_asked_about_again_on_each_node(cluster):
     as_root(cluster, "scontrol", "release", job)
     wait_for(lambda: len(caps(output(cluster, job))) == 6, timeout=60)
     assert caps(output(cluster, job)) == [ONE] * 3 + [THREE] * 3
+
+
+def test_a_step_from_outside_a_requeued_job_does_not_bring_back_the_first_runs_record(cluster):
+    """Such a step has no SLURM_RESTART_COUNT. It has one shard, which the old record would allow."""
+    budget = "sh -c 'echo budget=$SHARDGUARD_PLAN'"
+    script = f'[ -z "$SLURM_RESTART_COUNT" ] || {{ {PAUSE}; }}; {SRUN} -N1 -wn2 {SHOW}; exec sleep 600'
+    job = submit(
+        cluster, script, "--gres=shard:1", "-wn[1-2]", "--requeue", "--open-mode=append", user="root"
+    )
+    wait_for((cluster.state_dir / f"n2/recent/{job}").exists)
+    as_root(cluster, "scontrol", "requeuehold", job)
+    wait_for(lambda: as_root(cluster, "squeue", "-h", "-j", job, "-o%t") == "PD")
+    as_root(cluster, "scontrol", "update", f"JobId={job}", "Gres=shard:3", "StartTime=now+2")
+    as_root(cluster, "scontrol", "release", job)
+    wait_for((cluster.work / "waiting").exists, timeout=60)
+    outside = f"{SRUN} --jobid={job} --overlap -N1 --gres=shard:1"
+    plans = as_root(cluster, "sh", "-c", f"{outside} -wn1 true; {outside} -wn2 {budget}")
+    assert [gpu.job for gpu in Plan.decode(plans.removeprefix("budget=")).gpus] == [3]
+    (cluster.work / "go").touch()
+    wait_for(lambda: len(caps(output(cluster, job))) == 2)
+    assert caps(output(cluster, job)) == [ONE, THREE]
+
+
+@pytest.mark.parametrize(
+    ("shards", "age", "requests"), [(3, 0, 0), (1, 0, 1), (3, 86400, 1)], ids=["its own", "smaller", "old"]
+)
+def test_the_record_of_an_earlier_job_with_the_same_id_is_not_used(cluster, shards, age, requests):
+    """A controller that has lost its state gives out old ids again."""
+    step = f"{SRUN} -N1 -wn2 {SHOW}"
+    job = submit(cluster, f"{step}; {PAUSE}; {step}", "--gres=shard:3", "-wn[1-2]", user="root")
+    left = cluster.state_dir / f"n2/recent/{job}"
+    wait_for(lambda: (cluster.work / "waiting").exists() and left.exists())
+    left.write_text(left.read_text().replace(":3(", f":{shards}(").replace("(3/4", f"({shards}/4"))
+    os.utime(left, (time.time() - age,) * 2)
+
+    def run():
+        (cluster.work / "go").touch()
+        wait_for(lambda: len(caps(output(cluster, job))) == 2)
+
+    assert requests_of(cluster, run) == (requests, 0)
+    assert caps(output(cluster, job)) == [THREE] * 2
 
 
 @pytest.mark.parametrize("record", ["kept", "lost"])
