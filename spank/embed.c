@@ -1,6 +1,6 @@
 /*
- * policy.so: an isolated interpreter, and the policy's modules, compiled in. Nothing of the job or of the
- * environment has a say in what it loads.
+ * policy.so: an isolated interpreter, and the policy's modules, compiled in. It is the only file linked to
+ * libpython. Nothing of the job or of the environment has a say in what it loads.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -8,7 +8,7 @@
 #include <marshal.h>
 #include <sys/prctl.h>
 
-#include "embed.h"
+#include "policy.h"
 
 /* write_bundle in shardguard/installer/generate.py makes this: (name, package, folder or None, code) for each module. */
 __asm__(".section .rodata\n"

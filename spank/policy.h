@@ -7,7 +7,27 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-#include "embed.h"
+/* A policy process's descriptors, as in shardguard/launch/facts.py. */
+enum channel {
+	TASKS,	  /* each task sends a socket of its own over this one */
+	LIFELINE, /* it ends with the step */
+	PAGE,	  /* struct shared */
+	MAILBOX,  /* descriptors wait in it, open, from the step's start to its end */
+	NODE_DIR, /* STATE_DIR/NODE, or -1 */
+	CHANNELS
+};
+
+/* What policy.so exports. Each calls shardguard/launch/process.py, and returns NULL or why it failed. */
+struct policy {
+	/* Runs the policy on an invented step. With `has_slurm` it also loads the bindings to Slurm. */
+	const char *(*rehearse)(const char *library_dir, bool has_slurm);
+	/* `facts` are key=value strings, each ending in a NUL. */
+	const char *(*serve)(const char *library_dir, const char *facts, size_t length, const int *channels);
+};
+
+/* The number changes with PROTOCOL's, so that a plugin never calls into a policy.so of another shape. */
+#define POLICY_SYMBOL shardguard_policy_2
+#define POLICY_SYMBOL_NAME "shardguard_policy_2"
 
 /* Mapped by the step's slurmstepd, its policy process and its tasks. Root trusts nothing in it. */
 struct shared {

@@ -18,28 +18,32 @@ from pathlib import Path
 ENTRY = "shardguard.launch.process"
 
 DECLARATIONS = """
-enum { ESLURM_INVALID_JOB_ID, ... };
+enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };
+#define JOB_STATE_BASE ...
+#define NO_VAL ...
+typedef int... time_t;
 typedef struct {
-    uint32_t user_id, num_nodes, het_job_id, het_job_offset;
+    uint32_t user_id, job_state, num_nodes, array_job_id, array_task_id, het_job_id, het_job_offset;
     uint16_t restart_cnt, batch_flag;
+    time_t start_time, resize_time;
     uint32_t gres_detail_cnt;
     char **gres_detail_str;
-    char *account, *qos, *partition, *name;
+    char *account, *qos, *partition, *name, *nodes;
     ...;
 } job_info_t;
 typedef struct { uint32_t record_count; job_info_t *job_array; ...; } job_info_msg_t;
+typedef struct { char *job_id_str, *admin_comment; ...; } job_desc_msg_t;
+typedef struct { uint32_t job_array_count; uint32_t *error_code; ...; } job_array_resp_msg_t;
 
 int load_job(job_info_msg_t **, uint32_t);
 int load_job_by_sluid(job_info_msg_t **, uint64_t);
 int notify_job(uint32_t, char *);
-int cancel_job(uint32_t);
-int set_admin_comment(uint32_t, char *);
 uint32_t id_of(const job_info_t *);
 uint64_t sluid_of(const job_info_t *);
-int holds_nodes(const job_info_t *);
-int is_suspended(const job_info_t *);
-int was_resized(const job_info_t *);
-int node_position(const job_info_t *, const char *);
+int slurm_kill_job2(const char *, uint16_t, uint16_t, const char *);
+void slurm_init_job_desc_msg(job_desc_msg_t *);
+int slurm_update_job2(job_desc_msg_t *, job_array_resp_msg_t **);
+void slurm_free_job_array_resp(job_array_resp_msg_t *);
 void slurm_free_job_info_msg(job_info_msg_t *);
 char *slurm_strerror(int);
 """

@@ -11,7 +11,7 @@ INHERITED = "SLURM_SHARDGUARD_INHERITED"
 
 
 class Channels:
-    """`enum channel` in spank/embed.h describes them."""
+    """`enum channel` in spank/policy.h describes them."""
 
     def __init__(self, tasks: int, lifeline: int, page: int, mailbox: int, node_dir: int) -> None:
         self.tasks, self.mailbox, self.node_dir = tasks, mailbox, node_dir

@@ -86,12 +86,24 @@ class Server:
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
         logged = messages.log_line(held, outcome.decision, settings, user)
         if not fault:
-            cause = [f"job={self._step.job_id} has no record: {self._silence}"] if self._silence else []
             slots = launches.slots(outcome.decision.reason, bool(job))
-            return task.reply(outcome.env, outcome.lines, [logged, *cause], slots)
+            return task.reply(outcome.env, outcome.lines, [*self._troubles(), logged], slots)
         told = messages.without_ledger(self._step, fault)
         slots = launches.slots(launches.RAN_AFTER_FAULT, bool(job))
-        task.reply(outcome.env, [*outcome.lines, told], [f"{logged} ledger=none", told], slots)
+        task.reply(
+            outcome.env, [*outcome.lines, told], [*self._troubles(), f"{logged} ledger=none", told], slots
+        )
+
+    def _troubles(self) -> list[str]:
+        """Those of root's work, for slurmd's log."""
+        job, prepared, lines = self._step.job_id, self._prepared, []
+        if not prepared.ledger:
+            lines.append(
+                f"cannot keep the state of job {job} in {self._settings.state_dir}: {prepared.ledger_error}"
+            )
+        if self._silence:
+            lines.append(f"job={job} has no record: {self._silence}")
+        return lines
 
     def _ledger_fault(self, held: allocation.Allocation, decision: Decision) -> str:
         """Why the driver layer cannot count this task together with the job's others, or ""."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import pwd
 
 from ..errors import SlurmError
+from . import hostlist
 from .job import Job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+SIGKILL = 9
 
 
 def user_name(uid: int) -> str:
@@ -27,7 +30,7 @@ class Api:
     def __init__(self, bindings: Any, node: str, name_of: Callable[[int], str] = user_name) -> None:
         self._ffi = bindings.ffi
         self._lib = bindings.lib
-        self._node = node.encode("utf-8", "surrogateescape")
+        self._node = node
         self._name_of = name_of
         self._users: dict[int, str] = {}
 
@@ -37,6 +40,10 @@ class Api:
             raise SlurmError(f"the controller does not list job {job_id} on this node")
         return job
 
+    def _records(self, answer: Any) -> list[Any]:
+        """An array's or a heterogeneous job's first id brings the other parts' records along."""
+        return [answer.job_array + index for index in range(answer.record_count)]
+
     def find(self, job_id: int, sluid: int = 0) -> Job | None:
         """By the SLUID, if one is given. None unless the job holds this node."""
         lib, answer = self._lib, self._ffi.new("job_info_msg_t **")
@@ -45,27 +52,54 @@ class Api:
             return None
         self._check(result, f"load job {job_id or sluid}")
         try:
-            # An array's or a heterogeneous job's first id brings the other parts' records along.
-            for record in (answer[0].job_array + index for index in range(answer[0].record_count)):
+            for record in self._records(answer[0]):
                 is_wanted = lib.sluid_of(record) == sluid if sluid else lib.id_of(record) == job_id
-                if is_wanted and lib.holds_nodes(record):
-                    position = lib.node_position(record, self._node)
-                    return self._job(record, position) if position >= 0 else None
+                if is_wanted and record.job_state & lib.JOB_STATE_BASE in (
+                    lib.JOB_RUNNING,
+                    lib.JOB_SUSPENDED,
+                ):
+                    nodes = hostlist.expand(self._text(record.nodes))  # in the order of gres_detail_str
+                    return self._job(record, nodes.index(self._node)) if self._node in nodes else None
             return None
         finally:
             lib.slurm_free_job_info_msg(answer[0])
+
+    def _exact_name(self, job_id: int, action: str, by_component: bool) -> bytes:
+        """One element of an array has the whole job's id, as has a heterogeneous job's first component."""
+        lib, answer, name = self._lib, self._ffi.new("job_info_msg_t **"), str(job_id)
+        self._check(lib.load_job(answer, job_id), action)
+        for record in self._records(answer[0]):
+            if lib.id_of(record) == job_id and record.array_task_id != lib.NO_VAL:
+                name = f"{record.array_job_id}_{record.array_task_id}"
+            elif lib.id_of(record) == job_id and record.het_job_id and by_component:
+                name = f"{record.het_job_id}+{record.het_job_offset}"
+        lib.slurm_free_job_info_msg(answer[0])
+        return name.encode()
 
     def notify(self, job_id: int, message: str) -> None:
         """Shows `message` on the job's terminal or in its output file."""
         self._check(self._lib.notify_job(job_id, message.encode("utf-8", "replace")), f"notify job {job_id}")
 
     def cancel(self, job_id: int) -> None:
-        self._check(self._lib.cancel_job(job_id), f"cancel job {job_id}")
+        """Slurm cancels the components of a heterogeneous job only together."""
+        action = f"cancel job {job_id}"
+        name = self._exact_name(job_id, action, by_component=False)
+        self._check(self._lib.slurm_kill_job2(name, SIGKILL, 0, self._ffi.NULL), action)
 
     def set_admin_comment(self, job_id: int, text: str) -> None:
         """Replaces that of this job alone, also in an array or a heterogeneous job. Only root may."""
-        result = self._lib.set_admin_comment(job_id, text.encode("utf-8", "replace"))
-        self._check(result, f"set the AdminComment of job {job_id}")
+        ffi, lib, action = self._ffi, self._lib, f"set the AdminComment of job {job_id}"
+        name = ffi.new("char[]", self._exact_name(job_id, action, by_component=True))
+        comment = ffi.new("char[]", text.encode("utf-8", "replace"))
+        update, parts = ffi.new("job_desc_msg_t *"), ffi.new("job_array_resp_msg_t **")
+        lib.slurm_init_job_desc_msg(update)
+        update.job_id_str, update.admin_comment = name, comment
+        self._check(lib.slurm_update_job2(update, parts), action)
+        if parts[0]:  # for an element of an array, a refusal comes as a list of one code
+            refusal = parts[0].error_code[0] if parts[0].job_array_count else 0
+            lib.slurm_free_job_array_resp(parts[0])
+            ffi.errno = refusal
+            self._check(refusal, action)
 
     def _check(self, result: int, action: str) -> None:
         if result != 0:
@@ -88,10 +122,10 @@ class Api:
             partition=self._text(record.partition),
             name=self._text(record.name),
             detail=details[position] if position < len(details) else "",
-            suspended=bool(self._lib.is_suspended(record)),
+            suspended=record.job_state & self._lib.JOB_STATE_BASE == self._lib.JOB_SUSPENDED,
             restarts=record.restart_cnt,
             sluid=self._lib.sluid_of(record),
-            resized=bool(self._lib.was_resized(record)),
+            resized=0 < record.resize_time >= record.start_time,  # it has lost nodes in this run
             uniform=position < len(details) and len(set(details)) == 1,
             nodes=record.num_nodes,
             component=record.het_job_offset if record.het_job_id else None,

@@ -104,7 +104,7 @@ def test_without_cffi_and_the_bindings_a_step_has_its_cap_and_the_log_says_why_i
     damaged.bindings.unlink()
     cluster.configure("gpu_memory=16G")
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
-    assert "has no record: No module named" in cluster.logged()[-1]
+    assert "has no record: No module named" in cluster.logged()[-2]
 
 
 def test_after_a_fault_the_environment_is_untouched(cluster):
