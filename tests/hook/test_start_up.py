@@ -121,7 +121,6 @@ def test_install_patches_a_framework_once_before_or_after_its_import(job, layers
         (None, ""),
         (None, "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}/x"),
         (None, "PYTHONPATH=/x${PYTHONPATH:+:$PYTHONPATH}"),
-        ("", ""),
         ("/mine", ""),
         ("/mine", "PYTHONPATH=$PYTHONPATH:/x"),
         ("/mine:", "PYTHONPATH=/x:$PYTHONPATH"),
@@ -135,6 +134,11 @@ def test_the_search_path_is_what_it_would_have_been_plus_our_folder(job_on_any_p
     )
     hooked.remove(str(SITE))
     assert hooked == plain
+
+
+def test_an_empty_pythonpath_does_not_become_the_working_directory(job):
+    """Python 2.7, on which the hook does nothing, takes it for that."""
+    assert job.run("import os, sys; print(os.getcwd() in sys.path)", job.env(PYTHONPATH="")) == "False"
 
 
 @pytest.mark.parametrize("first", ["import jaxlib", "import importlib.util as u; u.find_spec('jaxlib')"])
