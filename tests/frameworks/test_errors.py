@@ -146,6 +146,9 @@ def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(default)
     spare = run(default, NEW_TORCH, "take(2.4)", "--gres=shard:3")
     lines = said(failed.stderr)[1:] + said(spare.stderr)[1:]
     assert lines == [
+        "shardguard: refused 3 GiB on GPU 0: this job's budget there is 4 GiB (1 of 4 shards), and its "
+        "processes hold 2.5 GiB, CUDA contexts included; it needed at least 5.5 GiB; "
+        "ask for --gres=shard:a100:2",
         FIVE,
         "shardguard: peak 2.5 of 4 GiB; the job ran into its cap",
         "shardguard: peak 2.9 of 12 GiB; 1 shard would do (--gres=shard:a100:1)",
