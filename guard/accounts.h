@@ -73,7 +73,7 @@ struct use {
 	uint64_t job, step;
 };
 
-/* What the job has done on one GPU, for its receipt. shardguard/ledger.py reads it. Figures only rise. */
+/* What the job has done on one GPU, for its receipt. shardguard/state/ledger.py reads it. Figures only rise. */
 struct ledger_summary {
 	_Atomic uint64_t gpu; /* 0: unused */
 	_Atomic uint64_t memory, total, shards;

@@ -173,7 +173,7 @@ static uint64_t portion(uint64_t memory, uint64_t shards, uint64_t total)
 	return (uint64_t)((unsigned __int128)memory * shards / total);
 }
 
-/* tests/cases/device_matching.json states the rules, which the Python hook follows too. */
+/* tests/helpers/cases/device_matching.json states the rules, which the Python hook follows too. */
 struct limits plan_limits(const struct plan *plan, const struct device *device)
 {
 	const struct share *named = own_share(plan, device), *share = named ?: smallest(plan);

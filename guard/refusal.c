@@ -34,7 +34,7 @@ static struct words size_text(uint64_t bytes)
 	return size;
 }
 
-/* The words of remedy() in shardguard/requests.py. `held` shards were too few, whatever the sum says now. */
+/* The words of remedy() in shardguard/sizing/requests.py. `held` shards were too few, whatever the sum says now. */
 static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held)
 {
 	const struct share *share = gpu->limits.share;

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from .decided import Decided
 from .layers.apply import suited
 from .plan import RESERVE, Plan
 from .settings import choose_layers
+from .slurm.decided import Decided
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .allocation import Allocation
     from .option import Request
     from .settings import Settings
+    from .slurm.allocation import Allocation
     from .slurm.job import Job
 
 # The keys appear in slurmd's log and in JSON, where programs read them.

@@ -9,10 +9,10 @@ from .text import word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .allocation import Allocation, HeldGpu
     from .budget import Decision
     from .plan import Plan
     from .settings import Settings
+    from .slurm.allocation import Allocation, HeldGpu
     from .slurm.job import Step
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from . import budget, decided, messages, option, ranks, record
-from .layers import apptainer
+from . import budget, messages, option, record
+from .layers import apptainer, ranks
 from .layers.apply import apply as apply_layers
 from .layers.apply import avoid_preallocation
 from .plan import LEDGER, Plan
 from .plan import VARIABLE as PLAN
+from .slurm import decided
 from .text import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from .allocation import Allocation
     from .layers.apply import Files
     from .settings import Settings
+    from .slurm.allocation import Allocation
 
 DECIDED = decided.VARIABLE
 

@@ -7,15 +7,16 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 
-from . import allocation, hook, option, plan, policy, ranks
-from .decided import Decided
+from . import hook, option, plan, policy
 from .errors import SettingError, ShareError, SlurmError
+from .inventory import surroundings
+from .inventory.devices import DeviceFinder
+from .layers import ranks
 from .layers.apply import Files
-from .node import surroundings
-from .node.devices import DeviceFinder
 from .settings import WITHOUT_LIBRARY, Settings
 from .sizes import is_count
-from .slurm import gres, scontrol
+from .slurm import allocation, gres, scontrol
+from .slurm.decided import Decided
 from .slurm.job import Job
 from .slurm.variables import SHARDS, step_of
 from .text import quote

@@ -5,7 +5,7 @@ when a process dies. The folder holds libcuda.so.1, libnvidia-ml.so.1, `nvidia-s
 each one's C file says what it covers. The libraries get memory and sizes from a simulated kernel driver,
 through libc's `ioctl`.
 
-tests/simgpu adds a simulated CUDA runtime, and tests/vendors/kernel.py the files of MIG and AMD.
+tests/helpers/simgpu adds a simulated CUDA runtime, and tests/site/vendors/kernel.py the files of MIG and AMD.
 """
 
 from .cards import MIB, SimulatedGpus

@@ -11,7 +11,7 @@
 #include "plugin.h"
 
 #define FOLDER (O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-#define SLOTS 64 /* shardguard/node/launches.py names them */
+#define SLOTS 64 /* shardguard/state/launches.py names them */
 #define SIZE (SLOTS * sizeof(uint32_t))
 
 static uint32_t *counts;

@@ -41,7 +41,7 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 /* slurmd.c */
 void slurmd_start_agent(const struct config *config);
 
-/* node_dir.c. The slots are the first of shardguard/node/launches.py; the policy names the others. */
+/* node_dir.c. The slots are the first of shardguard/state/launches.py; the policy names the others. */
 enum { STARTED_WARM, STARTED_EMBEDDED, UNCAPPED_AFTER_FAULT, FAILED_AFTER_FAULT };
 int node_dir_open(const char *state_dir, const char *node); /* -1 with errno set */
 void counts_open(int node_fd);

@@ -17,7 +17,7 @@
 static struct shared *shared;
 static pid_t own_pid;
 
-/* Differs between two installations, and after one was replaced. shardguard/node/warm.py has the same. */
+/* Differs between two installations, and after one was replaced. shardguard/agent/warm.py has the same. */
 bool policy_identity(char *identity, const char *library)
 {
 	struct stat policy;

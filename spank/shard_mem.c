@@ -1,5 +1,5 @@
 /*
- * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/commands/shard_mem.py turns the size into a --gres,
+ * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/sizing/shard_mem.py turns the size into a --gres,
  * in a process of its own, which only a command with that option starts.
  *
  * This is the only file that uses Slurm's private symbols: the command's own `opt`, and the functions through
@@ -19,7 +19,7 @@
 
 #define PROGRAM \
 	"import sys; sys.path.insert(0, sys.argv[1] + '/python'); " \
-	"from shardguard.commands import shard_mem; shard_mem.main()"
+	"from shardguard.sizing import shard_mem; shard_mem.main()"
 #define CARRIER "_SLURM_SPANK_OPTION_shardguard_shard_mem"
 #define INSTEAD "; ask with --gres=shard:N, which `shardguard fit SIZE --flags` prints"
 #define LENGTH(array) (sizeof(array) / sizeof *(array))

@@ -1,6 +1,6 @@
 /*
  * warm-policy: the part of the agent that has the policy loaded, and a forked child waiting for the next
- * step. That child becomes the step's policy process. shardguard/node/warm.py starts this program, as root.
+ * step. That child becomes the step's policy process. shardguard/agent/warm.py starts this program, as root.
  *
  *   warm-policy LIBRARY          serve the listening socket that is its input; print one line when ready
  *   warm-policy LIBRARY --try    run the policy once, on an invented step, and exit

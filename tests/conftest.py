@@ -10,7 +10,7 @@ import pytest
 @pytest.fixture(scope="session")
 def installation():
     # Imported late: the hardware tests run on machines without Slurm.
-    from tests.clusters import install_checkout
+    from tests.helpers.clusters import install_checkout
 
     installed = install_checkout()
     yield installed
@@ -32,7 +32,7 @@ public_module_path = pytest.fixture(_public_path, name="public_module_path", sco
 
 @contextlib.contextmanager
 def _starter(installed):
-    from tests.clusters import TestCluster
+    from tests.helpers.clusters import TestCluster
 
     with contextlib.ExitStack() as running:
 

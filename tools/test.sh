@@ -8,13 +8,13 @@ python=.venv/bin/python
 pytest() { eval "$python -m pytest ${PYTEST_FLAGS:-} \"\$@\""; }
 # The tests mostly wait for Slurm, so there are more workers than cores. A file's tests share a cluster.
 parallel="--numprocesses=${WORKERS:-4} --dist=loadfile"
-soak="tests.soak ${STEPS:-10000} ${SEED:-1}"
+soak="tests.robustness.soak ${STEPS:-10000} ${SEED:-1}"
 
 # shellcheck disable=SC2086
 case ${1:-default} in
 default)
 	needs
-	pytest $parallel --ignore=tests/monitor/test_prometheus.py
+	pytest $parallel --ignore=tests/site/monitor/test_prometheus.py
 	;;
 embedded) # the cluster tests again, with every step kept from the agent's warm policy
 	needs
@@ -23,20 +23,20 @@ embedded) # the cluster tests again, with every step kept from the agent's warm 
 	;;
 compat)
 	needs git
-	pytest tests/compat
+	pytest tests/site/compat
 	;;
 frameworks)
 	needs
 	export SHARDGUARD_TEST_FRAMEWORKS="${FRAMEWORKS:-all}"
-	pytest tests/frameworks
+	pytest tests/jobs/frameworks
 	;;
 everyday)
 	needs gdb valgrind fakeroot nodejs default-jdk-headless
-	pytest tests/everyday
+	pytest tests/jobs/everyday
 	;;
 toolchains)
 	needs gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
-	pytest tests/guard_toolchains
+	pytest tests/robustness/guard_toolchains
 	;;
 prometheus) # unpacked, not installed, since the package would start a server on every address
 	needs
@@ -48,31 +48,35 @@ prometheus) # unpacked, not installed, since the package would start a server on
 		for deb in *.deb; do dpkg -x "$deb" .; done
 	)
 	PATH=$folder/usr/bin:$PATH
-	pytest tests/monitor/test_prometheus.py
+	pytest tests/site/monitor/test_prometheus.py
 	;;
-login | vendors | containers | acceptance)
+containers)
 	needs
-	pytest -rs "tests/$1"
+	pytest -rs tests/jobs/containers
+	;;
+login | vendors | acceptance)
+	needs
+	pytest -rs "tests/site/$1"
 	;;
 packages)
 	needs debootstrap dpkg-dev git mandoc rpm systemd python3-cffi python3-rich python3-prometheus-client
-	pytest -rs tests/packaging
+	pytest -rs tests/site/packaging
 	;;
 matrix) # other Slurm releases: RELEASES, of Debian, and TESTS
 	needs debootstrap
-	PYTEST_FLAGS="${PYTEST_FLAGS:--q} $parallel" $python -m tests.matrix ${RELEASES:-}
+	PYTEST_FLAGS="${PYTEST_FLAGS:--q} $parallel" $python -m tests.helpers.matrix ${RELEASES:-}
 	;;
 accounting) # Slurm records GPU memory from 23.02, so this runs in the Debian 13 chroot
 	needs debootstrap
-	TESTS=${TESTS:-tests/accounting} $python -m tests.matrix trixie
+	TESTS=${TESTS:-tests/accounting} $python -m tests.helpers.matrix trixie
 	;;
 node)
 	needs debootstrap e2fsprogs git qemu-system-x86
-	pytest --exitfirst tests/node
+	pytest --exitfirst tests/site/node
 	;;
 ansible)
 	needs debootstrap
-	pytest --exitfirst tests/ansible
+	pytest --exitfirst tests/site/ansible
 	;;
 soak)
 	needs
@@ -80,12 +84,12 @@ soak)
 	;;
 soak-matrix)
 	needs debootstrap
-	MODULE=$soak $python -m tests.matrix ${RELEASES:-}
+	MODULE=$soak $python -m tests.helpers.matrix ${RELEASES:-}
 	;;
 fuzz) # each of FUZZERS, for make's SECONDS
 	needs clang libclang-rt-dev
 	$python -m pip install --quiet atheris
-	$python -m tests.fuzz "${FUZZ_SECONDS:-600}" ${FUZZERS:-}
+	$python -m tests.robustness.fuzz "${FUZZ_SECONDS:-600}" ${FUZZERS:-}
 	;;
 *)
 	echo "shardguard: there is no suite $1. The suites are:" >&2

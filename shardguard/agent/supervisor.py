@@ -22,7 +22,7 @@ import time
 from pathlib import Path
 
 NAME = "shardguard-tend"
-AGENT = "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.node import agent; agent.main()"
+AGENT = "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.agent import agent; agent.main()"
 SLURMD = 0  # the descriptor
 FIRST_PATIENCE, LAST_PATIENCE, LONGEST_PAUSE = 255, 2, 64  # seconds
 

@@ -1,1 +1,1 @@
-"""What `shardguard check --job` runs inside its job."""
+"""The parts of `shardguard check`, and what `check --job` runs inside its job."""

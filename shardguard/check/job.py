@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import ledger
 from ..errors import ShardguardError
 from ..plan import LEDGER, MIB, VARIABLE, Gpu, Plan
 from ..sizes import describe
+from ..state import ledger
 from ..text import quote
 
 LONGEST_PROBE = 50  # seconds
@@ -74,7 +74,7 @@ class Worker:
         return max(min(self._timeout, self._deadline - time.monotonic()), 1)
 
     def ask(self, *question: object) -> Any:
-        """Calls a method of `worker.Driver`."""
+        """Calls a method of `worker.Cuda`."""
         process, seconds = self._process, self.patience()
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -102,7 +102,7 @@ class Worker:
         return "shardguard: refused" in self.end()
 
 
-class Job:
+class ProbeJob:
     def __init__(self, plan: Plan, timeout: float) -> None:
         self._times = timeout, time.monotonic() + LONGEST_PROBE
         self._gres = plan.gres or "shard"

@@ -12,12 +12,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from ..budget import REASONS
-from ..decided import Decided
 from ..errors import ShardguardError
 from ..plan import MIB, VARIABLE, Plan
 from ..sizes import describe, is_count
+from ..slurm.decided import Decided
 from ..text import quote
-from .job import Failed, Hung, Job, NotChecked, counted
+from .job import Failed, Hung, NotChecked, ProbeJob, counted
 
 MARK = "shardguard-result "  # a task prolog may print too
 PASSED, FAILED, SKIPPED, ABOUT, STOPPED, DONE = "passed", "failed", "skipped", "about", "stopped", "done"
@@ -41,12 +41,12 @@ def _compare(program: str, shown: int, expected: int) -> str:
     return f"{program} shows a GPU of {shown // MIB} MiB"
 
 
-def total_memory(job: Job) -> str:
+def total_memory(job: ProbeJob) -> str:
     with job.worker(has_context=False) as worker:
         return _compare("CUDA", worker.ask("total"), job.cuda_total)
 
 
-def nvidia_smi(job: Job) -> str:
+def nvidia_smi(job: ProbeJob) -> str:
     query = ["nvidia-smi", "-i", job.uuid, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, errors="replace", timeout=job.witness.patience())
@@ -59,7 +59,7 @@ def nvidia_smi(job: Job) -> str:
     return _compare("nvidia-smi", int(answer.stdout) * MIB, job.budget)
 
 
-def free_memory(job: Job, is_cleared: bool = False) -> str:
+def free_memory(job: ProbeJob, is_cleared: bool = False) -> str:
     job.require(1)
     with job.worker(is_cleared=is_cleared) as worker:
         free, on_card = worker.ask("free_memory"), job.witness.ask("nvml_card", job.uuid)[1]
@@ -71,7 +71,7 @@ def free_memory(job: Job, is_cleared: bool = False) -> str:
     return f"CUDA shows {free // MIB} MiB free {where}"
 
 
-def count(job: Job) -> str:
+def count(job: ProbeJob) -> str:
     """It also measures a context, for the checks after it."""
     job.require(1, ROOM)
     with job.worker(job.budget) as worker:
@@ -92,7 +92,7 @@ def count(job: Job) -> str:
     return said
 
 
-def _fill(job: Job, processes: int) -> str:
+def _fill(job: ProbeJob, processes: int) -> str:
     """The processes take turns to fill a trial budget. One block past that is still within the share."""
     job.require(processes, ROOM + BLOCK)
     if not job.context_charge:
@@ -115,7 +115,7 @@ def _fill(job: Job, processes: int) -> str:
 class Check(NamedTuple):
     topic: str
     layer: str
-    run: Callable[[Job], str]
+    run: Callable[[ProbeJob], str]
 
 
 CHECKS = (
@@ -134,7 +134,7 @@ def require_cap(reason: str) -> None:
         raise NotChecked(f"the job is not capped, because {REASONS.get(reason, reason)}")
 
 
-def _make(check: Check, job: Job, layers: Collection[str]) -> tuple[str, str]:
+def _make(check: Check, job: ProbeJob, layers: Collection[str]) -> tuple[str, str]:
     try:
         if check.layer not in layers:
             raise NotChecked(f"the job does not have the {check.layer} layer")
@@ -153,7 +153,7 @@ def results(timeout: float) -> Iterator[Result]:
     plan = Plan.decode(os.environ.get(VARIABLE, ""))
     if plan.rocm or "driver" not in decided.layers:
         raise NotChecked("the driver layer stands aside on this GPU; choose another with --gres or --node")
-    job = Job(plan, timeout)
+    job = ProbeJob(plan, timeout)
     version = job.witness.ask("nvml_card", job.uuid)[0] or "unknown"
     share = f"{job.gpu.step} of {job.gpu.total} shards, a budget of {job.budget // MIB} MiB"
     yield Result(ABOUT, f"{job.card}, driver {version}; {share}")

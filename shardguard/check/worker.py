@@ -16,7 +16,7 @@ from ..gpus.card import Reading
 OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 2, 46  # the second is what a card in exclusive mode answers
 
 
-class Driver:
+class Cuda:
     """Each public method is a question."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Driver:
 
 def main() -> None:
     try:
-        driver = Driver()
+        driver = Cuda()
         for line in sys.stdin:
             question, *arguments = json.loads(line)
             print(json.dumps(getattr(driver, question)(*arguments)), flush=True)

@@ -54,7 +54,7 @@ def _install(args: argparse.Namespace, prefix: Path, destdir: Path | None = None
 
 
 def _system_has(python: str | None, modules: str) -> bool:
-    program = toolchain.Python.find(python).program
+    program = toolchain.Interpreter.find(python).program
     try:
         toolchain.run([program, "-I", "-c", f"import {modules}"], "missing")
     except SetupError:

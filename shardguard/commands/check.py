@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 from dataclasses import asdict
 
-from ..node.site import Site
-from . import check_accounts, check_gpus, check_job, check_layers, check_plugin
+from ..check import accounts as check_accounts
+from ..check import gpus as check_gpus
+from ..check import layers as check_layers
+from ..check import plugin as check_plugin
+from ..check import submission as check_job
+from ..check.findings import FAULT, STYLES, WARNING, Findings
+from ..slurm.site import Site
 from .exits import FOUND, OK
-from .findings import FAULT, STYLES, WARNING, Findings
 from .output import Screen, mib, print_json, table, text
 
 

@@ -6,10 +6,10 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from ..allocation import HeldGpu
 from ..layers.apply import Audit, audit
 from ..option import TWIN
 from ..plan import Gpu, Plan
+from ..slurm.allocation import HeldGpu
 from ..slurm.listing import Listed
 from . import explained_job, exports, live_use
 from .exits import FOUND, OK

@@ -8,20 +8,21 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .. import allocation, budget, option, plan, policy, ranks
-from ..decided import Decided
+from .. import budget, option, plan, policy
 from ..errors import SetupError, ShardguardError, SlurmError
-from ..gpus.device import Device
 from ..hook.caps import workers
+from ..inventory import surroundings
+from ..inventory.device import Device
+from ..layers import ranks
 from ..layers.apply import Files
-from ..node import surroundings
-from ..node.owners import Owners
-from ..node.site import NotEnabled, Site
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
-from ..slurm import command, dmem, gres, listing, scontrol
+from ..slurm import allocation, command, dmem, gres, listing, scontrol
 from ..slurm.cgroups import Owner
+from ..slurm.decided import Decided
 from ..slurm.job import Job
+from ..slurm.owners import Owners
+from ..slurm.site import NotEnabled, Site
 from ..slurm.variables import step_of
 
 REASONS = {**budget.REASONS, "not_enabled": "the plugin is not enabled on this cluster"}

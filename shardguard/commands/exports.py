@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 
 from .. import policy, record
-from ..allocation import Allocation
 from ..errors import ShareError
-from ..node.slurmd import sees_every_gpu
+from ..inventory.slurmd import sees_every_gpu
+from ..slurm.allocation import Allocation
 from ..text import plain
 from .explained_job import REASONS, ExplainedJob
 

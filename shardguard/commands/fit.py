@@ -6,11 +6,11 @@ import argparse
 import sys
 
 from ..errors import ShareError, SlurmError
-from ..node import asking
-from ..node.kinds import Kind, kinds
-from ..node.site import Site
 from ..settings import Settings
+from ..sizing import asking
+from ..sizing.kinds import Kind, kinds
 from ..slurm import listing
+from ..slurm.site import Site
 from ..text import plain
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table

@@ -15,10 +15,10 @@ from typing import Any
 
 from .. import option
 from ..errors import ShardguardError
-from ..node.owners import Owners
-from ..node.site import Site
 from ..slurm import overlap
 from ..slurm.listing import Listed
+from ..slurm.owners import Owners
+from ..slurm.site import Site
 from ..text import quote
 from .status import glance
 

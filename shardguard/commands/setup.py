@@ -9,16 +9,16 @@ import shutil
 from pathlib import Path
 
 from ..errors import SetupError, ShareError
-from ..node.site import Site
 from ..settings import Settings
+from ..sizing import setup_sizes
+from ..sizing.setup_sizes import Batch
 from ..slurm import conf
 from ..slurm.plugstack import LONGEST_LINE
+from ..slurm.site import Site
 from ..usage import accounting
-from . import setup_sizes
 from .build import own_installation
 from .exits import FOUND, OK
 from .output import Screen, print_json, table
-from .setup_sizes import Batch
 
 ALIKE = 0.02  # cards of one model differ a little, by their driver and its settings
 

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ..monitor.poll import Poller, Snapshot
 from ..monitor.usage import ENFORCED, GpuUse, Use, total
-from ..node.site import Site
+from ..slurm.site import Site
 from .exits import FAILED, OK
 from .output import Screen, mib, print_json, table, text
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from ..errors import ShareError, SlurmError
-from ..node.site import Site
 from ..slurm import hostlist, listing
+from ..slurm.site import Site
 from . import live_use
 from .exits import FAILED, OK
 from .live_use import JobUse

@@ -8,7 +8,7 @@ import sys
 import time
 
 from ..errors import SetupError
-from ..node.site import Site
+from ..slurm.site import Site
 from ..text import plain
 from ..usage import page, rows
 from ..usage.report import QUESTIONS, Report

@@ -8,8 +8,8 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from .. import advice
 from ..errors import SlurmError
+from ..sizing import advice
 from ..text import plain
 from ..usage import rows
 from ..usage.run import DOUBTS, Run

@@ -18,7 +18,7 @@ from ..monitor import metrics
 from ..monitor.events import EventCommand
 from ..monitor.overruns import Overruns
 from ..monitor.poll import Poller
-from ..node.site import Site
+from ..slurm.site import Site
 from ..text import plain
 from .exits import FAILED, OK
 

@@ -13,9 +13,9 @@ import errno
 import os
 from pathlib import Path
 
+from ..inventory.device import AMD
 from . import files
 from .card import Card, NoDriver, Reading
-from .device import AMD
 
 VENDOR, LIBRARY, SOURCE = AMD, "amdgpu", "amdgpu"
 KFD = Path("/sys/class/kfd/kfd")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
-from .device import AMD, OTHER, Device
+from ..inventory.device import AMD, OTHER, Device
 
 
 class DriverError(ShardguardError):

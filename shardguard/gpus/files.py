@@ -8,7 +8,7 @@ import re
 import stat
 from pathlib import Path
 
-from .device import AMD, NVIDIA, OTHER, Device
+from ..inventory.device import AMD, NVIDIA, OTHER, Device
 
 NVIDIA_MAJOR = 195
 PCI_VENDORS = {"0x10de": NVIDIA, "0x1002": AMD}

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..inventory.device import NVIDIA
 from . import files
 from .card import Card, DriverError, NoDriver, Reading
-from .device import NVIDIA
 
 T = TypeVar("T")
 

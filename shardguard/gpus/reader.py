@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from .. import plan
+from ..inventory.device import Device
 from . import amd, nvidia
 from .card import DriverError, NoDriver, Reading
-from .device import Device
 from .helper import Call, Helper
 
 

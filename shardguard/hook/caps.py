@@ -3,8 +3,8 @@
 import os
 
 from ..frameworks.target import whole_number
+from ..layers.ranks import own_plan
 from ..plan import VARIABLE, Cap
-from ..ranks import own_plan
 from ..sizes import describe
 from . import driver, peaks
 from .faults import tell

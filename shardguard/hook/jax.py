@@ -7,7 +7,7 @@ import sys
 from ..frameworks import jax
 from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
 from ..frameworks.target import number
-from ..ledger import SIZED_ITSELF
+from ..state.ledger import SIZED_ITSELF
 from . import driver, shortage, variables
 from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes, tell

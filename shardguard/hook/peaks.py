@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from ..ledger import MISSED
 from ..plan import LEDGER
+from ..state.ledger import MISSED
 from . import driver
 
 TYPE_CHECKING = False

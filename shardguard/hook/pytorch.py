@@ -7,7 +7,7 @@ import sys
 import threading
 
 from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
-from ..ledger import SIZED_ITSELF
+from ..state.ledger import SIZED_ITSELF
 from . import driver, pytorch_old, shortage, variables
 from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes

@@ -10,10 +10,10 @@ import re
 import sys
 from contextlib import suppress
 
-from .. import advice
-from ..ledger import RAN_OUT
-from ..requests import remedy
 from ..sizes import describe
+from ..sizing import advice
+from ..sizing.requests import remedy
+from ..state.ledger import RAN_OUT
 from . import caps, driver
 from .faults import tell
 

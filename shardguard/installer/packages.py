@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 
 from ..errors import SetupError
-from .toolchain import Python, run
+from .toolchain import Interpreter, run
 
 # Where an installation has its packages, if this code is part of one.
 BESIDE = Path(__file__).resolve().parents[2]
 
 
-def _pip(python: Python, work: Path) -> list[str | Path]:
+def _pip(python: Interpreter, work: Path) -> list[str | Path]:
     try:
         run([python.program, "-I", "-m", "pip", "--version"], "no pip")
         return [python.program, "-I", "-m", "pip"]
@@ -25,7 +25,7 @@ def _pip(python: Python, work: Path) -> list[str | Path]:
         return [work / "pip/bin/python", "-I", "-m", "pip"]
 
 
-def fetch(python: Python, pins: Path, work: Path) -> Path:
+def fetch(python: Interpreter, pins: Path, work: Path) -> Path:
     """A folder with the packages that `pins` names, kept in `work` for the next build.
 
     An installation that rebuilds itself for the same Python reuses its own, and needs no network.
@@ -47,7 +47,7 @@ def fetch(python: Python, pins: Path, work: Path) -> Path:
     return draft.rename(folder)
 
 
-def system_cffi(python: Python) -> Path:
+def system_cffi(python: Interpreter) -> Path:
     """The folder of the system's own cffi, which an interpreter without `site` has to be told."""
     ask = "import _cffi_backend; print(_cffi_backend.__file__)"
     return Path(run([python.program, "-I", "-c", ask], "install python3-cffi").strip()).parent

@@ -14,7 +14,7 @@ from pathlib import Path
 from ..errors import SetupError
 from ..installation import Installation
 from . import handover, packages, resources, tree
-from .toolchain import Python, Slurm, run
+from .toolchain import Interpreter, Slurm, run
 
 PACKAGE = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = ("spank", "guard", "simulator", "packaging", "acceptance")
@@ -67,7 +67,7 @@ def _drop_stale_objects(out: Path) -> None:
         stamp.touch()
 
 
-def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Path) -> None:
+def _compile(options: Options, python: Interpreter, slurm: Slurm, cffi: Path, out: Path) -> None:
     paths = {
         "LIBRARY_DIR": str(Installation(options.prefix).library),
         "BUILT_FOR_SLURM": slurm.version,  # so that an upgrade of Slurm rebuilds everything
@@ -93,7 +93,7 @@ def _compile(options: Options, python: Python, slurm: Slurm, cffi: Path, out: Pa
     run([*make, "-C", SOURCES / "guard"], "cannot build the driver layer")
 
 
-def _own_package(options: Options, python: Python, copy: Path) -> None:
+def _own_package(options: Options, python: Interpreter, copy: Path) -> None:
     """A copy of this package with byte code for the embedded Python, since jobs cannot write any."""
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "sources"))
@@ -105,7 +105,7 @@ def _own_package(options: Options, python: Python, copy: Path) -> None:
 
 def _files(options: Options, own: Path) -> dict[Path, Path]:
     """Builds each file, and gives it by the place where it will be used. The plugin comes last."""
-    python, slurm = Python.find(options.python), Slurm.find(options.slurm_prefix)
+    python, slurm = Interpreter.find(options.python), Slurm.find(options.slurm_prefix)
     out, at = options.work / "objects", Installation(options.prefix)
     _drop_stale_objects(out)
     system = options.system_packages

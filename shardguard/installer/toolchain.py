@@ -52,7 +52,7 @@ def hidden_from_users(path: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Python:
+class Interpreter:
     program: str
     version: tuple[int, int]
     home: str
@@ -62,7 +62,7 @@ class Python:
     library: str
 
     @classmethod
-    def find(cls, program: str | None = None) -> Python:
+    def find(cls, program: str | None = None) -> Interpreter:
         """The system's, unless another is named. Never the one that runs this, which jobs may not read."""
         for candidate in [program] if program else filter(os.path.exists, SYSTEM_PYTHONS):
             facts = json.loads(run([candidate, "-I", "-S", "-c", ASK_PYTHON], "cannot inspect Python"))

@@ -1,1 +1,1 @@
-"""Keeps a released import path working. The code is in `gpus/` and `node/`."""
+"""A node's GPUs and their shards."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import posix
 
-from .. import ledger, receipt
-from ..allocation import Allocation
 from ..errors import ShardguardError
 from ..settings import Settings
-from ..state import job_state
+from ..sizing import receipt
+from ..slurm.allocation import Allocation
+from ..state import job_state, ledger
 from ..state.job_state import JobState, attempt
 from . import descriptors
 from .beginning import LOCK

@@ -8,8 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ..allocation import Allocation
-    from ..node.devices import DeviceFinder
+    from ..inventory.devices import DeviceFinder
+    from ..slurm.allocation import Allocation
 
 
 def previous_has_same_cap(node: str, env: Mapping[str, str], held: Allocation, finder: DeviceFinder) -> bool:

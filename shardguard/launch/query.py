@@ -13,8 +13,8 @@ import select
 import sys
 import time
 
-from ..node import records
 from ..slurm import api
+from ..state import records
 from ..state.job_state import attempt
 
 TYPE_CHECKING = False

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import posix
 
-from .. import allocation, messages, policy
+from .. import messages, policy
 from ..errors import ShardguardError, ShareError
+from ..inventory import surroundings
+from ..inventory.devices import DeviceFinder
 from ..layers.apply import Files
-from ..node import launches, records, surroundings
-from ..node.devices import DeviceFinder
 from ..settings import Settings
-from ..slurm import gres
+from ..slurm import allocation, gres
+from ..state import launches, records
 from . import neighbours
 from .beginning import Prepared
 from .facts import Facts

@@ -4,7 +4,7 @@ The task sends its local id, then its environment. The first byte of each record
 
     +NAME=value   set          Utext   tell the user      !text   a fault: change nothing
     -NAME         unset        Atext   tell the admin     ?path   answer y or n: can you read this?
-    Cslot         count the launch; see node/launches.py
+    Cslot         count the launch; see state/launches.py
     Lpath         load the driver layer's library, which then makes the task's own exec
     G             answer with your /proc/self/cgroup, and a NUL
 """

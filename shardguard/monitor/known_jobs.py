@@ -6,10 +6,10 @@ import time
 from collections.abc import Collection
 
 from ..errors import ShardguardError
-from ..node.controller import Controller
-from ..node.job_folders import JobFolders
 from ..slurm.cgroups import Owner
+from ..slurm.controller import Controller
 from ..slurm.job import Job
+from ..state.job_folders import JobFolders
 
 
 class KnownJobs:

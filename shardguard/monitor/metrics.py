@@ -5,8 +5,8 @@ from __future__ import annotations
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..node import launches
 from ..slurm.job import Job
+from ..state import launches
 from ..text import SHOWN, plain
 from .poll import Snapshot
 from .usage import total

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import NoAnswer
-from ..node.controller import Controller
+from ..slurm.controller import Controller
 from .charge import Charge, facts
 from .poll import Snapshot
 from .processes import tell_logins
@@ -25,7 +25,7 @@ TOLD_POLICIES = (ENFORCED, "report_mode")
 TELL_EVERY = 600.0  # seconds; a job that hovers at its budget would otherwise fill its own output
 
 
-class Run(NamedTuple):
+class Attempt(NamedTuple):
     """A requeued job keeps its id, and starts with a clean slate."""
 
     job: int
@@ -63,9 +63,9 @@ class Overruns:
         self._log = log
         self._announce = announce
         self._admin_comment = admin_comment
-        self._logged: set[tuple[Run, str]] = set()  # by GPU
-        self._open: dict[Run, Overrun] = {}
-        self._warned: dict[tuple[Run, str, bool], Warned] = {}  # by policy, and whether it was threatened
+        self._logged: set[tuple[Attempt, str]] = set()  # by GPU
+        self._open: dict[Attempt, Overrun] = {}
+        self._warned: dict[tuple[Attempt, str, bool], Warned] = {}  # by policy, and whether it was threatened
         self._controller_is_silent = False
         self._controller_has_answered = False  # in this very poll
         self.seen = 0
@@ -84,10 +84,10 @@ class Overruns:
         self._controller_is_silent = "controller" in snapshot.problems
         self._controller_has_answered = snapshot.certain
         self._warned = {key: then for key, then in self._warned.items() if now - then.time < TELL_EVERY}
-        runs: dict[Run, list[tuple[GpuUse, Use]]] = {}
+        runs: dict[Attempt, list[tuple[GpuUse, Use]]] = {}
         for gpu in snapshot.gpus:
             for use in gpu.jobs.values():
-                runs.setdefault(Run(use.job.id, use.job.restarts), []).append((gpu, use))
+                runs.setdefault(Attempt(use.job.id, use.job.restarts), []).append((gpu, use))
         self._log_changes({(run, gpu.name): (gpu, use) for run, uses in runs.items() for gpu, use in uses})
         self._open = {run: self._open.get(run) or Overrun() for run, _ in sorted(self._logged)}
         for run, overrun in self._open.items():
@@ -96,7 +96,7 @@ class Overruns:
             else:  # its use is unknown
                 overrun.since = None
 
-    def _log_changes(self, uses: dict[tuple[Run, str], tuple[GpuUse, Use]]) -> None:
+    def _log_changes(self, uses: dict[tuple[Attempt, str], tuple[GpuUse, Use]]) -> None:
         for key in sorted(self._logged):
             if key not in uses or uses[key][1].over is False:
                 self._logged.remove(key)
@@ -107,7 +107,7 @@ class Overruns:
                 self.seen += 1
                 self._log(f"event=overrun {facts(gpu, use)}")
 
-    def _pursue(self, run: Run, overrun: Overrun, charge: Charge, snapshot: Snapshot, now: float) -> None:
+    def _pursue(self, run: Attempt, overrun: Overrun, charge: Charge, snapshot: Snapshot, now: float) -> None:
         use, is_measured = charge.use, not snapshot.problems.keys() - {"controller"}
         grace = self._grace if use.policy == ENFORCED and use.far_over and is_measured else None
         if not grace or use.job.suspended:
@@ -127,14 +127,14 @@ class Overruns:
         elif snapshot.certain and self._is_due(overrun, now):
             self._cancel(overrun, charge, grace)
 
-    def _threaten(self, run: Run, overrun: Overrun, charge: Charge, grace: float, now: float) -> bool:
+    def _threaten(self, run: Attempt, overrun: Overrun, charge: Charge, grace: float, now: float) -> bool:
         """Whether the owner now has a warning that names these processes. One a grace period, at most."""
         earlier = self._warned.get((run, ENFORCED, True))
         if earlier and charge.pids <= earlier.pids:
             return True
         return (not earlier or now - earlier.time >= grace) and self._warn(run, overrun, charge, grace, now)
 
-    def _warn(self, run: Run, overrun: Overrun, charge: Charge, grace: float | None, now: float) -> bool:
+    def _warn(self, run: Attempt, overrun: Overrun, charge: Charge, grace: float | None, now: float) -> bool:
         outcome = f"; it will be cancelled if that lasts for {grace:g} s" if grace else ""
         outcome = outcome if charge.use.policy == ENFORCED else "; the site does not enforce that yet"
         message = charge.message(f"{charge.complaint}{outcome}; `shardguard fit SIZE` tells what to ask for")

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..gpus.card import Reading
-from ..gpus.device import Device
 from ..gpus.reader import CardReader, vendors_of
-from ..node import launches
-from ..node.owners import Owners
-from ..node.site import Site
+from ..inventory.device import Device
+from ..slurm.owners import Owners
+from ..slurm.site import Site
+from ..state import launches
 from ..text import quote
 from . import usage
 from .known_jobs import KnownJobs
@@ -29,7 +29,7 @@ class Snapshot:
     sources: tuple[str, ...] = SOURCES  # with those of the node's vendors in place of nvml
     notes: list[str] = field(default_factory=list)
     certain: bool = False  # whether every source has answered in this very poll, on each job that is over
-    launches: dict[str, int] = field(default_factory=dict)  # by the names of node/launches.py
+    launches: dict[str, int] = field(default_factory=dict)  # by the names of state/launches.py
 
 
 class Poller:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .. import allocation, budget
+from .. import budget
 from ..errors import ShareError
 from ..gpus.card import Card, Reading, why_unmonitored, with_card
-from ..gpus.device import Device
+from ..inventory.device import Device
 from ..option import Request, parse
 from ..settings import Settings
+from ..slurm import allocation
 from ..slurm.job import Job
 
 ENFORCED = "enforced"

@@ -22,33 +22,35 @@ SCRIPT = f'#!/bin/sh\necho "{VARIABLE}=${{{VARIABLE}-{UNSET}}}"\n'
 SIZE = "nvidia-smi --query-gpu=memory.total --format=csv,noheader"
 
 
-class Job(NamedTuple):
+class DemoJob(NamedTuple):
     command: str
     prints: list[str]  # its last lines
     status: int = 0
 
 
-def _setting(flags: str, fraction: str = "", tasks: int = 1) -> Job:
+def _setting(flags: str, fraction: str = "", tasks: int = 1) -> DemoJob:
     value = f"{alloc_conf.FRACTION}:{fraction}" if fraction else UNSET
-    return Job(f"srun {flags} ./show-cap", [f"{VARIABLE}={value}"] * tasks)
+    return DemoJob(f"srun {flags} ./show-cap", [f"{VARIABLE}={value}"] * tasks)
 
 
 # Each job keeps its memory until its scene ends.
 SCENES = {
     "A job with one shard of four sees a GPU of that size": [
-        Job(f"srun --gres=shard:1 {SIZE}", ["4096 MiB"])
+        DemoJob(f"srun --gres=shard:1 {SIZE}", ["4096 MiB"])
     ],
     "Without shardguard, a greedy job takes the whole card, and its neighbour fails": [
-        Job(
+        DemoJob(
             "srun --gres=shard:1 --shardguard=off take-gpu-memory --hold",
             ["out of memory after 15872 MiB"],
             1,
         ),
-        Job("srun --gres=shard:3 --shardguard=off take-gpu-memory 10000", ["out of memory after 0 MiB"], 1),
+        DemoJob(
+            "srun --gres=shard:3 --shardguard=off take-gpu-memory 10000", ["out of memory after 0 MiB"], 1
+        ),
     ],
     "With it, the greedy job is stopped at its share, and its neighbour finishes": [
-        Job("srun --gres=shard:1 take-gpu-memory --hold", ["out of memory after 3584 MiB"], 1),
-        Job("srun --gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
+        DemoJob("srun --gres=shard:1 take-gpu-memory --hold", ["out of memory after 3584 MiB"], 1),
+        DemoJob("srun --gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
     ],
     "PyTorch's allocator gets those 4096 MiB less 512 for the CUDA context, as a fraction of the real card": [
         _setting("--gres=shard:1", "0.21875")
@@ -58,7 +60,7 @@ SCENES = {
 }
 
 
-def _check(job: Job, status: int, output: str) -> None:
+def _check(job: DemoJob, status: int, output: str) -> None:
     if status != job.status or output.splitlines()[-len(job.prints) :] != job.prints:
         raise SetupError(
             f"the demo failed: that job should have printed {job.prints[-1]}, "
@@ -74,7 +76,7 @@ def _show(output: str) -> None:
 
 
 @contextlib.contextmanager
-def _running(cluster: Cluster, job: Job) -> Iterator[None]:
+def _running(cluster: Cluster, job: DemoJob) -> Iterator[None]:
     holds = "--hold" in job.command
     print(f"$ {job.command}{' &' * holds}", flush=True)
     command = ["env", *(f"-u{name}" for name in (VARIABLE, *HIDING)), *shlex.split(job.command)]

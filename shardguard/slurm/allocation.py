@@ -1,6 +1,211 @@
-"""The released path of `shardguard.allocation`. Nothing in the package imports it."""
+"""What a job or a task's step holds of each GPU, from the job's record, the inventory and the variables."""
 
-from ..allocation import Allocation, HeldGpu, held_gpu, resolve
-from .variables import SHARDS, SLURM_LIMIT
+from __future__ import annotations
 
-__all__ = ["SHARDS", "SLURM_LIMIT", "Allocation", "HeldGpu", "held_gpu", "resolve"]
+from ..errors import ShareError
+from ..inventory.device import AMD, Device
+from ..plan import Gpu
+from ..sizing.requests import gres_name
+from . import dmem, gres
+from .variables import StepVariables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from ..settings import Settings
+    from .job import Job, Step
+
+
+class HeldGpu(Gpu):
+    """`procs` is the step's tasks on this GPU."""
+
+    def __init__(self, index: int, type: str, device: Device, memory: int, total: int, shards: int) -> None:
+        super().__init__("", device.uuid, memory, total, shards, shards, 1)
+        self.index = index  # Slurm's
+        self.type = type
+        self.device = device  # the inventory's entry, where that describes it
+        self.is_limited = False  # whether Slurm has the kernel limit the job's memory on it
+
+
+class Surroundings:
+    """What a job's record and the inventory do not say of its GPUs, and the node's kernel does."""
+
+    def __init__(self, vendor: str = "", limited: Sequence[str] | None = None) -> None:
+        self.vendor = vendor  # of a GPU whose own is unknown
+        self.limited = limited  # the PCI regions in which the job's memory is limited; None where unknown
+
+
+UNKNOWN_SURROUNDINGS = Surroundings()
+
+
+class Allocation:
+    def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu], whole: bool = False) -> None:
+        self.step = step  # None for a job as a whole
+        self.job = job  # None where the controller did not answer
+        self.gpus = gpus  # those that the task sees, in its order; empty without shards
+        self.whole = whole  # whether the step holds every shard of its GPUs
+        self.slurm_enforces = bool(gpus) and all(gpu.is_limited for gpu in gpus)
+
+    @property
+    def gres(self) -> str:
+        """The name under which the job can ask for another count of shards, or "" if it has several GPUs.
+
+        The type is the controller's. Where it lists shards without one, a job that names one gets no step.
+        """
+        held = list(gres.job_shards(self.job.detail).values()) if self.job else []
+        return gres_name(held[0].type) if len(held) == 1 else ""
+
+    @property
+    def is_rocm(self) -> bool:
+        return bool(self.gpus) and all(gpu.device.vendor == AMD for gpu in self.gpus)
+
+    @property
+    def step_name(self) -> str:
+        """A login that is given the whole job's plan counts with the batch script, which holds the same."""
+        return self.step.name if self.step else "batch"
+
+
+def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> Device:
+    """The inventory's entry, unless the controller's count shows that it describes another layout."""
+    if index < len(devices) and (not held or held.total in (0, devices[index].shards)):
+        return devices[index]
+    return Device(held.total, held.type) if held else Device(0)
+
+
+def given_memory(device: Device, gpu_type: str, settings: Settings) -> int:
+    """What gpu_memory= says, or 0. A size given for every GPU is that of a card, never of a MIG instance."""
+    return settings.gpu_memory.types.get(gpu_type.lower()) or (0 if device.mig else settings.gpu_memory.every)
+
+
+def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
+    """What a job holds of one GPU. Without the job's record: all of it, until the step says less."""
+    device = _device(index, held, devices)
+    gpu_type = device.type or (held.type if held else "")
+    total = settings.shards_per_gpu.get(gpu_type) or device.shards
+    if not total:
+        raise ShareError(
+            f"cannot tell how many shards GPU {index} has: the node's inventory does not list it; "
+            "restart slurmd, or set shards_per_gpu="
+        )
+    memory = given_memory(device, gpu_type, settings) or device.memory
+    return HeldGpu(index, gpu_type, device, memory, total, min(held.held, total) if held else total)
+
+
+def _surrounded(gpus: list[HeldGpu], job: Job | None, vendor: str, regions: Sequence[str]) -> list[HeldGpu]:
+    """A GPU whose PCI address is unknown counts as limited only if all of the job's are.
+
+    The region of a card in MIG mode is all of its instances', so its limit says nothing of a share of one.
+    """
+    count = len(gres.job_shards(job.detail) if job and regions else gpus)
+
+    def surround(gpu: HeldGpu) -> HeldGpu:
+        device, pci = gpu.device, gpu.device.pci
+        is_named = any(dmem.is_of(region, pci) for region in regions) if pci else len(regions) >= count
+        if vendor and not device.vendor:
+            device = Device(**{**vars(device), "vendor": vendor})
+        return gpu.changed(device=device, is_limited=is_named and not device.mig)
+
+    return list(map(surround, gpus))
+
+
+def of_job(
+    job: Job, devices: Sequence[Device], settings: Settings, node: Surroundings = UNKNOWN_SURROUNDINGS
+) -> Allocation:
+    """All that the job holds on the node."""
+    held = gres.job_shards(job.detail)
+    if held and job.resized:
+        raise ShareError(f"job {job.id} was resized, after which Slurm does not say which GPUs it holds")
+    gpus = [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
+    is_whole = bool(held) and all(gpu.job == gpu.total for gpu in gpus)
+    return Allocation(None, job, _surrounded(gpus, job, node.vendor, node.limited or ()), is_whole)
+
+
+class _StepShares:
+    """A step's totals on the node, from which each of its GPUs' figures follow."""
+
+    def __init__(
+        self, step: Step, variables: StepVariables, held: Mapping[int, gres.Shards], devices: Sequence[Device]
+    ) -> None:
+        """`held` is empty where the controller did not answer."""
+        self._step, self._variables, self._devices = step, variables, devices
+        job_shards = sum(shards.held for shards in held.values())
+        self.shards = variables.shards or job_shards
+        self.is_all_of_the_job = bool(held) and self.shards >= job_shards
+        self._knows_job = bool(held)
+        # With neither a record nor an inventory the GPU is unknown, but shards_per_gpu= may give the share.
+        self._is_blind = not held and not devices
+        self._candidates = sorted(held) or [index for index, device in enumerate(devices) if device.shards]
+        self._named = self._named_gpus()
+        self.gpu_count = len(held) if self.is_all_of_the_job else max(variables.gpu_count, len(self._named))
+
+    def _named_gpus(self) -> list[int]:
+        named = self._variables.indices
+        possible = range(gres.MOST_GPUS) if self._is_blind else self._candidates
+        if named and len(set(named)) == len(named) and all(index in possible for index in named):
+            return named
+        return [0] if self._is_blind else self._candidates  # as under --gpu-bind=closest, which names none
+
+    def task_gpus(self, can_open: Callable[[str], bool]) -> list[int]:
+        """By index. Under ConstrainDevices, Slurm numbers a bound task's GPUs from 0, whichever they are."""
+        is_bound = self._variables.shards_per_task and self.gpu_count > len(self._named)
+        if is_bound and self._candidates and max(self._candidates) < len(self._devices):
+            reachable = [index for index in self._candidates if can_open(self._devices[index].file)]
+            if len(reachable) == len(self._named):
+                return reachable
+        return self._named
+
+    def divided(self, gpu: HeldGpu, is_tasks_only_gpu: bool) -> HeldGpu:
+        """With the step's shards on the GPU, and the tasks that share them."""
+        tasks, per_task = self._step.tasks, self._variables.shards_per_task
+        # Slurm does not say how a part of a job's shards is split over several GPUs.
+        step, procs = min(self.shards, gpu.job), -(-tasks // self.gpu_count)
+        # No budget is larger than what is known.
+        job = step if self._step.is_whole_job or not self._knows_job else gpu.job
+        if per_task and self.gpu_count > 1:
+            if not self.is_all_of_the_job and is_tasks_only_gpu and step > per_task:
+                step -= step % per_task
+            procs = min(-(-step // per_task), tasks)
+        return gpu.changed(job=job, step=step, procs=procs)
+
+    def fills(self, gpus: Sequence[HeldGpu]) -> bool:
+        """Whether these are all of the step's GPUs, and it holds every shard of them."""
+        is_each_full = all(gpu.step == gpu.total for gpu in gpus)
+        return len(gpus) == self.gpu_count and is_each_full and self.shards >= sum(gpu.total for gpu in gpus)
+
+
+def _named(gpus: list[HeldGpu], variables: StepVariables) -> list[HeldGpu]:
+    """Slurm sets one of the two variables, or both to the same, as gres.conf's flags say."""
+    is_rocm = all(gpu.device.vendor == AMD for gpu in gpus) or not any(variables.cuda_entries)
+    entries = variables.rocr_entries if is_rocm and any(variables.rocr_entries) else variables.cuda_entries
+    if len(entries) != len(gpus):
+        return gpus
+
+    def is_plain(entry: str) -> bool:
+        return len(entry) < 100 and entry.isascii() and entry.replace("-", "").replace("/", "").isalnum()
+
+    return [gpu.changed(id=entry if is_plain(entry) else "") for gpu, entry in zip(gpus, entries)]
+
+
+def resolve(
+    step: Step,
+    env: Mapping[str, str],
+    job: Job | None,
+    devices: Sequence[Device],
+    settings: Settings,
+    can_open: Callable[[str], bool] = lambda path: True,
+    node: Surroundings = UNKNOWN_SURROUNDINGS,
+) -> Allocation:
+    """What one task holds. `env` is its own, and `can_open` tells whether it may open a device file."""
+    variables = StepVariables(step, env)
+    held = gres.job_shards(job.detail) if job else {}
+    if not variables.has_shards or not (held if job else variables.shards):
+        return Allocation(step, job, [])
+    if job and job.resized:
+        held = {}  # the step's own variables are still right
+    shares = _StepShares(step, variables, held, devices)
+    gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
+    gpus = [shares.divided(gpu, is_tasks_only_gpu=len(gpus) == 1) for gpu in gpus]
+    gpus = _surrounded(gpus, job, node.vendor, variables.limited if node.limited is None else node.limited)
+    is_whole = shares.fills(of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus)
+    return Allocation(step, job, _named(gpus, variables), is_whole)

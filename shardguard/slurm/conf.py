@@ -27,7 +27,7 @@ def idle_cgroup_plugin(release: tuple[int, int]) -> str:
     return "disabled" if release >= (24, 5) else "cgroup/v1"
 
 
-class Files:
+class ConfFiles:
     """The disk, and the files that a configless client has fetched."""
 
     def __init__(self, fetched: Mapping[str, bytes] | None = None) -> None:
@@ -57,7 +57,7 @@ def on_disk() -> Path | None:
 
 
 class SlurmConf:
-    def __init__(self, path: Path, files: Files, release: tuple[int, int] | None = None) -> None:
+    def __init__(self, path: Path, files: ConfFiles, release: tuple[int, int] | None = None) -> None:
         """Slurm's `release` matters only where a nested Include could mean either of two files."""
         self.path = path
         self.files = files

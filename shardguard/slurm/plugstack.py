@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..errors import SlurmError
 from ..text import quote
-from .conf import Files
+from .conf import ConfFiles
 
 KEYWORDS = ("required", "optional", "include")
 LONGEST_LINE = 4095  # Slurm reads the rest as a line of its own
@@ -57,14 +57,14 @@ def _flaw(words: list[str]) -> str:
 class Plugstack:
     """The plugins in the order in which Slurm calls them. As for Slurm, a missing file is an empty one."""
 
-    def __init__(self, path: Path, files: Files) -> None:
+    def __init__(self, path: Path, files: ConfFiles) -> None:
         self.path = path
         self.exists = files.read(path) is not None
         self.lines: list[Line] = []
         self.ignored: list[Ignored] = []
         self._read(path, files, ())
 
-    def _read(self, path: Path, files: Files, including: tuple[Path, ...]) -> None:
+    def _read(self, path: Path, files: ConfFiles, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
             raise SlurmError(f"{path} includes itself; remove that include line")
         for number, whole in enumerate((files.read(path) or "").split("\n"), 1):

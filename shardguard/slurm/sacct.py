@@ -58,7 +58,7 @@ class Held(NamedTuple):
     type: str  # "" unless AccountingStorageTRES names the type, and there is only one
 
 
-class Step(NamedTuple):
+class StepRow(NamedTuple):
     name: str
     state: str
     start: int
@@ -72,7 +72,7 @@ class Step(NamedTuple):
     total: int | None  # of the tasks' peaks
 
 
-class Record(NamedTuple):
+class JobRow(NamedTuple):
     """One run of a job. A requeued job has several."""
 
     id: str  # "123", "123_4" or "123+1"
@@ -90,7 +90,7 @@ class Record(NamedTuple):
     node_list: str
     node_count: int
     held: Held
-    steps: list[Step]  # of a job with GPUs or shards, and at most MOST_STEPS + 1
+    steps: list[StepRow]  # of a job with GPUs or shards, and at most MOST_STEPS + 1
 
 
 def _count(text: str) -> int:
@@ -130,7 +130,7 @@ def _rows(chunks: Iterable[str], delimiter: str) -> Iterator[list[str]]:
         raise SlurmError(f"sacct's output ends inside a record, at {quote(fields[0].strip())}")
 
 
-def parse(chunks: Iterable[str], delimiter: str) -> Iterator[Record]:
+def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
     """sacct prints each job's steps straight after the job."""
     job = None
     for row in _rows(chunks, delimiter):
@@ -146,11 +146,13 @@ def parse(chunks: Iterable[str], delimiter: str) -> Iterator[Record]:
             names = (account[:SHOWN], qos[:SHOWN], partition[:SHOWN], name[:SHOWN], state)
             times = (_count(start), _count(end), _count(seconds))
             place = (node_list, max(_count(nodes), 1), _held(tres))
-            job = Record(id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), *names, *times, *place, [])
+            job = JobRow(id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), *names, *times, *place, [])
         elif job and job.number == number and any(job.held[:2]) and len(job.steps) <= MOST_STEPS:
             counts = (max(_count(nodes), 1), max(_count(tasks), 1), _held(tres).shards)
             memory = (_gpu_memory(largest), _gpu_memory(total))
-            job.steps.append(Step(found[2], state, _count(start), _count(end), node_list, *counts, *memory))
+            job.steps.append(
+                StepRow(found[2], state, _count(start), _count(end), node_list, *counts, *memory)
+            )
     if job:
         yield job
 
@@ -198,7 +200,7 @@ def arguments(delimiter: str) -> list[str]:
     return ["--allusers", "--duplicates", "--local", *form]
 
 
-def records(timeout: float, *selection: str) -> Iterator[Record]:
+def records(timeout: float, *selection: str) -> Iterator[JobRow]:
     """Those that Slurm shows to this user. Times in `selection` are in UTC."""
     delimiter = f"|{secrets.token_hex(4)}|"
     return parse(_output(timeout, [*arguments(delimiter), *selection]), delimiter)

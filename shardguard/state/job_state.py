@@ -16,8 +16,7 @@ import fcntl
 import posix
 import time
 
-from .. import ledger
-from ..node import records
+from . import ledger, records
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

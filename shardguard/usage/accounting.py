@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ..slurm import listing, sacct
 from ..slurm.conf import SlurmConf
-from ..slurm.sacct import Record
+from ..slurm.sacct import JobRow
 from . import steps
 from .cards import Cards
 from .run import Run, judged
@@ -65,11 +65,11 @@ def selection(first: int, last: int) -> list[str]:
     return ["--state=RUNNING", f"--starttime={start}", f"--endtime={end}"]
 
 
-def _has_gpus(job: Record) -> bool:
+def _has_gpus(job: JobRow) -> bool:
     return bool(job.start and (job.held.shards or job.held.gpus))
 
 
-def _with_all_steps(jobs: list[Record], timeout: float) -> Iterator[Record]:
+def _with_all_steps(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
     """Asks for these runs again, by id. One that was purged meanwhile has no steps, and so no reading."""
     for first in range(0, len(jobs), IDS_PER_QUERY):
         wanted = {(job.number, job.start, job.end): job for job in jobs[first : first + IDS_PER_QUERY]}
@@ -79,7 +79,7 @@ def _with_all_steps(jobs: list[Record], timeout: float) -> Iterator[Record]:
         yield from wanted.values()
 
 
-def _ended_within(first: int, last: int, timeout: float) -> Iterator[Record]:
+def _ended_within(first: int, last: int, timeout: float) -> Iterator[JobRow]:
     """sacct leaves out the steps that ended before the period, and the peak may be in one of those."""
     older = []
     for job in sacct.records(timeout, *selection(first, last)):
@@ -91,7 +91,7 @@ def _ended_within(first: int, last: int, timeout: float) -> Iterator[Record]:
     yield from _with_all_steps(older, timeout)
 
 
-def ended(start: int, end: int, timeout: float, progress: Progress) -> Iterator[Record]:
+def ended(start: int, end: int, timeout: float, progress: Progress) -> Iterator[JobRow]:
     """The runs on GPUs that ended after `start`, and by `end`."""
     count = 0
     for first, last in days(start, end):
@@ -105,19 +105,19 @@ def ended(start: int, end: int, timeout: float, progress: Progress) -> Iterator[
                 yield job
 
 
-def of_job(id: str, timeout: float) -> list[Record]:
+def of_job(id: str, timeout: float) -> list[JobRow]:
     """Its runs on GPUs: those of every task of an array, and of every part of a heterogeneous job."""
     return list(filter(_has_gpus, sacct.records(timeout, f"--jobs={id}")))
 
 
-def gpus_per_node(job: Record, shards_per_gpu: int) -> int:
+def gpus_per_node(job: JobRow, shards_per_gpu: int) -> int:
     """Slurm puts a job's shards on one GPU of a node, unless the site lets them span several."""
     if job.held.shards:
         return -(-job.held.shards // (job.node_count * shards_per_gpu)) if shards_per_gpu else 1
     return -(-job.held.gpus // job.node_count)
 
 
-def run_of(job: Record, cards: Cards, seconds_between_samples: int) -> Run:
+def run_of(job: JobRow, cards: Cards, seconds_between_samples: int) -> Run:
     kind = cards.of(job)
     gpus = gpus_per_node(job, kind.shards if kind else 0)
     return judged(job, kind, steps.reading(job, gpus, seconds_between_samples), gpus, cards.settings)

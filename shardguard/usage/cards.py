@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..node.kinds import Kind, kinds
-from ..node.site import Site
 from ..settings import Settings
+from ..sizing.kinds import Kind, kinds
 from ..slurm import hostlist, listing
-from ..slurm.sacct import Record
+from ..slurm.sacct import JobRow
+from ..slurm.site import Site
 
 
 class Cards:
@@ -33,7 +33,7 @@ class Cards:
         kind.supposed = not shards
         return kind
 
-    def of(self, job: Record) -> Kind | None:
+    def of(self, job: JobRow) -> Kind | None:
         """None where the job may have had GPUs that differ, or its nodes are gone."""
         found: dict[tuple[int, int], Kind] = {}
         for node in hostlist.expand(job.node_list):

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import advice
+from ..sizing import advice
 from .accounting import AUTODETECT, DAY
 from .run import Run
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .. import advice, budget
-from ..node.kinds import Kind
+from .. import budget
 from ..settings import Settings
+from ..sizing import advice
+from ..sizing.kinds import Kind
 from ..slurm.job import Job
-from ..slurm.sacct import Record
+from ..slurm.sacct import JobRow
 
 FEWEST_SAMPLES = 3
 # Interactive jobs seldom end by themselves. "" is a state that the source does not know.
@@ -38,7 +39,7 @@ class Load(NamedTuple):
     procs: int
 
 
-class Reading(NamedTuple):
+class Peak(NamedTuple):
     """Of the job's fullest GPU. Where the source cannot tell which task ran where, it gives two bounds."""
 
     peak: int
@@ -49,9 +50,9 @@ class Reading(NamedTuple):
 
 @dataclass
 class Run:
-    job: Record
+    job: JobRow
     kind: Kind | None
-    reading: Reading | None
+    reading: Peak | None
     shards: int  # on each GPU; 0 for a job that asked for whole GPUs
     gpus: int  # on each node
     verdict: str = advice.UNKNOWN
@@ -99,7 +100,7 @@ class Run:
         return self.gres and f"--gres={self.gres}"
 
 
-def judged(job: Record, kind: Kind | None, reading: Reading | None, gpus: int, settings: Settings) -> Run:
+def judged(job: JobRow, kind: Kind | None, reading: Peak | None, gpus: int, settings: Settings) -> Run:
     """`gpus` is how many the job has on each node."""
     shards = -(-job.held.shards // (job.node_count * gpus))
     run = Run(job, kind, reading, min(shards, kind.shards) if kind else shards, gpus)

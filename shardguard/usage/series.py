@@ -7,15 +7,15 @@ import pwd
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..node.kinds import Kind
 from ..sizes import is_count
+from ..sizing.kinds import Kind
 from ..slurm import hostlist
-from ..slurm.sacct import Held, Record
+from ..slurm.sacct import Held, JobRow
 from ..text import SHOWN
 from . import accounting, steps
 from .cards import Cards
 from .prometheus import Labels, Prometheus
-from .run import FEWEST_SAMPLES, Load, Reading, Run, judged
+from .run import FEWEST_SAMPLES, Load, Peak, Run, judged
 
 POLLED = "shardguard_last_poll_timestamp_seconds"
 LOOKBACK = 300  # seconds; the least period over which to look for a node's own series
@@ -24,7 +24,7 @@ Gpu = tuple[str, str]  # the labels `instance` and `gpu`
 
 
 @dataclass
-class Use:
+class GpuSeries:
     """One job on one GPU."""
 
     peak: int = 0
@@ -55,7 +55,7 @@ class Series:
         self._server, self._cards = server, cards
         self._start, self._end = period
         self._selector = f'{{job_id="{only}"}}' if only else ""
-        self._uses: dict[int, dict[Gpu, Use]] = {}
+        self._uses: dict[int, dict[Gpu, GpuSeries]] = {}
         self._nodes: dict[Gpu, str] = {}
         self._kinds: dict[Gpu, Kind] = {}
         self._intervals: dict[str, float] = {}  # the seconds between samples, by instance
@@ -91,10 +91,10 @@ class Series:
             instance = _gpu(labels)[0]  # an outage stretches a day's mean, so the shortest counts
             self._intervals[instance] = min(interval, self._intervals.get(instance, interval))
 
-    def _read_uses(self, uses: dict[int, dict[Gpu, Use]], selector: str, first: int, last: int) -> None:
-        def each(function: str, metric: str) -> Iterator[tuple[Use, int]]:
+    def _read_uses(self, uses: dict[int, dict[Gpu, GpuSeries]], selector: str, first: int, last: int) -> None:
+        def each(function: str, metric: str) -> Iterator[tuple[GpuSeries, int]]:
             for labels, value in self._over(function, metric + selector, max(last - first, 1), last):
-                use = uses.setdefault(_job_id(labels), {}).setdefault(_gpu(labels), Use())
+                use = uses.setdefault(_job_id(labels), {}).setdefault(_gpu(labels), GpuSeries())
                 use.last_day = last
                 yield use, int(value)
 
@@ -105,33 +105,33 @@ class Series:
         for use, size in each("max", "job_budget_bytes"):
             use.budget = max(use.budget, size)
 
-    def _seconds(self, uses: dict[Gpu, Use]) -> float:
+    def _seconds(self, uses: dict[Gpu, GpuSeries]) -> float:
         return max((use.samples * self._intervals.get(gpu[0], 0) for gpu, use in uses.items()), default=0)
 
-    def _kind(self, uses: dict[Gpu, Use]) -> Kind | None:
+    def _kind(self, uses: dict[Gpu, GpuSeries]) -> Kind | None:
         own = [self._kinds.get(gpu) for gpu, use in uses.items() if use.budget or use.peak]
         alike = {(kind.memory, kind.shards) if kind else None for kind in own}
         return own[0] if len(alike) == 1 else None
 
-    def _reading(self, uses: dict[Gpu, Use], procs: int, doubt: str) -> Reading | None:
+    def _reading(self, uses: dict[Gpu, GpuSeries], procs: int, doubt: str) -> Peak | None:
         peak = max((use.peak for use in uses.values()), default=0)
         if not peak:
             return None
         if min(use.samples for use in uses.values()) < FEWEST_SAMPLES:
             doubt = doubt or "few_samples"
-        return Reading(peak, Load(peak, procs), Load(peak, procs), doubt)
+        return Peak(peak, Load(peak, procs), Load(peak, procs), doubt)
 
-    def _on_its_nodes(self, job: Record, uses: dict[int, dict[Gpu, Use]]) -> dict[Gpu, Use]:
+    def _on_its_nodes(self, job: JobRow, uses: dict[int, dict[Gpu, GpuSeries]]) -> dict[Gpu, GpuSeries]:
         nodes = set(hostlist.expand(job.node_list))
         return {gpu: use for gpu, use in uses.get(job.number, {}).items() if self._nodes.get(gpu) in nodes}
 
-    def run_of(self, job: Record) -> Run:
+    def run_of(self, job: JobRow) -> Run:
         """For a run that Slurm's accounting has listed."""
         uses = self._on_its_nodes(job, self._uses)
         slack = 3 * max((self._intervals.get(gpu[0], 0) for gpu in uses), default=0) + job.seconds / 20
         # A requeued job keeps its id, so its series may cover other runs than this one.
         if uses and (job.start < self._start or self._seconds(uses) > job.seconds + slack):
-            exact: dict[int, dict[Gpu, Use]] = {}
+            exact: dict[int, dict[Gpu, GpuSeries]] = {}
             self._read_uses(exact, f'{{job_id="{job.number}"}}', job.start, job.end or self._end)
             uses = self._on_its_nodes(job, exact)
         # The batch script and the extern step count as tasks only where nothing else ran.
@@ -146,7 +146,7 @@ class Series:
         gpus = max(accounting.gpus_per_node(job, kind.shards if kind else 0), self._gpus_per_node(uses))
         return judged(job, kind, self._reading(uses, -(-procs // gpus), doubt), gpus, self._cards.settings)
 
-    def _gpus_per_node(self, uses: dict[Gpu, Use]) -> int:
+    def _gpus_per_node(self, uses: dict[Gpu, GpuSeries]) -> int:
         own = [gpu for gpu, use in uses.items() if use.budget] or list(uses)
         return -(-len(own) // len({instance for instance, _ in own})) if own else 1
 
@@ -168,7 +168,7 @@ class Series:
                         job, self._kind(uses), reading, self._gpus_per_node(uses), self._cards.settings
                     )
 
-    def _record(self, number: int, labels: Labels, uses: dict[Gpu, Use], running: bool) -> Record:
+    def _record(self, number: int, labels: Labels, uses: dict[Gpu, GpuSeries], running: bool) -> JobRow:
         shards = 0
         for gpu, use in uses.items():
             kind = self._kinds.get(gpu)
@@ -183,7 +183,7 @@ class Series:
         names = (account, "", partition, name, "RUNNING" if running else "")
         times = (end - seconds, 0 if running else end, seconds)
         held = Held(shards, 0 if shards else len(uses), "")
-        return Record(
+        return JobRow(
             str(number), number, user, _uid(user), *names, *times, ",".join(nodes), len(nodes), held, []
         )
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 
 from ..errors import SetupError, SlurmError
-from ..node.site import NotEnabled, Site
 from ..settings import Settings
+from ..slurm.site import NotEnabled, Site
 from . import accounting
 from .cards import Cards
 from .prometheus import Prometheus, PrometheusError

@@ -9,15 +9,15 @@ from __future__ import annotations
 from operator import add, sub
 
 from ..slurm import hostlist
-from ..slurm.sacct import MOST_STEPS, Record, Step
-from .run import FEWEST_SAMPLES, RAN_ITS_COURSE, Load, Reading
+from ..slurm.sacct import MOST_STEPS, JobRow, StepRow
+from .run import FEWEST_SAMPLES, RAN_ITS_COURSE, Load, Peak
 
 # The peak, then the size and the processes of the least load, then those of the most.
 Sizes = tuple[int, ...]
 NOTHING: Sizes = (0,) * 5
 
 
-def _sizes(step: Step) -> Sizes:
+def _sizes(step: StepRow) -> Sizes:
     """On the step's fullest node. Slurm does not say how many of the tasks were there."""
     largest, total = step.largest or 0, step.total or 0
     fewest, most = -(-step.tasks // step.node_count), max(step.tasks - step.node_count + 1, 1)
@@ -26,7 +26,7 @@ def _sizes(step: Step) -> Sizes:
     return peak, max(peak, largest * fewest), fewest, max(peak, largest * most), most
 
 
-def _fullest(job: Record, steps: list[Step]) -> Sizes:
+def _fullest(job: JobRow, steps: list[StepRow]) -> Sizes:
     if len(steps) == 1:
         return _sizes(steps[0])
     # Times are whole seconds, so a step that ends as another starts did not overlap it. Ends sort first.
@@ -48,18 +48,18 @@ def _fullest(job: Record, steps: list[Step]) -> Sizes:
     return fullest
 
 
-def _divides(job: Record, step: Step) -> bool:
+def _divides(job: JobRow, step: StepRow) -> bool:
     return 0 < step.shards * job.node_count < job.held.shards * step.node_count
 
 
-def doubt(job: Record, steps: list[Step]) -> str:
+def doubt(job: JobRow, steps: list[StepRow]) -> str:
     """What keeps advice from a job whose GPU steps are these, whatever the source of its peak."""
     if any(step.state not in RAN_ITS_COURSE for step in job.steps):
         return "ended_early"
     return "step_shards" if any(_divides(job, step) for step in steps) else ""
 
 
-def reading(job: Record, gpus: int, interval: int) -> Reading | None:
+def reading(job: JobRow, gpus: int, interval: int) -> Peak | None:
     """`gpus` is the job's on each node, and `interval` the seconds between Slurm's samples."""
     steps = [step for step in job.steps if step.largest]
     if not steps or len(job.steps) > MOST_STEPS:
@@ -75,4 +75,4 @@ def reading(job: Record, gpus: int, interval: int) -> Reading | None:
     if sum(step.end - step.start for step in steps) < enough:
         cause = cause or "few_samples"
     loads = Load(least // gpus, -(-fewest // gpus)), Load(max(most, least) // gpus, -(-most_procs // gpus))
-    return Reading(peak // gpus, *loads, cause)
+    return Peak(peak // gpus, *loads, cause)

@@ -15,8 +15,8 @@ from pathlib import Path
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
 from tests.bench.launch import SETTINGS, launch
-from tests.clusters import TestCluster, install_checkout, wait_for
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import TestCluster, install_checkout, wait_for
+from tests.helpers.simgpu import SimulatedGpus
 
 ROUNDS = 7
 

@@ -11,9 +11,9 @@ import sys
 
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
-from tests.clusters import CHECKOUT, TestCluster, install_checkout
-from tests.compat import released
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import CHECKOUT, TestCluster, install_checkout
+from tests.helpers.simgpu import SimulatedGpus
+from tests.site.compat import released
 
 ALL_LAYERS = "layers=env,python,driver,view quiet=yes"
 STARTS = {

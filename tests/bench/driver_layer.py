@@ -15,7 +15,7 @@ from tests.bench._report import Report
 from tests.guard.job import Job, share
 from tests.guard.probe import OUT
 from tests.guard.toolchain import NATIVE
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 RUNS = 5
 CONTEXT_MS, STARTERS = 100, 32

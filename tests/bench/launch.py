@@ -18,8 +18,8 @@ from pathlib import Path
 
 from shardguard.sandbox.cluster import find_program, public_folder
 from tests.bench._report import Report
-from tests.clusters import TestCluster, install_checkout, wait_for
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import TestCluster, install_checkout, wait_for
+from tests.helpers.simgpu import SimulatedGpus
 
 SETTINGS = "on_error=fail"
 

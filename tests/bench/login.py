@@ -6,11 +6,11 @@ import statistics
 import time
 
 from shardguard.sandbox.cluster import public_folder
-from tests import cgroups
-from tests.clusters import TestCluster, install_checkout
 from tests.commands.running import hold
-from tests.login.sshd import Sshd
-from tests.simgpu import SimulatedGpus
+from tests.helpers import cgroups
+from tests.helpers.clusters import TestCluster, install_checkout
+from tests.helpers.simgpu import SimulatedGpus
+from tests.site.login.sshd import Sshd
 
 ROUNDS = 15
 CASES = {"no job": None, "a job without shards": "--gres=gpu:1", "a job with a shard": "--gres=shard:1"}

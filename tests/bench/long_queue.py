@@ -12,9 +12,9 @@ import sys
 from shardguard.sandbox.cluster import public_folder
 from tests.bench._report import Report
 from tests.bench.launch import SETTINGS
-from tests.clusters import TestCluster, install_checkout
-from tests.monitor.actors import Holder
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import TestCluster, install_checkout
+from tests.helpers.simgpu import SimulatedGpus
+from tests.site.monitor.actors import Holder
 
 ROUNDS = 15
 BATCH = 5000

@@ -19,12 +19,12 @@ from pathlib import Path
 
 from shardguard.slurm import sacct
 from shardguard.usage.accounting import DAY, days, selection
-from tests import chroots
-from tests.accounting import month, programs
-from tests.accounting.cluster import AccountingCluster
 from tests.bench._report import Report
-from tests.cache import cache_dir
-from tests.clusters import install_checkout
+from tests.helpers import chroots
+from tests.helpers.cache import cache_dir
+from tests.helpers.clusters import install_checkout
+from tests.site.accounting import month, programs
+from tests.site.accounting.cluster import AccountingCluster
 
 FIRST_ID = 1000
 

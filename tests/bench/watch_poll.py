@@ -19,12 +19,12 @@ from prometheus_client import generate_latest
 
 from shardguard.commands.watch import Service
 from shardguard.monitor.poll import Poller
-from shardguard.node.site import Site
 from shardguard.sandbox import config
 from shardguard.sandbox.cluster import public_folder
+from shardguard.slurm.site import Site
 from tests.bench._report import Report
-from tests.clusters import TestCluster, install_checkout
-from tests.simgpu import MIB, SimulatedGpus
+from tests.helpers.clusters import TestCluster, install_checkout
+from tests.helpers.simgpu import MIB, SimulatedGpus
 
 GPUS, JOBS, PROCESSES, POLLS = 8, 256, 1000, 15
 

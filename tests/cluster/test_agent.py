@@ -10,17 +10,17 @@ import subprocess
 import pytest
 
 from shardguard.installation import Installation
-from shardguard.node import inventory
+from shardguard.inventory import inventory
 from tests.cluster.shorthand import ONE, TWO, ours
 from tests.cluster.test_live_node import daemons_files
 from tests.cluster.test_policy_faults import replace
 from tests.cluster.test_slurm_faults import launch_while
-from tests.clusters import PYTHON, TestCluster, wait_for
-from tests.monitor.actors import as_sites_run_it
-from tests.quick import slow
+from tests.helpers.clusters import PYTHON, TestCluster, wait_for
+from tests.helpers.quick import slow
+from tests.site.monitor.actors import as_sites_run_it
 
 SETTINGS = "gpu_memory=16G on_error=fail"
-SUPERVISOR, AGENT = "shardguard/agent/supervisor.py", "shardguard/node/agent.py"
+SUPERVISOR, AGENT = "shardguard/agent/supervisor.py", "shardguard/agent/agent.py"
 
 
 @pytest.fixture(scope="module")

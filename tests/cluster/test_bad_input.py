@@ -4,7 +4,7 @@ import pytest
 
 from shardguard.record import LONGEST_VALUE
 from tests.cluster.shorthand import ONE, SRUN, ours, said
-from tests.clusters import parse_env
+from tests.helpers.clusters import parse_env
 
 FORGED = "x\nshardguard: job=1 step=0 user=root cap=none\x1b[2J"
 HOSTILE = {"newlines": FORGED, "format": "%n%s%n %25", "bytes": "\udcff\udcfe\udc80", "100 kB": "é:" * 34000}

@@ -3,9 +3,9 @@
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests import cgroups
 from tests.cluster.shorthand import SRUN, shares, slurm_release
-from tests.clusters import TestCluster, wait_for
+from tests.helpers import cgroups
+from tests.helpers.clusters import TestCluster, wait_for
 
 pytestmark = cgroups.MARKS
 

@@ -3,8 +3,8 @@
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.node.controller import Controller
-from tests.clusters import TWO_A100, wait_for
+from shardguard.slurm.controller import Controller
+from tests.helpers.clusters import TWO_A100, wait_for
 
 
 @pytest.fixture(scope="module")

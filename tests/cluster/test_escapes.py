@@ -13,7 +13,7 @@ from tests.guard import ways
 from tests.guard.job import CHANNELS
 from tests.guard.probe import MIB, OUT, DriverError, Probe, RefusedError
 from tests.guard.toolchain import NATIVE
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 BUDGET, CONTEXT = 4096, 518
 

@@ -9,7 +9,7 @@ import pytest
 from shardguard.installation import Installation
 from shardguard.sandbox.cluster import public_folder
 from tests.cluster.shorthand import NOTICE, said
-from tests.clusters import CHECKOUT, PYTHON
+from tests.helpers.clusters import CHECKOUT, PYTHON
 
 FRAMEWORK = """
 import os

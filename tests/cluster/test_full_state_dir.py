@@ -6,11 +6,10 @@ import subprocess
 
 import pytest
 
-from shardguard import ledger
-from shardguard.node import launches
+from shardguard.state import launches, ledger
 from tests.cluster.shorthand import NOTICE, ONE, said
-from tests.clusters import wait_for
-from tests.simgpu import MIB, SimulatedGpus
+from tests.helpers.clusters import wait_for
+from tests.helpers.simgpu import MIB, SimulatedGpus
 
 pytestmark = pytest.mark.root
 SHARD = "--gres=shard:1"

@@ -7,14 +7,14 @@ import subprocess
 
 import pytest
 
-from shardguard.gpus.device import Device
-from shardguard.node import inventory
+from shardguard.inventory import inventory
+from shardguard.inventory.device import Device
 from shardguard.plan import Plan
 from shardguard.sandbox.config import Layout
-from tests import cases
 from tests.cluster.shorthand import ONE
-from tests.clusters import wait_for
-from tests.simgpu import SimulatedGpus
+from tests.helpers import cases
+from tests.helpers.clusters import wait_for
+from tests.helpers.simgpu import SimulatedGpus
 
 GIB = 1 << 30
 

@@ -8,7 +8,7 @@ import stat
 import pytest
 
 from tests.cluster.shorthand import ONE, SRUN
-from tests.clusters import OTHER_USER, wait_for
+from tests.helpers.clusters import OTHER_USER, wait_for
 
 
 @pytest.fixture

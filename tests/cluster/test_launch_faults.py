@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.cluster.shorthand import ONE, ours, said
-from tests.clusters import TestCluster, wait_for
+from tests.helpers.clusters import TestCluster, wait_for
 
 FAILING_PLUGIN = """
 #include <slurm/spank.h>

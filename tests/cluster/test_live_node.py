@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.node import inventory
-from shardguard.node.slurmd import Slurmd
+from shardguard.inventory import inventory
+from shardguard.inventory.slurmd import Slurmd
 from shardguard.sandbox.cluster import find_program
 from shardguard.sandbox.config import Layout
-from tests.cgroups import CGROUPS
 from tests.cluster.shorthand import SHOW, caps, slurm_release
-from tests.clusters import TestCluster, wait_for
-from tests.simgpu import SimulatedGpus
+from tests.helpers.cgroups import CGROUPS
+from tests.helpers.clusters import TestCluster, wait_for
+from tests.helpers.simgpu import SimulatedGpus
 
 needs_auth_slurm = pytest.mark.skipif(slurm_release() < (23, 11), reason="auth/slurm came with Slurm 23.11")
 MODES = [
@@ -92,7 +92,7 @@ def traced(cluster, *command):
 LIST_GPUS = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from shardguard.node.slurmd import Slurmd
+from shardguard.inventory.slurmd import Slurmd
 print([gpu.shards for gpu in Slurmd.started_as(sys.argv[2], ["-Nn1", *sys.argv[3:]]).devices(60)])
 """
 WRITES = re.compile(

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from shardguard.installation import Installation
-from shardguard.node.launches import PATHS
+from shardguard.state.launches import PATHS
 from tests.cluster.shorthand import ONE, SHOW, SRUN, caps, ours, said
-from tests.clusters import make_install, wait_for
+from tests.helpers.clusters import make_install, wait_for
 
 HANG = "import time\nwhile True: time.sleep(1)"
 

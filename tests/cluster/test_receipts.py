@@ -8,9 +8,9 @@ import pytest
 
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import said
-from tests.clusters import EMBEDDED, PYTHON, wait_for
-from tests.quick import QUICK
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import EMBEDDED, PYTHON, wait_for
+from tests.helpers.quick import QUICK
+from tests.helpers.simgpu import SimulatedGpus
 
 LINE = "layers=env,python,driver,view"
 TAKE = f"{PYTHON} take.py"

@@ -10,15 +10,15 @@ import time
 
 import pytest
 
-from shardguard.node.job_folders import JobFolders
 from shardguard.plan import Plan
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
+from shardguard.state.job_folders import JobFolders
 from tests.cluster.shorthand import ONE, SHOW, SRUN, THREE, TWO, caps, said, slurm_release
-from tests.clusters import OTHER_USER, wait_for
-from tests.monitor.actors import Watch, as_sites_run_it
-from tests.quick import slow
-from tests.simgpu import MIB, SimulatedGpus
+from tests.helpers.clusters import OTHER_USER, wait_for
+from tests.helpers.quick import slow
+from tests.helpers.simgpu import MIB, SimulatedGpus
+from tests.site.monitor.actors import Watch, as_sites_run_it
 
 LAYOUTS = [*[Layout.of([("a100", 4)] * 4)] * 3, Layout.of([("t4", 16)] * 4)]
 PAUSE = "touch waiting; until [ -e go ]; do sleep 0.02; done; rm waiting go"

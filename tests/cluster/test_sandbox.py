@@ -9,7 +9,7 @@ import pytest
 
 from shardguard.errors import SetupError
 from shardguard.sandbox.config import Layout
-from tests.clusters import OTHER_USER, PYTHON, wait_for
+from tests.helpers.clusters import OTHER_USER, PYTHON, wait_for
 
 
 def alive(pids):

@@ -3,8 +3,8 @@
 import pytest
 
 from shardguard.frameworks import alloc_conf
-from tests import cases
 from tests.cluster.shorthand import NOTICE, ONE, SHOW, SRUN, caps, ours, said
+from tests.helpers import cases
 
 
 @pytest.mark.parametrize(

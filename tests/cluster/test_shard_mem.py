@@ -230,9 +230,7 @@ def test_only_a_client_with_the_option_starts_python(cluster):
 
 def test_where_its_python_is_broken_the_job_is_refused_and_others_run(cluster, public_path):
     broken = copy_of(cluster.installation, public_path)
-    (broken.packages / "shardguard/commands/shard_mem.py").write_text(
-        "def main(): print(end='shard:1'); 1 / 0"
-    )
+    (broken.packages / "shardguard/sizing/shard_mem.py").write_text("def main(): print(end='shard:1'); 1 / 0")
     conf = (cluster.etc / "slurm.conf").read_text()
     (public_path / "slurm.conf").write_text(f"{conf}PlugStackConfig={public_path}/plugstack.conf\n")
     (public_path / "plugstack.conf").write_text(broken.plugstack_line(SIZES) + "\n")

@@ -3,8 +3,8 @@
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests import cases
 from tests.cluster.shorthand import SRUN, ours, shares, slurm_release
+from tests.helpers import cases
 
 LAYOUTS = {
     name: (

@@ -8,7 +8,7 @@ import pytest
 
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import ONE, SHOW, SRUN, THREE, TWO, caps, ours, said
-from tests.clusters import wait_for
+from tests.helpers.clusters import wait_for
 
 
 def launch_while(cluster, trouble, *arguments):

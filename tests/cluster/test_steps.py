@@ -4,7 +4,7 @@ import pytest
 
 from shardguard.sandbox.config import TWO_A100
 from tests.cluster.shorthand import NOTICE, ONE, SHOW, SRUN, THREE, TWO, caps, ours, said
-from tests.clusters import parse_env
+from tests.helpers.clusters import parse_env
 
 
 def test_a_shard_job_sees_its_cap_in_every_frameworks_variable(cluster):

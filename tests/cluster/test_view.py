@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests import debs
 from tests.cluster.shorthand import NOTICE, ONE, SRUN, said
-from tests.prepared import prepared
-from tests.simgpu import MIB, SimulatedGpus
+from tests.helpers import debs
+from tests.helpers.prepared import prepared
+from tests.helpers.simgpu import MIB, SimulatedGpus
 
 SHARD = "--gres=shard:1"
 ALL = "env+python+driver+view"

@@ -7,7 +7,7 @@ import pytest
 
 from shardguard.sandbox.config import TWO_A100, Layout
 from tests.cluster.shorthand import SRUN, said, slurm_release
-from tests.clusters import PYTHON
+from tests.helpers.clusters import PYTHON
 
 PROGRAM = """
 import json, os, subprocess, shardguard

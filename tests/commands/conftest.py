@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from shardguard.sandbox.cluster import public_folder
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from tests.clusters import wait_for
+from tests.helpers.clusters import wait_for
 
 MIB = 1 << 20
 # Markup for rich, quotes for shells and labels, an escape sequence, a line break, and a stray byte.

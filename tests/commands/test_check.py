@@ -11,7 +11,7 @@ import pytest
 from shardguard.sandbox import config
 from shardguard.sandbox.config import Layout
 from tests.commands.running import MIB, copy_of, report, rows, shardguard
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 
 def found(cluster, level, *arguments, **options):

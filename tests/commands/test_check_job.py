@@ -10,9 +10,9 @@ from shardguard.commands import main
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
 from simulator.cards import Kernel
-from tests.clusters import wait_for
 from tests.commands.running import MIB, copy_of, report, rows, shardguard
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import wait_for
+from tests.helpers.simgpu import SimulatedGpus
 
 SHARE = 1280 * MIB  # just enough for two contexts and their trial budget
 VIEW = {"total memory", "nvidia-smi"}

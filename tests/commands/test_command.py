@@ -15,8 +15,8 @@ from shardguard.commands.parser import VERSION
 from shardguard.errors import SetupError
 from shardguard.monitor import metrics
 from shardguard.sandbox import demo
-from tests.clusters import CHECKOUT
 from tests.commands.running import MIB, copy_of
+from tests.helpers.clusters import CHECKOUT
 
 
 def run(*command, env=None, **options):

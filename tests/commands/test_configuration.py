@@ -5,9 +5,9 @@ import os
 import pytest
 
 from shardguard.errors import SlurmError
-from shardguard.node.site import Site
-from shardguard.slurm.conf import FETCHED, Files
+from shardguard.slurm.conf import FETCHED, ConfFiles
 from shardguard.slurm.plugstack import Plugstack
+from shardguard.slurm.site import Site
 
 
 @pytest.mark.parametrize(
@@ -42,18 +42,18 @@ def test_the_plugin_is_found_exactly_where_srun_loads_it(cluster, text):
     (cluster.etc / "sub/deeper").write_text("optional {plugin} {state}\n".format(**names))
     path = cluster.etc / "plugstack.conf"
     path.write_bytes(text.format(**names).encode())
-    found = any(os.path.isfile(line.plugin) for line in Plugstack(path, Files()).ours)
+    found = any(os.path.isfile(line.plugin) for line in Plugstack(path, ConfFiles()).ours)
     assert found == ("--shardguard" in cluster.run("srun", "--help").stdout)
 
 
 def test_a_file_that_includes_itself_is_an_error(tmp_path):
     (tmp_path / "plugstack.conf").write_text("include *.conf\n")
     with pytest.raises(SlurmError, match="includes itself"):
-        Plugstack(tmp_path / "plugstack.conf", Files())
+        Plugstack(tmp_path / "plugstack.conf", ConfFiles())
 
 
 def test_includes_are_followed_among_the_files_of_a_configless_cluster():
-    files = Files(
+    files = ConfFiles(
         {"plugstack.conf": b"include 10-*.conf", "10-a.conf": b"optional spank_shardguard.so quiet=yes"}
     )
     assert [line.words for line in Plugstack(FETCHED / "plugstack.conf", files).ours] == [["quiet=yes"]]

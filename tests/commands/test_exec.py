@@ -1,11 +1,11 @@
-"""`shardguard exec`. tests/login has it inside a real ssh login."""
+"""`shardguard exec`. tests/site/login has it inside a real ssh login."""
 
 import pytest
 
 from tests.cluster.shorthand import ours
-from tests.clusters import OTHER_USER, PYTHON, parse_env
 from tests.commands.running import HOSTILE, hold, shardguard
-from tests.simgpu.test_cards import HOLDER, OUT_OF_MEMORY
+from tests.helpers.clusters import OTHER_USER, PYTHON, parse_env
+from tests.helpers.simgpu.test_cards import HOLDER, OUT_OF_MEMORY
 
 
 def test_a_command_gets_the_jobs_gpu_layers_and_ledger(cluster, gpus):

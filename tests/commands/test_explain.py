@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.clusters import ESCAPE, parse_env
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB, report, rows, shardguard
+from tests.helpers.clusters import ESCAPE, parse_env
 
 SHARD = ("srun", "--quiet", "--gres=shard:1")
 

@@ -9,11 +9,11 @@ import pytest
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import TWO_A100
 from tests.cluster.shorthand import slurm_release
-from tests.clusters import OTHER_USER, PYTHON, TestCluster, wait_for
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB, report, rows, shardguard
-from tests.monitor.actors import as_sites_run_it
-from tests.quick import slow
-from tests.simgpu import SimulatedGpus
+from tests.helpers.clusters import OTHER_USER, PYTHON, TestCluster, wait_for
+from tests.helpers.quick import slow
+from tests.helpers.simgpu import SimulatedGpus
+from tests.site.monitor.actors import as_sites_run_it
 
 pytestmark = pytest.mark.root
 

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from tests.clusters import wait_for
 from tests.commands.running import copy_of, report, shardguard
 from tests.commands.test_check import build_for_another_release, found, write_plugstack
-from tests.monitor.actors import parse_metrics
+from tests.helpers.clusters import wait_for
+from tests.site.monitor.actors import parse_metrics
 
 
 def health(cluster):

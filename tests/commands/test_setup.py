@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from shardguard.commands.setup_sizes import parse_probe
 from shardguard.errors import SlurmError
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
+from shardguard.sizing.setup_sizes import parse_probe
 from tests.commands.running import MIB, report, rows, shardguard
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import pytest
 
 from tests.guard.job import Job, share
 from tests.guard.toolchain import NATIVE
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A job as the plugin would set it up, without Slurm: a plan, a ledger and the library."""
 
-from shardguard import ledger
 from shardguard.plan import Gpu, Plan
+from shardguard.state import ledger
 from tests.guard.probe import MIB, Probe
 
 ROOM = 1024 - 128  # the MiB that the `job` fixture leaves to a process that is alone on the first GPU

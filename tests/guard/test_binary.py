@@ -9,7 +9,7 @@ import pytest
 
 from tests.guard.job import ROOM
 from tests.guard.toolchain import GUARD, NATIVE, Toolchain
-from tests.simgpu.build import symbols
+from tests.helpers.simgpu.build import symbols
 
 HARDENED = ["-D_FORTIFY_SOURCE=2", "-fstack-protector-strong", "-fcf-protection", "-flto=auto", "-O3"]
 FEDORAS = ["CFLAGS=-O2 -Wp,-U_FORTIFY_SOURCE,-D_FORTIFY_SOURCE=3", "LDFLAGS=-Wl,-z,pack-relative-relocs"]

@@ -14,7 +14,7 @@ from shardguard import record
 from shardguard.layers.apply import Files, apply
 from shardguard.plan import LEDGER, MIB, RESERVE, VARIABLE, Plan
 from shardguard.settings import Settings
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 
 HOOK = f"{CHECKOUT}/shardguard/hook/site"
 WAYS = (

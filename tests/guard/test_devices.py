@@ -1,14 +1,13 @@
 """Reading the plan, and finding each device's share in it."""
 
-import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.guard.job import ROOM, share
+from tests.helpers import cases
 
-MATCHING = json.loads((Path(__file__).parents[1] / "cases/device_matching.json").read_text())["cases"]
+MATCHING = cases.load("device_matching")["cases"]
 
 BUDGETS = {0: 1024, 1: 4096}
 ORDERS = {

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from shardguard import ledger
+from shardguard.state import ledger
 from simulator.cards import Instance, Kernel
 from tests.guard import kernel, ways
 from tests.guard.job import ROOM, share

@@ -2,13 +2,13 @@
 
 import pytest
 
-from shardguard import ledger
-from shardguard.requests import remedy
+from shardguard.sizing.requests import remedy
+from shardguard.state import ledger
 from tests.guard import ways
 from tests.guard.job import Job, share
 from tests.guard.kernel import Client
 from tests.guard.probe import MIB, OUT
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 CONTEXT, MODULE = 300, 200
 

@@ -8,7 +8,7 @@ import pytest
 from tests.guard import ways
 from tests.guard.job import Job, share
 from tests.guard.probe import MIB, OUT, OUT_OF_MEMORY, ROUTES, SUCCESS, RefusedError
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
 BUDGET, HEADROOM, CONTEXT, MODULE = 4096, 512, 700, 200
 STARTS = {"cuDevicePrimaryCtxRetain": (OUT, 0), "cuCtxCreate_v2": (OUT, 0, 0)}

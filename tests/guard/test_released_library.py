@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
-from shardguard import ledger
+from shardguard.state import ledger
 from tests.guard.job import Job, share
 from tests.guard.probe import MIB, OUT
 from tests.guard.toolchain import GUARD
-from tests.simgpu import SimulatedGpus, build
+from tests.helpers.simgpu import SimulatedGpus, build
 
 RELEASES = {"0.1.0": "0966af0", "0.2.0": "5a425b9"}
 BUDGET, HEADROOM, CONTEXT, MODULE = 4096, 512, 700, 200

@@ -12,9 +12,9 @@ from tests.guard import ways
 from tests.guard.job import CHANNELS, Job, share
 from tests.guard.probe import MIB, OUT, RefusedError
 from tests.guard.toolchain import NATIVE, PROGRAMS
-from tests.simgpu import SimulatedGpus
+from tests.helpers.simgpu import SimulatedGpus
 
-TRACES = Path(__file__).parents[1] / "cases/traces"
+TRACES = Path(__file__).parents[1] / "helpers/cases/traces"
 CARD, RESERVED, BUDGET = 143155, 615, 4096
 
 

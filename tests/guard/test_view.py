@@ -9,7 +9,7 @@ import pytest
 
 from tests.guard.job import Job, share
 from tests.guard.probe import MIB, OUT, ROUTES, RTLD_DEFAULT, DriverError
-from tests.simgpu import SimulatedGpus, build
+from tests.helpers.simgpu import SimulatedGpus, build
 
 CARD, RESERVED, BUDGET, CONTEXT, MODULE = 16384, 400, 4096, 700, 200
 TRUE_TOTAL = CARD + RESERVED

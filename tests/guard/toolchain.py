@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.simgpu import build
+from tests.helpers.simgpu import build
 
 GUARD = Path(__file__).parents[2] / "guard"
 PROGRAMS = Path(__file__).parent / "programs"

@@ -1,11 +1,14 @@
-"""Checks of every GPU of a one-node cluster with 4 shards each. tests/vendors runs them on simulated GPUs."""
+"""Checks of every GPU of a one-node cluster with 4 shards each.
+
+tests/site/vendors runs them on simulated GPUs.
+"""
 
 import contextlib
 import json
 import subprocess
 
 from shardguard.plan import RESERVE, Plan
-from tests.clusters import PYTHON
+from tests.helpers.clusters import PYTHON
 
 MIB = 1 << 20
 

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.everyday.outcomes import check
-from tests.everyday.real import RealNode
-from tests.everyday.rows import ROWS, TRAINING
+from tests.jobs.everyday.outcomes import check
+from tests.jobs.everyday.real import RealNode
+from tests.jobs.everyday.rows import ROWS, TRAINING
 
 pytestmark = pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed")
 

@@ -13,8 +13,8 @@ from shardguard.layers.apply import Files, apply
 from shardguard.plan import MIB, Gpu, Plan
 from shardguard.record import Edits
 from shardguard.settings import Settings
-from tests.frameworks import probe
-from tests.frameworks.cases import CAP, CASES, MOST, assert_holds, results
+from tests.jobs.frameworks import probe
+from tests.jobs.frameworks.cases import CAP, CASES, MOST, assert_holds, results
 
 HAS_CONTEXT = "torch._C._cuda_hasPrimaryContext(0)"
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from shardguard.gpus.device import AMD, NVIDIA
+from shardguard.inventory.device import AMD, NVIDIA
 from shardguard.sandbox.config import Layout
-from tests.clusters import wait_for
 from tests.hardware.each_gpu import MIB, TORCH_TAKER, check_cuda_jobs, each_gpu, greedy_job
+from tests.helpers.clusters import wait_for
 
 pytestmark = pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed")
 

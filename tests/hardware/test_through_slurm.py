@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests.clusters import wait_for
+from tests.helpers.clusters import wait_for
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed"),

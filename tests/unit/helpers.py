@@ -1,9 +1,10 @@
 """The policy without Slurm."""
 
-from shardguard import allocation, policy
-from shardguard.gpus.device import Device
+from shardguard import policy
+from shardguard.inventory.device import Device
 from shardguard.layers.apply import Files
 from shardguard.settings import Settings
+from shardguard.slurm import allocation
 from shardguard.slurm.job import Job, Step
 
 GIB = 1 << 30

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardguard import advice
 from shardguard.plan import MIB, Gpu, Plan
-from tests.clusters import CHECKOUT
+from shardguard.sizing import advice
+from tests.helpers.clusters import CHECKOUT
 
 HEADROOM = 512 * MIB
 
@@ -64,6 +64,6 @@ def test_the_advised_request_is_the_smallest_whose_real_caps_leave_the_margin(da
 
 
 def test_it_is_python_3_6_and_imports_only_the_plan():
-    tree = ast.parse((CHECKOUT / "shardguard/advice.py").read_text(), feature_version=(3, 6))
+    tree = ast.parse((CHECKOUT / "shardguard/sizing/advice.py").read_text(), feature_version=(3, 6))
     imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
     assert [(node.level, node.module) for node in imports] == [(1, "plan")]

@@ -2,13 +2,13 @@
 
 import pytest
 
-from shardguard.allocation import of_job, resolve
 from shardguard.errors import ShareError
-from shardguard.gpus.device import Device
+from shardguard.inventory.device import Device
 from shardguard.settings import Settings
 from shardguard.slurm import gres
+from shardguard.slurm.allocation import of_job, resolve
 from shardguard.slurm.job import Step
-from tests import cases
+from tests.helpers import cases
 from tests.unit.helpers import GIB, job
 
 RECORDED = cases.load("gres")

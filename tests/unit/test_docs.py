@@ -6,7 +6,7 @@ import re
 import pytest
 
 from shardguard.budget import REASONS
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
 README = CHECKOUT / "README.md"

@@ -1,7 +1,7 @@
 import pytest
 
-from shardguard.gpus.device import Device
-from shardguard.node import gres_report, inventory, slurmd
+from shardguard.inventory import gres_report, inventory, slurmd
+from shardguard.inventory.device import Device
 
 AUTODETECTED = """
 slurmd: gpu/nvml: _get_system_gpu_list_nvml: 2 GPU system device(s) detected

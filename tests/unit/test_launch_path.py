@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 
 IMPORTED = """
 import sys

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from shardguard.frameworks import alloc_conf
-from tests import cases
+from tests.helpers import cases
 from tests.unit.helpers import decide
 
 A, C, H = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"

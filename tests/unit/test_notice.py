@@ -2,9 +2,10 @@
 
 import pytest
 
-from shardguard import allocation, policy
-from shardguard.gpus.device import Device
+from shardguard import policy
+from shardguard.inventory.device import Device
 from shardguard.settings import Settings
+from shardguard.slurm import allocation
 from shardguard.slurm.job import Step
 from tests.unit.helpers import FILES, GIB, job
 

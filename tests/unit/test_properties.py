@@ -12,7 +12,7 @@ from shardguard import option, policy
 from shardguard.errors import SettingError
 from shardguard.plan import Plan
 from shardguard.settings import LAYERS, Settings
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 from tests.unit.helpers import decide
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)

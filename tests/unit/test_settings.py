@@ -5,7 +5,7 @@ import pytest
 from shardguard.errors import SettingError
 from shardguard.settings import DECLARED, Settings
 from shardguard.sizes import describe, parse_size
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from shardguard.commands.main import parser
 from shardguard.commands.usage_job import Array
 from shardguard.errors import SlurmError
-from shardguard.node.kinds import Kind
 from shardguard.settings import Settings
+from shardguard.sizing.kinds import Kind
 from shardguard.slurm import sacct
 from shardguard.usage import page, prometheus, rows, steps
 from shardguard.usage.accounting import gpus_per_node
 from shardguard.usage.report import QUESTIONS, Report
 from shardguard.usage.run import DOUBTS, judged
-from tests.clusters import CHECKOUT
+from tests.helpers.clusters import CHECKOUT
 
 MIB = 1 << 20
 A100 = Kind("a100", 8, 40960 * MIB, "shard:a100")

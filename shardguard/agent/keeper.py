@@ -1,0 +1,166 @@
+"""Keeps a node's inventory current for as long as its slurmd lives. It is a part of the agent.
+
+One pass would not do: Slurm 22.05 tells no plugin of a reconfiguration, and `state_dir` can vanish.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import ShardguardError
+from ..gpus.card import NoDriver, Reading
+from ..gpus.helper import Call
+from ..gpus.reader import CardReader, layouts
+from ..inventory import inventory
+from ..inventory.slurmd import Slurmd
+from ..state import launches, state
+from ..state.job_state import PUBLIC
+
+SLURMD_TIMEOUT = 60.0  # seconds, as are the others
+NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
+FIRST_RETRY, LAST_RETRY = 5.0, 600.0
+SETTLING = 1.5  # after a change of partitions, since more follow and NVML would be in their way
+NO_SIZE = "the driver gave no memory size"
+
+
+class Backoff:
+    """When to try again."""
+
+    def __init__(self) -> None:
+        self.due = float("inf")
+        self._wait = FIRST_RETRY
+
+    def now(self) -> None:
+        self.due, self._wait = 0.0, FIRST_RETRY
+
+    def after(self, seconds: float) -> None:
+        self.due, self._wait = time.monotonic() + seconds, FIRST_RETRY
+
+    def later(self) -> None:
+        self.due, self._wait = time.monotonic() + self._wait, min(2 * self._wait, LAST_RETRY)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.due
+
+    def take(self) -> bool:
+        due = self.is_due()
+        self.due = float("inf") if due else self.due
+        return due
+
+
+class Keeper:
+    def __init__(self, state_dir: str, slurmd: Slurmd, say: Callable[[str, object], None]) -> None:
+        self._state_dir = state_dir
+        self._slurmd = slurmd
+        self._inventory: inventory.Inventory | None = None
+        self._stamps: dict[str, str] = {}  # of the configuration at the last attempt
+        self._has_had_shards = False
+        self._counts, self._sizes = Backoff(), Backoff()
+        self._reader = CardReader(NVML_TIMEOUT)
+        self.listing: Call[Reading] | None = None  # NVML's, while it is under way
+        self._say = say
+        self._shows_jobs = False
+        self._layouts = layouts()
+
+    def _count_shards(self) -> None:
+        self._stamps, self._shows_jobs = self._slurmd.stamps(), self._slurmd.shows_jobs()
+        self._publish_privacy()  # slurmd -G may take long
+        try:
+            if not self._slurmd.node:
+                self._slurmd.find_name(SLURMD_TIMEOUT)
+            devices, alike = self._slurmd.devices(SLURMD_TIMEOUT), self._slurmd.alike()
+        except ShardguardError as error:
+            self._say("cannot list the GPUs", error)
+            self._counts.later()
+            return
+        # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
+        known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
+        self._inventory = inventory.Inventory(
+            inventory.with_cards(devices, known.devices if known else []), self._stamps, alike
+        )
+        if self._inventory.has_shards():
+            self._has_had_shards = True
+            self._sizes.now()
+
+    def is_needless(self) -> bool:
+        """Whether the node has no shards. Slurm gives it some only when slurmd starts again."""
+        return self._inventory is not None and not self._has_had_shards
+
+    def _publish_privacy(self) -> None:
+        self._shows_jobs &= not self.is_needless()  # nothing will follow slurm.conf there
+        node_dir = f"{self._state_dir}/{self._slurmd.node}"
+        if not self._slurmd.node or os.path.exists(f"{node_dir}/{PUBLIC}") == self._shows_jobs:
+            return
+        with contextlib.suppress(OSError), state.own_folder(node_dir) as folder:  # `_publish` reports it
+            if self._shows_jobs:
+                state.replace_file(folder, PUBLIC, b"")
+            else:
+                os.unlink(PUBLIC, dir_fd=folder)
+
+    def _publish(self) -> None:
+        self._publish_privacy()
+        if not self._inventory:
+            return
+        node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(self._inventory)
+        stored = inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
+        try:
+            if not stored or inventory.encode(stored) != data:
+                with state.own_folder(node_dir) as folder:
+                    state.replace_file(folder, "inventory", data)
+                    with contextlib.suppress(OSError):  # it costs only counts
+                        launches.reserve(folder)
+            state.sweep(node_dir)
+            self._say("cannot write the inventory", "")
+        except OSError as error:
+            self._say("cannot write the inventory", error)
+
+    def _start_sizing(self) -> None:
+        try:
+            self.listing = self._reader.start_listing(self._inventory.devices if self._inventory else ())
+        except (ShardguardError, OSError) as error:
+            self._say(NO_SIZE, error)
+            self._sizes.later()
+
+    def _take_sizes(self, listing: Call[Reading]) -> None:
+        self.listing = None
+        try:
+            reading = listing.result()
+        except ShardguardError as error:
+            reading = Reading([], [str(error)], worth_retrying=not isinstance(error, NoDriver))
+        if self._inventory:
+            self._inventory.devices = reading.describe(self._inventory.devices)
+        self._say(NO_SIZE, "; ".join([*reading.failures.values(), *reading.problems]))
+        if reading.worth_retrying:
+            self._sizes.later()
+
+    def _follow_partitions(self) -> None:
+        """Slurm keeps its list of GPUs until slurmd restarts, so only the sizes are read again."""
+        earlier, self._layouts = self._layouts, layouts()
+        if earlier != self._layouts and self._has_had_shards:
+            self._sizes.after(SETTLING)
+
+    def follow_configuration(self) -> set[Path]:
+        """Has the shards counted again if Slurm's files have changed. Gives the folders of those files."""
+        if not self._stamps or not inventory.Inventory([], self._stamps).is_current():
+            self._stamps = self._slurmd.stamps()
+            self._counts.now()
+        return {Path(file).parent for file in self._stamps}
+
+    def must_count(self) -> bool:
+        """Whether the next `look` runs `slurmd -G`, which can take up to twice SLURMD_TIMEOUT."""
+        return self._counts.is_due()
+
+    def look(self, may_count: bool, has_sizes: bool) -> None:
+        """`has_sizes` says that `listing` has become readable."""
+        if self.listing and (has_sizes or time.monotonic() > self.listing.deadline):
+            self._take_sizes(self.listing)
+        if may_count and self._counts.take():
+            self._count_shards()
+        self._publish()
+        self._follow_partitions()
+        if not self.listing and self._sizes.take():
+            self._start_sizing()

@@ -1,0 +1,57 @@
+"""The part of `check` that asks Slurm's accounting: do the exemptions cover what their author meant?"""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Collection, Sequence
+
+from ..errors import SlurmError
+from ..settings import Settings
+from ..slurm import accounts
+from ..slurm.site import Site
+from ..text import quote
+from .findings import Findings
+
+MOST_SHOWN = 20
+
+
+def _unlisted(key: str, given: Sequence[str], known: Collection[str], findings: Findings) -> None:
+    for name in given:
+        if name.lower() not in known:
+            nearest = difflib.get_close_matches(name.lower()[:80], known, 1)
+            hidden = "; if PrivateData may hide it, run this as root" * bool(os.geteuid())
+            advice = f"; did you mean {nearest[0]}?" if nearest else hidden
+            findings.warn("settings", f"{key}= names {quote(name)}, which Slurm's accounting lacks{advice}")
+
+
+def _accounts(site: Site, cluster: str, given: Sequence[str], findings: Findings) -> None:
+    parents = accounts.parents(site.timeout, cluster)
+    _unlisted("exempt_accounts", given, parents, findings)
+    exempt = dict.fromkeys(map(str.lower, given))
+    for name in exempt:
+        if capped := [child for child in accounts.below(name, parents) if child not in exempt]:
+            more = f" and {len(capped) - MOST_SHOWN} more" * (len(capped) > MOST_SHOWN)
+            findings.warn(
+                "settings",
+                f"exempt_accounts= names {quote(name)}, but not its sub-accounts, whose jobs are capped; "
+                f"to exempt them, add {','.join(capped[:MOST_SHOWN])}{more}",
+            )
+
+
+def examine(site: Site, settings: Settings, findings: Findings) -> None:
+    keys = " and ".join(f"{key}=" for key in ("exempt_accounts", "exempt_qos") if getattr(settings, key))
+    if not keys or not site.conf:
+        return
+    if "slurmdbd" not in site.conf.get("AccountingStorageType"):
+        effects = ["any user can name any account"] * bool(settings.exempt_accounts)
+        effects += ["no job has a QOS"] * bool(settings.exempt_qos)
+        findings.warn("settings", f"{keys} cannot work without slurmdbd: {', and '.join(effects)}")
+        return
+    try:
+        if settings.exempt_accounts:
+            _accounts(site, site.conf.get("ClusterName"), settings.exempt_accounts, findings)
+        if settings.exempt_qos:
+            _unlisted("exempt_qos", settings.exempt_qos, accounts.qos(site.timeout), findings)
+    except SlurmError as error:
+        findings.warn("settings", f"cannot check {keys} from this machine: {error}")

@@ -1,0 +1,76 @@
+"""The request that would do, from a job's peak. Pure arithmetic.
+
+The launch path and the in-job hook import this, so it runs on Python 3.6 and imports only `plan`.
+"""
+
+from ..plan import MIB, Gpu, Plan
+
+MARGIN_PERCENT = 20  # added to a peak before a request is sized for it
+CLOSE_PERCENT = 90  # of the cap
+# JAX takes 75% of the card that it sees, vLLM 90% and TensorFlow nearly all, whatever they need.
+FILLS_PERCENT = 70
+# A process that obeys its cap still passes its part where its CUDA context is larger than the headroom.
+CONTEXT_EXCESS = 256 * MIB
+
+# The verdicts. They appear in JSON, where programs read them.
+UNKNOWN = "unknown"  # there is no reading, or no size to compare it with
+OVER = "over"  # the peak passed the budget
+CLOSE = "close"  # the peak came close to the cap, or ran into it
+SPARE = "spare"  # fewer shards would do
+FITS = "fits"
+
+_rooms: "dict[tuple[int, ...], int]" = {}  # a report asks for the same few caps, for each of its jobs
+
+
+class Advice:
+    def __init__(self, verdict: str, shards: "int | None" = None, fills: bool = False) -> None:
+        self.verdict = verdict
+        self.shards = shards  # that would do, if that can be said; all of the GPU's mean a whole GPU
+        self.fills = fills  # the job may have sized itself to its card or its cap, so there is no advice
+
+
+def room(gpu: Gpu, shards: int, headroom: int) -> int:
+    """The cap of each of `gpu.procs` processes on so many shards. A whole GPU has no headroom."""
+    if shards >= gpu.total:
+        return gpu.memory // gpu.procs
+    key = (gpu.memory, gpu.total, shards, headroom, gpu.procs)
+    if key not in _rooms:
+        _rooms[key] = Plan.of_shards(*key).smallest_cap().size or 0
+    return _rooms[key]
+
+
+def fewest_shards(size: int, gpu: Gpu, headroom: int) -> "int | None":
+    """The fewest that give each process a cap of `size`, with no margin. None if the GPU is too small."""
+    low, high = 1, gpu.total + 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if room(gpu, middle, headroom) >= size else (middle + 1, high)
+    return low if low <= gpu.total else None
+
+
+def shards_for_peak(peak: int, gpu: Gpu, headroom: int) -> "int | None":
+    """The fewest whose caps hold `peak` and the margin. The contexts count against the caps, to be safe."""
+    return fewest_shards(-(-peak * (100 + MARGIN_PERCENT) // (100 * gpu.procs)), gpu, headroom)
+
+
+def advise(
+    peak: "int | None", gpu: Gpu, headroom: int, refused: bool = False, sized_itself: bool = False
+) -> Advice:
+    """Judges the most that a job's processes held together on `gpu`, contexts included, against `gpu.job`.
+
+    A peak of 0 is no reading. `refused` is for a job that ran into its cap, whose need is more than its peak
+    by an unknown amount. `sized_itself` is for one that is known to take a part of whatever it is given.
+    """
+    if not peak or peak < 0 or not gpu.memory:
+        return Advice(UNKNOWN)
+    caps = room(gpu, gpu.job, headroom) * gpu.procs
+    over = gpu.job < gpu.total and peak > gpu.job_budget
+    # A job that went well past its budget was not capped, and saw the whole card.
+    seen = gpu.memory if over and peak > gpu.job_budget + CONTEXT_EXCESS * gpu.procs else caps
+    fills = sized_itself or peak * 100 >= seen * FILLS_PERCENT
+    shards = None if fills or refused else shards_for_peak(peak, gpu, headroom)
+    if over:
+        return Advice(OVER, shards, fills)
+    if refused or peak * 100 >= caps * CLOSE_PERCENT:
+        return Advice(CLOSE, None, fills)
+    return Advice(SPARE if shards and shards < gpu.job else FITS, shards, fills)

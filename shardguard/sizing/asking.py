@@ -1,0 +1,118 @@
+"""From a size to the one `--gres=shard:…` that is enough on whichever GPU Slurm then gives the job."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ..errors import ShareError
+from ..settings import Settings
+from ..sizes import describe
+from ..slurm import listing
+from ..slurm.site import Site
+from ..text import quote
+from .kinds import Kind
+
+ANY_TYPE = "shard"
+MOST_WASTE = 2  # times the shards that a job needs on the GPU where it lands
+NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
+
+
+class NoFit(ShareError):
+    """No request is sure to give the size."""
+
+
+class Need(NamedTuple):
+    size: int  # for each process
+    procs: int
+    settings: Settings
+
+    def on(self, kind: Kind) -> int | None:
+        """None where the GPU is too small, or its size is unknown."""
+        return kind.fewest(self.size, self.procs, self.settings)
+
+
+class Offer(NamedTuple):
+    request: str
+    shards: int
+    kinds: list[Kind]  # those on which it can land
+
+
+def in_partitions(nodes: Sequence[listing.Node], names: Collection[str]) -> list[listing.Node]:
+    known = {name for node in nodes for name in node.partitions}
+    for name in names:
+        if name not in known:
+            raise ShareError(f"Slurm lists no partition {quote(name)}; it has {', '.join(sorted(known))}")
+    return [node for node in nodes if any(name in node.partitions for name in names)]
+
+
+def may_span(site: Site) -> bool:
+    """Whether Slurm may take a job's shards from several GPUs of a node."""
+    return bool(site.conf and "multiple_sharing_gres_pj" in site.conf.get("SelectTypeParameters").lower())
+
+
+def _offer(request: str, kinds: Sequence[Kind], need: Need, spans: bool) -> Offer | None:
+    """The fewest shards that are enough on every GPU that has so many. Slurm passes over the other GPUs."""
+    rivals = [(kind, need.on(kind)) for kind in kinds if request in (ANY_TYPE, kind.request)]
+    counts = {fewest or kind.shards + 1 for kind, fewest in rivals}
+    for shards in sorted(counts):
+        hosts = [(kind, fewest) for kind, fewest in rivals if spans or shards <= kind.shards]
+        if hosts and all(fewest and fewest <= shards <= kind.shards for kind, fewest in hosts):
+            return Offer(request, shards, [kind for kind, _ in hosts])
+    return None
+
+
+def _refusal(kinds: Sequence[Kind], need: Need) -> NoFit:
+    wanted = describe(need.size * need.procs)
+    if not all(kind.memory for kind in kinds):
+        return NoFit(NO_SIZES)
+    if not any(map(need.on, kinds)):
+        largest = describe(max(kind.memory for kind in kinds))
+        return NoFit(f"no GPU is large enough for {wanted}; the largest that this job can get has {largest}")
+    return NoFit(
+        f"no request is sure to give {wanted}, since Slurm does not tell the GPUs that have it from those "
+        "that do not; choose nodes or a partition from those that `shardguard fit SIZE` lists"
+    )
+
+
+def for_job(
+    kinds: Sequence[Kind], need: Need, spans: bool = False, named: Collection[str] = (), least_nodes: int = 1
+) -> str:
+    """Such as 'shard:a100:2'. `kinds` are all that the job can get, and `named` are nodes that it must have.
+
+    Of the requests that can run and waste little, it is the one that opens the most nodes to the job.
+    """
+
+    def rank(offer: Offer) -> tuple[int, ...]:
+        nodes = {node for kind in offer.kinds for node in kind.nodes}
+        needed = [need.on(kind) or 0 for kind in offer.kinds]
+        return (
+            -len(nodes.intersection(named)),
+            len(nodes) < least_nodes,
+            offer.shards > MOST_WASTE * min(needed),
+            offer.shards not in needed,  # so many only pass over a small GPU
+            -len(nodes),
+            max(kind.memory * offer.shards // kind.shards for kind in offer.kinds),
+            offer.request == ANY_TYPE,
+        )
+
+    requests = sorted({ANY_TYPE, *(kind.request for kind in kinds)})
+    offers = [offer for request in requests if (offer := _offer(request, kinds, need, spans))]
+    if not offers:
+        raise _refusal(kinds, need)
+    best = min(offers, key=rank)
+    return f"{best.request}:{best.shards}"
+
+
+def for_step(held: Sequence[tuple[Kind, int]], need: Need) -> str:
+    """`held` has the job's shards on each of its GPUs. A step that names no type gets the job's."""
+    if not all(kind.memory for kind, _ in held):
+        raise NoFit(NO_SIZES)
+    shards = max(need.on(kind) or kind.shards + 1 for kind, _ in held)
+    if any(shards > count for _, count in held):
+        least = min(kind.cap(count, need.procs, need.settings) for kind, count in held)
+        raise NoFit(
+            f"a step can have only its job's shards, which give {describe(least)} per process; "
+            "ask for more with the job"
+        )
+    return f"{ANY_TYPE}:{shards}"

@@ -1,0 +1,53 @@
+"""Reads a job's peaks from the bytes of its ledger. guard/ledger.c has the layout.
+
+The job can write anything there, so only its own user reads it.
+"""
+
+from ..plan import Gpu
+
+SLOTS, SUMMARIES = 2047, 64
+# In words of 8 bytes. A slot and its note have 4 each, and a summary has 8.
+MISSED, FIRST_SLOT, FIRST_NOTE, FIRST_SUMMARY = 1, 4, 4 * (SLOTS + 1), 8 * (SLOTS + 1)
+SIZE = 8 * (FIRST_SUMMARY + 8 * SUMMARIES)
+LARGEST = 1 << 50
+
+# A summary's flags, as in guard/accounts.h. The hook loads this module for them, so it runs on Python 3.6.
+RAN_OUT = 1  # the budget or a framework's cap refused a request
+SIZED_ITSELF = 2  # a program took a part of whatever it was given
+PARTIAL_STEP = 4  # a step had fewer shards than the job
+
+
+class Summary:
+    """What a job has done on one GPU. Peaks are in bytes, with contexts."""
+
+    def __init__(self, gpu: Gpu, peak: int, process_peak: int, flags: int = 0) -> None:
+        self.gpu = gpu  # its `procs` is the most that divided a share, or that used the GPU at once
+        self.peak = peak
+        self.process_peak = process_peak  # of the largest process
+        self.flags = flags
+
+
+def _has_released_process(words: memoryview) -> bool:
+    """A process of 0.1.0 takes a slot, but writes neither a note nor a peak. An odd turn rises at its end."""
+    used = range(min(words[0], SLOTS))
+    return any(words[FIRST_SLOT + 4 * i] - words[FIRST_NOTE + 4 * i] not in (0, 1) for i in used)
+
+
+def summaries(data: bytes) -> "list[Summary]":
+    """One for each GPU that the job has used. Empty where the peaks are unknown."""
+    if len(data) != SIZE:
+        return []
+    words = memoryview(data).cast("Q")
+    if words[MISSED] or _has_released_process(words):
+        return []
+    found = []
+    for start in range(FIRST_SUMMARY, len(words), 8):
+        name, memory, total, shards, procs, peak, process_peak, flags = words[start : start + 8]
+        if not name:
+            continue
+        if not (
+            0 < shards <= total <= memory < LARGEST and 0 < procs < LARGEST and process_peak <= peak < LARGEST
+        ):
+            return []
+        found.append(Summary(Gpu("", "", memory, total, shards, shards, procs), peak, process_peak, flags))
+    return found

@@ -1,0 +1,1 @@
+"""What the tests share: clusters, caches, cases and the simulated libraries."""

@@ -1,0 +1,1 @@
+"""Long runs, random input and other toolchains."""

@@ -1,0 +1,1 @@
+"""What a site installs and runs beside the plugin."""

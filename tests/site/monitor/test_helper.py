@@ -1,0 +1,66 @@
+"""Calls that hang, crash or exit, in a helper process."""
+
+import ctypes
+import os
+import time
+
+import pytest
+
+from shardguard.errors import SlurmError
+from shardguard.gpus.helper import Helper, NoAnswer
+from shardguard.sandbox.supervisor import descendants
+from tests.helpers.clusters import wait_for
+
+
+def exit_as_libslurm_does():
+    os.write(2, b"error: first\nfatal: Unable to process configuration file\n")
+    os._exit(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "says"),
+    [
+        (lambda: time.sleep(60), "it did not answer within 1 s"),
+        (lambda: os.kill(os.getpid(), 9), "it gave no answer: its process died"),
+        (exit_as_libslurm_does, "it gave no answer: fatal: Unable to process configuration file"),
+        (lambda: ctypes.CDLL(None).no_such_function, "it gave no answer: AttributeError"),
+    ],
+)
+def test_every_failure_is_one_error_and_leaves_nothing_behind(function, says):
+    helper, before = Helper("it", 1), (os.listdir("/proc/self/fd"), descendants(os.getpid()))
+    with pytest.raises(NoAnswer, match=says):
+        helper.call(function)
+    assert os.listdir("/proc/self/fd") == before[0] and set(descendants(os.getpid())) <= set(before[1])
+
+
+def test_a_large_answer_and_a_refusal_come_back_as_they_are():
+    def refuse():
+        raise SlurmError("no")
+
+    helper = Helper("it", 20)
+    assert helper.call(lambda: b"x" * 5_000_000) == b"x" * 5_000_000
+    with pytest.raises(SlurmError, match=r"^no$"):
+        helper.call(refuse)
+
+
+def test_cancelling_a_call_that_has_ended_signals_nothing(mocker):
+    call = Helper("it", 20).start(lambda: 1)
+    assert call.result() == 1
+    wait_for(call.has_ended)
+    kill = mocker.patch("os.kill")  # the real one could end this test's own process group
+    call.cancel()
+    kill.assert_not_called()
+
+
+def test_no_second_helper_starts_while_one_cannot_be_killed(mocker):
+    helper = Helper("NVML", 0.5)
+    kill = mocker.patch("os.kill")  # as for a process that is stuck in the driver
+    with pytest.raises(NoAnswer, match="did not answer"):
+        helper.call(lambda: time.sleep(60))
+    stuck = kill.call_args.args[0]
+    with pytest.raises(NoAnswer, match=f"NVML still hangs, in process {stuck}"):
+        helper.call(lambda: 1)
+    mocker.stopall()
+    os.kill(stuck, 9)
+    os.waitid(os.P_PID, stuck, os.WEXITED | os.WNOWAIT)
+    assert helper.call(lambda: 1) == 1
