@@ -66,4 +66,4 @@ def test_the_advised_request_is_the_smallest_whose_real_caps_leave_the_margin(da
 def test_it_is_python_3_6_and_imports_only_the_plan():
     tree = ast.parse((CHECKOUT / "shardguard/sizing/advice.py").read_text(), feature_version=(3, 6))
     imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
-    assert [(node.level, node.module) for node in imports] == [(1, "plan")]
+    assert [(node.level, node.module) for node in imports] == [(2, "plan")]
