@@ -25,6 +25,16 @@ static inline slurm_step_id_t job_named(uint32_t id)
 #define load_job_by_sluid(answer, sluid) (errno = ESLURM_INVALID_JOB_ID, SLURM_ERROR)
 #endif
 
+/*
+ * Until 23.02, libslurm loads its select plugins only when it first reads a job. This public call loads them
+ * without a request, and then fails for want of a node.
+ */
+#if SLURM_VERSION_NUMBER < SLURM_VERSION_NUM(23, 2, 0)
+#define load_plugins() slurm_get_select_nodeinfo(NULL, SELECT_NODEDATA_PTR, NODE_STATE_UNKNOWN, NULL)
+#else
+#define load_plugins() 0
+#endif
+
 /* cffi calls a macro as it does a function. */
 #define load_job(answer, id) slurm_load_job(answer, job_named(id), SHOWN)
 #define notify_job(id, message) slurm_notify_job(job_named(id), message)

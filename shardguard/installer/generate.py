@@ -35,6 +35,7 @@ typedef struct { uint32_t record_count; job_info_t *job_array; ...; } job_info_m
 typedef struct { char *job_id_str, *admin_comment; ...; } job_desc_msg_t;
 typedef struct { uint32_t job_array_count; uint32_t *error_code; ...; } job_array_resp_msg_t;
 
+int load_plugins(void);
 int load_job(job_info_msg_t **, uint32_t);
 int load_job_by_sluid(job_info_msg_t **, uint64_t);
 int notify_job(uint32_t, char *);

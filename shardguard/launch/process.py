@@ -79,6 +79,6 @@ def serve(
 
 
 def rehearse(library: str, has_slurm: bool) -> None:
-    if has_slurm:
-        query.load_bindings()
+    if has_slurm and "_shardguard_slurm" not in sys.modules:
+        query.load_bindings().lib.load_plugins()
     server.rehearse(library)
