@@ -12,7 +12,7 @@ from tests.guard.toolchain import FUNCTIONS, HOOKS
 from tests.guard_toolchains import packages
 
 HOOKED = {hook.symbol for hook in HOOKS}
-OF_32_BITS = {"cuDeviceTotalMem", "cuMemFree", "cuMemGetInfo"}
+OF_32_BITS = {"cuDeviceTotalMem", "cuMemAlloc", "cuMemFree", "cuMemGetInfo"}
 NEWEST = {"575": 12090, "595": 13020}
 
 

@@ -88,7 +88,7 @@ def test_a_job_sees_and_is_held_to_its_share_of_its_own_gpu(cluster, index):
     script += f"{take}; sleep 1 | {take} --hold 1024 & {take}; wait"
     result = cluster.run("srun", "--gres=shard:2", "sh", "-c", script, NVML)
     assert result.stdout.splitlines()[0] == str(budget), result.stderr
-    assert f"{budget} MiB" in result.stdout.splitlines()[1]
+    assert f"{budget - 900} MiB" in result.stdout.splitlines()[1]
     assert budget - 256 < cluster.gpus.peak(number) / MIB <= budget
 
 
@@ -129,5 +129,5 @@ def test_a_card_that_is_partitioned_anew_has_its_new_sizes(cluster, module_kerne
     wait_for(lambda: described(cluster)[1:] == [(uuids[0], 19968, True, 4), (uuids[1], 9856, True, 4)])
     fill(cluster, 2)
     holder = Holder(cluster, 3000, "--gres=shard:2")
-    assert "4.81 GiB GPU" in holder.told
+    assert "has 4.81 GiB of GPU memory" in holder.told
     assert cluster.uses()[holder.id] == (2, 3100, 4928, False)

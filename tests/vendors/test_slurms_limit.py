@@ -95,6 +95,7 @@ print(*(caps.cap_of(plan, ordinal).fraction for ordinal in caps.ordinals(plan)))
 
 @pytest.mark.skipif(slurm_release() < (23, 11), reason="Slurm gives shards of two GPUs from 23.11 on")
 def test_where_slurm_limits_one_of_two_gpus_the_other_is_capped(cluster, module_kernel):
+    cluster.configure("layers=env,python")  # so that the hook's fractions are of the real card
     cluster.hold("--gres=shard:3"), cluster.hold("--gres=shard:2")
     step, _ = limited_job(cluster, module_kernel, 3, {FIRST: 4 * GIB})
     plan = Plan.decode(cluster.srun(*step).env["SHARDGUARD_PLAN"])
