@@ -77,6 +77,8 @@ def test_another_users_file_is_not_touched_even_by_root(job):
 
 
 def test_a_limit_on_file_sizes_kills_nothing(job):
+    if job.toolchain.name == "thread":
+        pytest.skip("ThreadSanitizer maps a file of its own for constants, which the limit cuts short")
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))}
     assert_on_its_own(job.start(options=limited), "limit on file sizes")
 
