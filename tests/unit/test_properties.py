@@ -114,7 +114,6 @@ class Config(ctypes.Structure):
     _fields_ = (
         ("timeout_ms", ctypes.c_int),
         ("fail_on_error", ctypes.c_bool),
-        ("needs_ledger", ctypes.c_bool),
         ("state_dir", ctypes.c_char * 1025),
         ("count", ctypes.c_int),
         ("words", ctypes.c_void_p),
@@ -125,7 +124,6 @@ class Config(ctypes.Structure):
 @given(
     st.tuples(st.just("timeout="), joined(["0", "1", "36", "."]))
     | st.tuples(st.just("on_error="), st.sampled_from(["run", "fail", "FAIL", "failed"]))
-    | st.tuples(st.just("layers="), joined(["env", "Driver", ","]))
     | st.tuples(st.just("state_dir="), joined(["/", "run", "é"])),
     st.sampled_from(["", "\r"]),
 )
@@ -135,7 +133,7 @@ def test_c_reads_every_valid_setting_as_python_does(in_c, parts, ending):
     try:
         read = Settings([word])
     except SettingError:
-        read = Settings([] if config.needs_ledger else ["layers=env"])
+        read = Settings()
     assert abs(config.timeout_ms - 1000 * read.timeout) <= 1
-    assert (config.fail_on_error, config.needs_ledger) == (read.on_error == "fail", "driver" in read.layers)
+    assert config.fail_on_error == (read.on_error == "fail")
     assert config.state_dir.decode().rstrip("/") == read.state_dir
