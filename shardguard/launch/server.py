@@ -5,7 +5,7 @@ from __future__ import annotations
 import posix
 
 from .. import messages, policy
-from ..errors import ShardguardError, ShareError
+from ..errors import SetupError, ShardguardError, ShareError
 from ..inventory import surroundings
 from ..inventory.devices import DeviceFinder
 from ..layers.apply import Files
@@ -40,6 +40,8 @@ class Server:
             self._fault = str(error)
 
     def _gather(self, facts: Facts) -> None:
+        if not posix.access(self._files.library, posix.X_OK):  # root has loaded the policy from there
+            raise SetupError(f"the job's user cannot read {self._files.library}; run `shardguard check`")
         self._settings = settings = Settings(facts.words)
         self._job, self._silence = self._prepared.record()
         self._finder = finder = DeviceFinder(facts.node, settings.state_dir, facts.daemon_uid)
