@@ -1,6 +1,7 @@
 """What the cluster tests say again and again."""
 
 import re
+import shlex
 import subprocess
 
 from shardguard.plan import Plan
@@ -18,6 +19,11 @@ NOTICE = "shardguard: this job has 4 GiB of GPU memory (1 of 4 shards of a 16 Gi
 def slurm_release():
     version = subprocess.run([find_program("slurmd"), "-V"], capture_output=True, text=True).stdout
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def on_terminal(command):
+    """For a shell. Where its output is no terminal, srun disregards --pty."""
+    return f"SHELL=/bin/sh script -qec {shlex.quote(command)} /dev/null"
 
 
 def caps(output):

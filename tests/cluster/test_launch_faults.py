@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.shorthand import ONE, ours, said
+from tests.cluster.shorthand import ONE, on_terminal, ours, said
 from tests.helpers.clusters import TestCluster, wait_for
 
 FAILING_PLUGIN = """
@@ -66,9 +66,8 @@ def test_a_step_ends_although_a_required_plugin_before_ours_fails_at_its_tasks_e
     """Slurm then skips our hook, and waits a minute for any output that is still open."""
     conf = cluster.etc / "plugstack.conf"
     conf.write_text(f"required {compiled(FAILING_PLUGIN, public_path / 'failing.so')}\n{conf.read_text()}")
-    command = f"timeout 40 srun {flags} --gres=shard:1 printenv XLA_PYTHON_CLIENT_MEM_FRACTION </dev/null"
-    result = cluster.run("sh", "-c", command)
-    assert result.returncode != 124 and ONE in result.stdout
+    command = on_terminal(f"srun {flags} --gres=shard:1 printenv XLA_PYTHON_CLIENT_MEM_FRACTION")
+    assert ONE in cluster.run("sh", "-c", command, timeout=40).stdout
     wait_for(lambda: not cluster.named("slurmstepd"))
     assert "task_exit() failed" in cluster.log()
     assert not list((cluster.state_dir / "n1/jobs").iterdir())

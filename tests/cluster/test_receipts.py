@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests.cluster.shorthand import said
+from tests.cluster.shorthand import on_terminal, said
 from tests.helpers.clusters import EMBEDDED, PYTHON, wait_for
 from tests.helpers.quick import QUICK
 from tests.helpers.simgpu import SimulatedGpus
@@ -76,7 +76,6 @@ def test_a_job_with_shards_to_spare_is_told_what_would_do_and_that_request_does(
         (f"--shardguard=off {TAKE} 1648", []),
         (f"--shardguard=layers=env+python {TAKE} 1648", []),
         (f"--export=ALL,SHARDGUARD=quiet {TAKE} 1648", []),
-        (f"--pty {TAKE} 1648 </dev/null", [SPARE]),
         # Each of two tasks gets half of any budget, and the first needs all of this.
         (
             f"-n2 sh -c '[ $SLURM_PROCID = 1 ] || {TAKE} 1648'",
@@ -89,6 +88,11 @@ def test_a_job_with_shards_to_spare_is_told_what_would_do_and_that_request_does(
 def test_srun_has_a_receipt_only_with_something_to_say(cluster, command, expected):
     assert receipts(shell(cluster, f"srun {THREE} {command}")) == expected
     assert "no receipt" not in cluster.logged()[-1]
+
+
+def test_a_step_with_a_terminal_has_its_receipt_there(cluster):
+    output = shell(cluster, on_terminal(f"srun {THREE} --pty sh -c 'tty; {TAKE} 1648'"))
+    assert "/dev/pts/" in output and receipts(output) == [SPARE]
 
 
 def test_a_failed_job_keeps_its_exit_code_and_is_told_that_it_ran_into_its_cap(cluster):
@@ -145,8 +149,8 @@ def test_each_srun_under_salloc_has_its_own_and_steps_that_overlap_share_one(clu
 
 
 def test_an_interactive_step_speaks_for_the_steps_inside_it(cluster):
-    inner = f"srun --interactive --preserve-env --pty sh -c 'srun {TAKE} 1648; srun {TAKE} 10' </dev/null"
-    assert receipts(shell(cluster, f"salloc {THREE} {inner}")) == [SPARE]
+    inner = f"srun --interactive --preserve-env --pty sh -c 'srun {TAKE} 1648; srun {TAKE} 10'"
+    assert receipts(shell(cluster, on_terminal(f"salloc {THREE} {inner}"))) == [SPARE]
 
 
 def test_a_requeued_job_starts_its_peak_afresh(cluster):
