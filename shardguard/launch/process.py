@@ -48,7 +48,7 @@ def _answer_tasks(facts: Facts, channels: Channels, answer: Callable[[int], None
         query.set_alarm(facts.timeout)
         answer(fds[0])
         posix.close(fds[0])
-        if fds[1:] and facts.has_shards:
+        if fds[1:] and facts.has_shards and not facts.node_dir_errno:  # as `has_state` in spank/stepd.c
             task_with_terminal = int.from_bytes(pid, sys.byteorder)
         elif fds[1:]:
             posix.close(fds[1])

@@ -73,6 +73,14 @@ def test_a_step_ends_although_a_required_plugin_before_ours_fails_at_its_tasks_e
     assert not list((cluster.state_dir / "n1/jobs").iterdir())
 
 
+def test_nothing_keeps_a_terminal_open_for_a_receipt_where_there_is_no_state_dir(cluster):
+    """slurmstepd would not end that process, and srun would wait for it."""
+    cluster.configure("gpu_memory=16G shards_per_gpu=4 state_dir=/dev/null/state")
+    srun = cluster.popen("sh", "-c", on_terminal("srun -Q --pty --gres=shard:1 sh -c 'tty; exec sleep 600'"))
+    assert any("/dev/pts/" in line for line in srun.stdout)
+    wait_for(lambda: not cluster.named("shardguard"))
+
+
 @pytest.mark.parametrize("exempt", [True, False])
 def test_exemptions_hold_while_the_users_name_cannot_be_looked_up(cluster, public_module_path, exempt):
     cluster.configure(f"gpu_memory=16G exempt_users={cluster.user if exempt else 'forged'}")
