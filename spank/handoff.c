@@ -59,7 +59,7 @@ static int fork_policy(const struct step *step, int *channels)
 	pid_t policy = fork_detached();
 	if (policy == 0) {
 		leave_slurm(channels, CHANNELS);
-		policy_run(library_dir(), step->facts, step->facts_length, channels, step->shared);
+		policy_run(library_dir(), step->facts, step->facts_length, channels, step->shared, 0);
 	}
 	close(ends[1]);
 	if (policy < 0)

@@ -15,7 +15,7 @@
 #include "policy.h"
 
 static struct shared *shared;
-static pid_t own_pid;
+static pid_t own_pid, warm_parent;
 
 /* Differs between two installations, and after one was replaced. shardguard/agent/warm.py has the same. */
 bool policy_identity(char *identity, const char *library)
@@ -42,13 +42,18 @@ const struct policy *policy_load(const char *library)
 	return loaded ? dlsym(loaded, POLICY_SYMBOL_NAME) : NULL;
 }
 
-/* A crash says so, and leaves no core file of slurmstepd's memory. The child that asks Slurm just ends. */
+/*
+ * A crash says so, and leaves no core file of slurmstepd's memory. The child that asks Slurm just ends.
+ * The warm policy's next child would crash too, so that is ended, which only root can do. The agent starts another.
+ */
 static void on_signal(int number)
 {
 	if (getpid() == own_pid && number == SIGALRM)
 		shared->timed_out = 1;
 	else if (getpid() == own_pid)
 		strcpy(shared->last_words, "the policy crashed");
+	if (number != SIGALRM && warm_parent && getppid() == warm_parent)
+		kill(warm_parent, SIGKILL);
 	_exit(1);
 }
 
@@ -59,13 +64,15 @@ static void end_with(int lifeline)
 		fcntl(lifeline, F_SETFL, O_ASYNC);
 }
 
-/* The caller leads a process group. */
-void policy_run(const char *library, const char *facts, size_t length, const int *channels, struct shared *page)
+/* The caller leads a process group. `parent` is the warm policy, or 0. */
+void policy_run(const char *library, const char *facts, size_t length, const int *channels, struct shared *page,
+		pid_t parent)
 {
 	static const int fatal[] = { SIGALRM, SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE };
 
 	shared = page;
 	own_pid = getpid();
+	warm_parent = parent;
 	end_with(channels[LIFELINE]);
 	prctl(PR_SET_NAME, "shardguard");
 	for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)

@@ -61,6 +61,6 @@ ssize_t send_fds(int fd, const void *data, size_t length, const int *fds, int co
 bool policy_identity(char *identity, const char *library);
 const struct policy *policy_load(const char *library);
 _Noreturn void policy_run(const char *library, const char *facts, size_t length, const int *channels,
-			  struct shared *page);
+			  struct shared *page, pid_t parent);
 
 #endif

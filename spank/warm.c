@@ -50,7 +50,7 @@ static size_t receive_request(char *request, int *channels)
 	return length;
 }
 
-static _Noreturn void serve(int step)
+static _Noreturn void serve(int step, pid_t parent)
 {
 	static char request[LONGEST_REQUEST];
 	int channels[CHANNELS] = { [TASKS] = step };
@@ -71,7 +71,7 @@ static _Noreturn void serve(int step)
 	setsid();
 	if (write(step, &(char){ ACCEPTED }, 1) != 1)
 		_exit(0); /* slurmstepd has stopped waiting, and embeds the interpreter */
-	policy_run(library, request + skipped, length - skipped, channels, page);
+	policy_run(library, request + skipped, length - skipped, channels, page, parent);
 }
 
 /* Closing `untaken` tells the parent to fork the next child. */
@@ -91,7 +91,7 @@ static _Noreturn void wait_for_step(pid_t parent, int untaken)
 	}
 	dup2(STDOUT_FILENO, LISTENER); /* /dev/null: a job's user must hold nothing of the agent's */
 	close(untaken);
-	serve(step);
+	serve(step, parent);
 }
 
 static _Noreturn void keep_a_child_waiting(void)

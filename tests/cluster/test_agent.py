@@ -140,6 +140,26 @@ def test_a_step_whose_warm_policy_is_killed_or_crashes_embeds_its_own(start_clus
         assert (seen, launch.wait(60)) == ([TWO], 0)
 
 
+@pytest.mark.root
+def test_a_warm_policy_whose_child_crashes_as_root_is_replaced(cluster):
+    """That step gets no ledger. After a library was replaced over NFS, neither would any later one."""
+
+    def crash_a_step():
+        cluster.wait_for_agents()
+        parts = cluster.agent()
+        command = ["strace", "-o/dev/null", "-einject=mkdirat:signal=SIGBUS", "-p", str(parts["child"])]
+        before = cluster.launches()
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
+            strace.stderr.readline()  # "attached"
+            cluster.run("srun", "--gres=shard:1", "true", user="root")
+            strace.terminate()
+        return (cluster.launches() - before)["warm"] and parts["warm"]
+
+    crashed = wait_for(crash_a_step, timeout=60)
+    wait_for(lambda: crashed not in cluster.processes())
+    warm_step(cluster)
+
+
 def copy_in_use(cluster, folder):
     cluster.installation = Installation(shutil.copytree(cluster.installation.prefix, folder / "copy"))
     return cluster.installation
