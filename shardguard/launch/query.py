@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # The parts of `timeout` after which a launch goes on without the user's name, and without the record.
 NAME_DEADLINE, RECORD_DEADLINE = 0.25, 0.5
+LAST_DEADLINE = 0.75  # for the record, where the interpreter was slow to start
 
 
 def set_alarm(seconds: float) -> None:
@@ -114,4 +115,5 @@ def start(
         finally:
             posix._exit(0)
     posix.close(writing)
-    return lambda: _await_answer(reading, facts.deadline(RECORD_DEADLINE))
+    deadline = min(time.monotonic() + RECORD_DEADLINE * facts.timeout, facts.deadline(LAST_DEADLINE))
+    return lambda: _await_answer(reading, deadline)

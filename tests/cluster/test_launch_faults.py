@@ -31,6 +31,13 @@ int getpwuid_r(uid_t uid, struct passwd *entry, char *space, size_t size, struct
     return NEXT(getpwuid_r)(uid, entry, space, size, found);
 }
 
+void *dlopen(const char *path, int flags)
+{
+    if (path && strstr(path, "/policy.so") && !unlink(FOLDER "/cold"))
+        sleep(5);
+    return NEXT(dlopen)(path, flags);
+}
+
 spank_err_t spank_setenv(spank_t spank, const char *name, const char *value, int overwrite)
 {
     char refused[64] = "";
@@ -90,6 +97,18 @@ def test_exemptions_hold_while_the_users_name_cannot_be_looked_up(cluster, publi
     assert not slow.exists(), "the lookup has hung"
     assert (ours(env) == {}) == exempt
     assert "silent" not in cluster.logged()[-1]
+
+
+def test_exemptions_hold_where_the_interpreter_takes_half_of_the_timeout_to_start(
+    cluster, public_module_path, public_path
+):
+    """As from a slow filesystem. No agent is in this state_dir, so the step embeds the interpreter."""
+    wait_for(lambda: not cluster.named("slurmstepd"))
+    cluster.configure(f"gpu_memory=16G exempt_users={cluster.user} timeout=10 state_dir={public_path}/state")
+    cold = public_module_path / "cold"
+    cold.touch()
+    assert ours(cluster.srun("--gres=shard:1").env) == {}
+    assert not cold.exists()
 
 
 @pytest.mark.parametrize("on_error", ["run", "fail"])
