@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.shorthand import ONE, ours, said
+from tests.cluster.shorthand import ONE, on_terminal, ours, said
 from tests.helpers.clusters import TestCluster, wait_for
 
 FAILING_PLUGIN = """
@@ -29,6 +29,13 @@ int getpwuid_r(uid_t uid, struct passwd *entry, char *space, size_t size, struct
     if (strcmp(name, "shardguard-ask") == 0 && access(FOLDER "/slow", F_OK) == 0 && !unlink(FOLDER "/slow"))
         sleep(600);
     return NEXT(getpwuid_r)(uid, entry, space, size, found);
+}
+
+void *dlopen(const char *path, int flags)
+{
+    if (path && strstr(path, "/policy.so") && !unlink(FOLDER "/cold"))
+        sleep(5);
+    return NEXT(dlopen)(path, flags);
 }
 
 spank_err_t spank_setenv(spank_t spank, const char *name, const char *value, int overwrite)
@@ -66,12 +73,19 @@ def test_a_step_ends_although_a_required_plugin_before_ours_fails_at_its_tasks_e
     """Slurm then skips our hook, and waits a minute for any output that is still open."""
     conf = cluster.etc / "plugstack.conf"
     conf.write_text(f"required {compiled(FAILING_PLUGIN, public_path / 'failing.so')}\n{conf.read_text()}")
-    command = f"timeout 40 srun {flags} --gres=shard:1 printenv XLA_PYTHON_CLIENT_MEM_FRACTION </dev/null"
-    result = cluster.run("sh", "-c", command)
-    assert result.returncode != 124 and ONE in result.stdout
+    command = on_terminal(f"srun {flags} --gres=shard:1 printenv XLA_PYTHON_CLIENT_MEM_FRACTION")
+    assert ONE in cluster.run("sh", "-c", command, timeout=40).stdout
     wait_for(lambda: not cluster.named("slurmstepd"))
     assert "task_exit() failed" in cluster.log()
     assert not list((cluster.state_dir / "n1/jobs").iterdir())
+
+
+def test_nothing_keeps_a_terminal_open_for_a_receipt_where_there_is_no_state_dir(cluster):
+    """slurmstepd would not end that process, and srun would wait for it."""
+    cluster.configure("gpu_memory=16G shards_per_gpu=4 state_dir=/dev/null/state")
+    srun = cluster.popen("sh", "-c", on_terminal("srun -Q --pty --gres=shard:1 sh -c 'tty; exec sleep 600'"))
+    assert any("/dev/pts/" in line for line in srun.stdout)
+    wait_for(lambda: not cluster.named("shardguard"))
 
 
 @pytest.mark.parametrize("exempt", [True, False])
@@ -83,6 +97,18 @@ def test_exemptions_hold_while_the_users_name_cannot_be_looked_up(cluster, publi
     assert not slow.exists(), "the lookup has hung"
     assert (ours(env) == {}) == exempt
     assert "silent" not in cluster.logged()[-1]
+
+
+def test_exemptions_hold_where_the_interpreter_takes_half_of_the_timeout_to_start(
+    cluster, public_module_path, public_path
+):
+    """As from a slow filesystem. No agent is in this state_dir, so the step embeds the interpreter."""
+    wait_for(lambda: not cluster.named("slurmstepd"))
+    cluster.configure(f"gpu_memory=16G exempt_users={cluster.user} timeout=10 state_dir={public_path}/state")
+    cold = public_module_path / "cold"
+    cold.touch()
+    assert ours(cluster.srun("--gres=shard:1").env) == {}
+    assert not cold.exists()
 
 
 @pytest.mark.parametrize("on_error", ["run", "fail"])
