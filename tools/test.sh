@@ -68,7 +68,7 @@ matrix) # other Slurm releases: RELEASES, of Debian, and TESTS
 	;;
 accounting) # Slurm records GPU memory from 23.02, so this runs in the Debian 13 chroot
 	needs debootstrap
-	TESTS=${TESTS:-tests/accounting} $python -m tests.helpers.matrix trixie
+	TESTS=${TESTS:-tests/site/accounting} $python -m tests.helpers.matrix trixie
 	;;
 node)
 	needs debootstrap e2fsprogs git qemu-system-x86
