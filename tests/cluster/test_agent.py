@@ -231,7 +231,8 @@ def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_file
     assert [word for word in ("of-the-job", str(cluster.work), "exec") if word in as_root] == []
     policy = [line for line in as_root.splitlines() if line.split()[0] == as_root.split()[0]]  # not its child
     opened = re.findall(r'open\w*\(.*?"(.*?)"', "\n".join(policy))
-    assert opened and [path for path in opened if not path.startswith(("jobs/", "recent/"))] == []
+    allowed = ("jobs/", "recent/", "/proc/self/stat")  # from 3.12 on, Python's fork counts its threads there
+    assert opened and [path for path in opened if not path.startswith(allowed)] == []
 
 
 class Detaching(TestCluster):
