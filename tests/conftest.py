@@ -23,7 +23,9 @@ def _public_path():
 
     folder = public_folder("shardguard-test-")
     yield folder
-    shutil.rmtree(folder)
+    for _ in range(3):  # a step's end may still be writing to a state_dir in there, after srun has returned
+        shutil.rmtree(folder, ignore_errors=True)
+    assert not folder.exists()
 
 
 public_path = pytest.fixture(_public_path, name="public_path")

@@ -143,17 +143,18 @@ def test_a_step_whose_warm_policy_is_killed_or_crashes_embeds_its_own(start_clus
 @pytest.mark.root
 def test_a_warm_policy_whose_child_crashes_as_root_is_replaced(cluster):
     """That step gets no ledger. After a library was replaced over NFS, neither would any later one."""
+    log = cluster.work / "crash-trace"
+    log.touch()
 
     def crash_a_step():
         cluster.wait_for_agents()
         parts = cluster.agent()
-        command = ["strace", "-o/dev/null", "-einject=mkdirat:signal=SIGBUS", "-p", str(parts["child"])]
-        before = cluster.launches()
+        command = ["strace", "-o", log, "-einject=mkdirat:signal=SIGBUS", "-p", str(parts["child"])]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as strace:
             strace.stderr.readline()  # "attached"
             cluster.run("srun", "--gres=shard:1", "true", user="root")
             strace.terminate()
-        return (cluster.launches() - before)["warm"] and parts["warm"]
+        return "SIGBUS" in log.read_text() and parts["warm"]  # an earlier step's end may have taken the child
 
     crashed = wait_for(crash_a_step, timeout=60)
     wait_for(lambda: crashed not in cluster.processes())
