@@ -65,6 +65,7 @@ class Toolchain(NamedTuple):
         driver = [build.driver_and_nvml(self.cc) / "libcuda.so.1"] if with_driver else []
         command = [
             *self.cc,
+            "-std=gnu17",  # in C23 an empty list of parameters means none
             "-O1",
             "-g",
             *WARNINGS,
