@@ -122,6 +122,11 @@ def users_value(env: "Mapping[str, str]", name: str) -> "str | None":
     return _users_value(env, name, written(env))
 
 
+def preloads_library(env: "Mapping[str, str]") -> bool:
+    """Whether LD_PRELOAD has the driver layer's entry."""
+    return users_value(env, "LD_PRELOAD") != env.get("LD_PRELOAD")
+
+
 def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str | None]") -> "str | None":
     value, was = env.get(name), env.get(WAS + name)
     ours = entries.get(name)

@@ -35,7 +35,7 @@ def variables(explained: ExplainedJob, env: Mapping[str, str]) -> dict[str, str 
     outcome = policy.run({**own, **changes}, held, explained.settings, explained.flag, explained.files)
     explained.notes += outcome.lines if not explained.reason else [f"no cap: {REASONS[explained.reason]}"]
     new = outcome.env
-    if record.users_value(own, "LD_PRELOAD") != own.get("LD_PRELOAD"):
+    if record.preloads_library(own):
         new.setdefault(record.WROTE, "")  # the library carries on only what a record has, if there is one
     if (plan := outcome.decision.plan) and plan.view and not outcome.decision.reason:
         new["SHARDGUARD_FRACTION"] = plan.visible_fraction()  # the shell that reads these converts nothing

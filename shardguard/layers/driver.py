@@ -31,7 +31,7 @@ class Driver(Layer):
 
     def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
         """The library carries itself on, but not through a setuid program or into a container without it."""
-        is_carried = record.users_value(env, "LD_PRELOAD") != env.get("LD_PRELOAD")
+        is_carried = record.preloads_library(env)
         return dict.fromkeys(PROGRAMS, "" if is_carried else "this process was started without the library")
 
 
