@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from . import hook, option, plan, policy
 from .errors import SettingError, ShareError, SlurmError
-from .inventory import surroundings
-from .inventory.devices import DeviceFinder
+from .inventory.devices import likely_vendor
 from .layers import ranks
 from .layers.apply import Files
 from .settings import WITHOUT_LIBRARY, Settings
@@ -61,13 +60,13 @@ def _allocation(env: Mapping[str, str], settings: Settings) -> allocation.Alloca
         job = _own_part(scontrol.parts(step.job_id, node), env)
         held = gres.job_shards(job.detail).values()
         if not settings.shards_per_gpu.every and not all(shards.total for shards in held):
-            devices = DeviceFinder(node).find(lambda: scontrol.node_gres(node))
+            devices = gres.node_devices(scontrol.node_gres(node))
     except SlurmError as error:
         if not env.get(COUNT):
             raise ShareError(f"cannot find this job's share ({error}); {REMEDY}") from None
     try:
         # Slurm's variable tells of its limit: a container may hide the job's cgroup.
-        return allocation.resolve(step, env, job, devices, settings, node=surroundings.find(None))
+        return allocation.resolve(step, env, job, devices, settings, vendor=likely_vendor())
     except ShareError:
         raise ShareError(f"Slurm does not say how many shards this GPU has; {REMEDY}") from None
 

@@ -18,7 +18,7 @@ WITHOUT = "steps start without the agent, and so more slowly"
 
 def is_supervised(site: Site, settings: Settings, node: str, findings: Findings) -> bool:
     """Warns if the node needs a supervisor and has none. Only slurmd's user is sure to see that process."""
-    kept = site.devices(node, settings).inventory()
+    kept = site.inventory(node, settings)
     if os.geteuid() != site.daemon_uid or site.is_draft or (kept and not kept.has_shards()):
         return False
     named = (pid for pid, process in processes.living().items() if process.name == supervisor.NAME)

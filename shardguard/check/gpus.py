@@ -178,7 +178,7 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
                 findings.ok("controller", "it answers through the plugin's bindings")
     gpus = []
     with findings.about("gpus"):
-        kept = site.devices(node, settings).inventory() if node else None
+        kept = site.inventory(node, settings) if node else None
         if node:
             _state(site, settings, node, kept, findings)
         if node and kept:

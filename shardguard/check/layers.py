@@ -6,10 +6,11 @@ import os
 import shutil
 from pathlib import Path, PurePath
 
-from ..inventory import surroundings
+from ..inventory.device import AMD
+from ..inventory.devices import likely_vendor
 from ..layers.apply import suited
 from ..settings import LAYERS, Settings
-from ..slurm.conf import PAIR, SlurmConf
+from ..slurm.conf import SlurmConf, pairs
 from ..slurm.site import Site
 from ..state import ledger, state
 from ..state.job_state import is_protected
@@ -65,8 +66,7 @@ def _private_dirs(conf: SlurmConf) -> list[str]:
     if not any("tmpfs" in conf.get(key) for key in ("JobContainerType", "NamespaceType")):
         return []
     lines = conf.lines_of("job_container.conf") or []
-    pairs = (pair for line in lines for pair in PAIR.findall(line))
-    given = [quoted or bare for key, quoted, bare in pairs if key.lower() == "dirs"]
+    given = [value for line in lines for key, value in pairs(line) if key == "dirs"]
     return [folder for folders in given or [PRIVATE_DIRS] for folder in folders.split(",") if folder]
 
 
@@ -86,9 +86,9 @@ def _on_this_node(site: Site, settings: Settings, node: str | None) -> tuple[str
     """The line's layers, less those that stand aside on every sharded GPU here. A login node has them all."""
     if not node:
         return settings.layers
-    kept = site.devices(node, settings).inventory()
+    kept = site.inventory(node, settings)
     if not kept:
-        return suited(settings.layers, [not surroundings.has_only_amd()])
+        return suited(settings.layers, [likely_vendor() != AMD])
     countable = [gpu.is_countable for gpu in kept.devices if gpu.shards]
     return suited(settings.layers, [any(countable)]) if countable else ()
 

@@ -11,17 +11,16 @@ from dataclasses import dataclass, field
 from .. import budget, option, plan, policy
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..hook.caps import workers
-from ..inventory import surroundings
 from ..inventory.device import Device
+from ..inventory.devices import likely_vendor
 from ..layers import ranks
 from ..layers.apply import Files
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
-from ..slurm import allocation, command, dmem, gres, listing, scontrol
-from ..slurm.cgroups import Owner
+from ..slurm import allocation, command, dmem, gres, hostlist, listing, scontrol
 from ..slurm.decided import Decided
 from ..slurm.job import Job
-from ..slurm.owners import Owners
+from ..slurm.owners import Owner, Owners
 from ..slurm.site import NotEnabled, Site
 from ..slurm.variables import step_of
 
@@ -89,23 +88,22 @@ def _load(site: Site, explained: ExplainedJob) -> None:
     """The job's record and its node's GPUs. A login node may have neither the bindings nor an inventory."""
     if not explained.job:
         try:
-            explained.job = site.controller(explained.node).job(explained.job_id)
+            explained.job = site.controller(explained.node).ask(lambda api: api.job(explained.job_id))
         except (SetupError, NotEnabled):
-            explained.job = scontrol.job(explained.job_id, explained.node)
+            explained.job = scontrol.parts(explained.job_id, explained.node)[0]
         explained.job.following(_stored(site, explained.settings, explained.job_id, explained.node))
     if not explained.devices and not all(s.total for s in gres.job_shards(explained.job.detail).values()):
-        explained.devices = site.devices(explained.node, explained.settings).find(
-            lambda: scontrol.node_gres(explained.node)
-        )
+        explained.devices = gres.node_devices(scontrol.node_gres(explained.node))
         explained.notes.append(
             "this Slurm gives only the node's total of shards, which is taken as spread evenly"
         )
 
 
-def _surroundings(explained: ExplainedJob) -> allocation.Surroundings:
+def _from_kernel(explained: ExplainedJob) -> tuple[str, list[str] | None]:
+    """The `vendor` and `limited` of `allocation.resolve`."""
     if not explained.is_here:
-        return allocation.UNKNOWN_SURROUNDINGS
-    return surroundings.find(dmem.own_cgroups if explained.host_job == explained.job_id else None)
+        return "", None
+    return likely_vendor(), dmem.limited_regions() if explained.host_job == explained.job_id else None
 
 
 def _decide(explained: ExplainedJob, held: allocation.Allocation) -> None:
@@ -125,8 +123,9 @@ def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], option
     launch = Decided.read(env)
     try:
         _load(site, explained)
+        vendor, limited = _from_kernel(explained)
         known = explained.job, explained.devices, explained.settings
-        _decide(explained, allocation.resolve(step, env, *known, node=_surroundings(explained)))
+        _decide(explained, allocation.resolve(step, env, *known, vendor=vendor, limited=limited))
     except ShardguardError as error:
         if launch.job is None:
             raise
@@ -149,10 +148,9 @@ def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] |
     assert explained.job
     # A job that srun made has no batch step, and its option is that of its first step.
     explained.flag = next((options[s] for s in ("batch", "interactive", "0") if options and s in options), "")
-    _decide(
-        explained,
-        allocation.of_job(explained.job, explained.devices, explained.settings, _surroundings(explained)),
-    )
+    vendor, limited = _from_kernel(explained)
+    held = allocation.of_job(explained.job, explained.devices, explained.settings, vendor, limited or ())
+    _decide(explained, held)
     if explained.plan and options is None:
         when = "while a step runs there" if explained.is_here else ""
         explained.notes.append(f"an opt-out or procs=N can be seen only on {explained.node} {when}".strip())
@@ -160,7 +158,7 @@ def _whole_job(site: Site, explained: ExplainedJob, options: Mapping[str, str] |
 
 def _on_node(site: Site, settings: Settings, job_id: int, node: str) -> ExplainedJob:
     """With what the node's `state_dir` has of it, where that is on this machine."""
-    inventory = site.devices(node, settings).inventory()
+    inventory = site.inventory(node, settings)
     explained = ExplainedJob(site, job_id, node, settings, _files(site), layers=settings.layers)
     explained.is_here = inventory is not None
     explained.devices = inventory.devices if inventory else []
@@ -185,8 +183,9 @@ def find(args: argparse.Namespace, env: Mapping[str, str], on_this_node: bool = 
         if here and is_plain and (wanted == str(own) or _stored(site, settings, int(wanted), here)):
             job_id, nodes = int(wanted), [here]
         else:
-            listed, nodes = listing.locate(site.timeout, wanted)
-            job_id = listed.id
+            running = listing.running(site.timeout, wanted)
+            listed = next((one for one in running if wanted in (str(one.id), one.label)), running[0])
+            job_id, nodes = listed.id, hostlist.expand(listed.hosts)
     node = args.node or (here if here in nodes else nodes[0])
     if node not in nodes:
         raise SlurmError(f"job {job_id} does not run on {node}, but on {', '.join(nodes[:10])}")

@@ -23,7 +23,7 @@ def _nodes(
         return [node for node in site.nodes() if only in (None, node.name)]
     except SlurmError as error:
         here = site.find_node(only, settings, ask=False)
-        if not may_guess or not here or not site.devices(here, settings).inventory():
+        if not may_guess or not here or not site.inventory(here, settings):
             raise
         notes.append(f"these are only the GPUs of {here}: {error}")
         return [listing.Node(here, here, "", [])]

@@ -1,69 +1,46 @@
-"""The one way to find a node's GPUs. Launches import this, so the slow sources are imported when needed.
-
-The sources, best first:
-
-1. The inventory, which the node's keeper maintains. It alone has the cards' memory and UUIDs.
-2. `slurmd -G`, for a launch only. It has each GPU's exact shard count.
-3. The controller's totals for the node, which are taken to be spread evenly over its GPUs.
-"""
+"""A node's GPUs where its inventory may be missing or outdated. Launches import this."""
 
 from __future__ import annotations
 
+import posix
 import time
 
 from ..errors import ShardguardError, ShareError
-from ..slurm import gres
-from .device import Device
+from .device import AMD
 from .inventory import Inventory, load, with_cards
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+
+def likely_vendor() -> str:
+    """For GPUs of unknown vendor: the node has no inventory until slurmd restarts."""
+    has_only_amd = posix.access("/dev/kfd", posix.F_OK) and not posix.access("/dev/nvidiactl", posix.F_OK)
+    return AMD if has_only_amd else ""
 
 
-class DeviceFinder:
-    def __init__(self, node: str, state_dir: str | None = None, daemon_uid: int = 0) -> None:
-        """Without a `state_dir` there is no inventory."""
-        self._node = node
-        self._state_dir = state_dir
-        self._daemon_uid = daemon_uid
+def for_launch(state_dir: str, node: str, owner: int, stepd: str, deadline: float) -> Inventory:
+    """The devices as the configuration has them now, or as last known if that cannot be found in time.
 
-    def inventory(self) -> Inventory | None:
-        return load(self._state_dir, self._node, self._daemon_uid) if self._state_dir else None
+    The keeper is missing until slurmd restarts after the plugin was enabled, and cannot write to a full
+    or read-only `state_dir`. So this runs the slurmd beside `stepd`, where it can, instead of waiting.
+    """
+    kept = load(state_dir, node, owner)
+    if kept and kept.is_current():
+        return kept
 
-    def find(self, node_gres: Callable[[], str] | None = None) -> list[Device]:
-        """From the inventory, or else from the node's `Gres=`, if the caller has a way to ask for that."""
-        kept = self.inventory()
-        if kept:
-            return kept.devices
-        return [Device(count, name) for name, count in gres.node_shards(node_gres())] if node_gres else []
+    from . import slurmd  # which is slow to import
 
-    def find_for_launch(self, stepd: str, deadline: float) -> list[Device]:
-        """The devices as the configuration has them now, or as last known if that cannot be found in time.
-
-        The keeper is missing until slurmd restarts after the plugin was enabled, and cannot write to a full
-        or read-only `state_dir`. So this runs the slurmd beside `stepd`, where it can, instead of waiting.
-        """
-        kept = self.inventory()
-        if kept and kept.is_current():
-            return kept.devices
-
-        from . import slurmd
-
-        cause = "a device cgroup hides some GPUs from this step"
-        if slurmd.sees_every_gpu():
-            try:
-                devices = slurmd.Slurmd.beside(stepd, self._node).devices(deadline - time.monotonic())
-                return with_cards(devices, self.find())
-            except ShardguardError as error:
-                if kept:
-                    return kept.devices  # the keeper can do no better
-                cause = str(error)
-        while not (kept and kept.is_current()) and time.monotonic() < deadline:
-            time.sleep(0.02)
-            kept = self.inventory()
-        if not kept:
-            raise ShareError(
-                f"the node has no inventory, and {cause}; restart slurmd, or set shards_per_gpu="
-            )
-        return kept.devices
+    cause = "a device cgroup hides some GPUs from this step"
+    if slurmd.sees_every_gpu():
+        try:
+            devices = slurmd.Slurmd.beside(stepd, node).devices(deadline - time.monotonic())
+            known = load(state_dir, node, owner) or Inventory([], {})
+            return Inventory(with_cards(devices, known.devices), {}, known.alike)
+        except ShardguardError as error:
+            if kept:
+                return kept  # the keeper can do no better
+            cause = str(error)
+    while not (kept and kept.is_current()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        kept = load(state_dir, node, owner)
+    if not kept:
+        raise ShareError(f"the node has no inventory, and {cause}; restart slurmd, or set shards_per_gpu=")
+    return kept

@@ -91,7 +91,7 @@ class Slurmd:
         """The settings of each NodeName line of slurm.conf, with the defaults that hold for it."""
         defined, default = [], {}
         for line in self._read(conf.ConfFiles()).lines:
-            pairs = {key.lower(): quoted or bare for key, quoted, bare in conf.PAIR.findall(line)}
+            pairs = dict(conf.pairs(line))
             if pairs.get("nodename", "").upper() == "DEFAULT":
                 default.update(pairs)
             elif "nodename" in pairs:
@@ -119,7 +119,7 @@ class Slurmd:
             self.node = self._listed_name()
             return
         sinfo = os.path.join(os.path.dirname(self.program), "../bin/sinfo")  # slurmd's PATH may lack it
-        nodes = listing.nodes(timeout, sinfo if os.path.exists(sinfo) else "sinfo")
+        nodes, _ = listing.nodes_and_default(timeout, sinfo if os.path.exists(sinfo) else "sinfo")
         names = [node.name for node in nodes if node.is_this_host()]
         if len(names) != 1:
             raise SlurmError(f"slurmd runs with -F, and Slurm lists {len(names)} nodes on this host, not one")

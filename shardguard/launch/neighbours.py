@@ -8,18 +8,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from ..inventory.devices import DeviceFinder
+    from ..inventory.inventory import Inventory
     from ..slurm.allocation import Allocation
 
 
-def previous_has_same_cap(node: str, env: Mapping[str, str], held: Allocation, finder: DeviceFinder) -> bool:
+def previous_has_same_cap(node: str, env: Mapping[str, str], held: Allocation, inventory: Inventory) -> bool:
     """False where that is in doubt: a notice too many does less harm than none."""
     if env.get("SLURM_NODEID", "0") == "0" or "SLURM_HET_SIZE" in env or not held.job or held.job.resized:
         return False
     nodes = hostlist.expand(env.get("SLURM_STEP_NODELIST", ""))
     tasks = hostlist.task_counts(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    inventory = finder.inventory()
-    if not inventory or node not in nodes[1:] or len(tasks) != len(nodes):
+    if node not in nodes[1:] or len(tasks) != len(nodes):
         return False
     position = nodes.index(node)
     if tasks[position - 1] != tasks[position] or nodes[position - 1] not in hostlist.expand(inventory.alike):

@@ -6,11 +6,10 @@ import posix
 
 from .. import messages, policy
 from ..errors import SetupError, ShardguardError, ShareError
-from ..inventory import surroundings
-from ..inventory.devices import DeviceFinder
+from ..inventory import devices, inventory
 from ..layers.apply import Files
 from ..settings import Settings
-from ..slurm import allocation, gres
+from ..slurm import allocation, dmem, gres
 from ..state import launches, records
 from . import neighbours
 from .beginning import Prepared
@@ -44,11 +43,11 @@ class Server:
             raise SetupError(f"the job's user cannot read {self._files.library}; run `shardguard check`")
         self._settings = settings = Settings(facts.words)
         self._job, self._silence = self._prepared.record()
-        self._finder = finder = DeviceFinder(facts.node, settings.state_dir, facts.daemon_uid)
+        place = settings.state_dir, facts.node, facts.daemon_uid
         if self._needs_inventory():
-            self._devices = finder.find_for_launch(facts.stepd, facts.deadline(0.9))
+            self._inventory = devices.for_launch(*place, facts.stepd, facts.deadline(0.9))
         else:
-            self._devices = finder.find()
+            self._inventory = inventory.load(*place) or inventory.Inventory([], {})
 
     def _needs_inventory(self) -> bool:
         given = self._settings.shards_per_gpu
@@ -75,10 +74,10 @@ class Server:
         settings, job = self._settings, self._job
         if job and job.lacks_user_name:  # Slurm sets this for each task, from the job's credential
             job.user = task.env.get("SLURM_JOB_USER", job.user)
-        kernel = surroundings.find(task.cgroups)
-        held = allocation.resolve(self._step, task.env, job, self._devices, settings, task.can_open, kernel)
+        gpus, kernel = self._inventory.devices, (devices.likely_vendor(), dmem.limited_regions(task.cgroups))
+        held = allocation.resolve(self._step, task.env, job, gpus, settings, task.can_open, *kernel)
         is_told = task.local_id == 0 and neighbours.previous_has_same_cap(
-            self._facts.node, task.env, held, self._finder
+            self._facts.node, task.env, held, self._inventory
         )
         outcome = policy.run(task.env, held, settings, self._facts.flag, self._files, told_elsewhere=is_told)
         fault = self._ledger_fault(held, outcome.decision)

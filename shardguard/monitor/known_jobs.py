@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection
 
 from ..errors import ShardguardError
-from ..slurm.cgroups import Owner
 from ..slurm.controller import Controller
 from ..slurm.job import Job
+from ..slurm.owners import Owner
 from ..state.job_folders import JobFolders
 
 

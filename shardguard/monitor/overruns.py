@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import NoAnswer
+from ..slurm.api import Api
 from ..slurm.controller import Controller
 from .charge import Charge, facts
 from .poll import Snapshot
@@ -151,8 +152,8 @@ class Overruns:
             return  # it has been suspended or requeued just now, which the next poll will see
         if self._admin_comment:
             comment = f"shardguard: cancelled {reason}"
-            self._request(overrun, job, lambda: self._controller.set_admin_comment(job, comment))
-        if self._request(overrun, job, lambda: self._controller.cancel(job)):
+            self._request(overrun, job, lambda api: api.set_admin_comment(job, comment))
+        if self._request(overrun, job, lambda api: api.cancel(job)):
             self._log(f"event=cancelled {facts(charge.gpu, charge.use)}")
             self._announce(charge.event("cancelled", message, grace))
             self.cancelled += 1
@@ -160,17 +161,17 @@ class Overruns:
 
     def _tell(self, overrun: Overrun, charge: Charge, message: str) -> bool:
         job = charge.job
-        is_taken = self._request(overrun, job.id, lambda: self._controller.notify(job.id, message))
+        is_taken = self._request(overrun, job.id, lambda api: api.notify(job.id, message))
         if is_taken:
             tell_logins(charge.processes, job.uid, message)
         return is_taken
 
-    def _request(self, overrun: Overrun, job: int, request: Callable[[], None]) -> bool:
+    def _request(self, overrun: Overrun, job: int, request: Callable[[Api], None]) -> bool:
         """After one timeout, the poll's other requests wait for the next poll."""
         if self._controller_is_silent:
             return False
         try:
-            request()
+            self._controller.ask(request)
         except (ShardguardError, OSError) as error:
             # A refusal and a controller that is down look alike, unless it has just answered.
             self._controller_is_silent = isinstance(error, NoAnswer) or not self._controller_has_answered

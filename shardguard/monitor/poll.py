@@ -52,7 +52,7 @@ class Poller:
             self.controller.installation = self._site.installation()
         except (ShardguardError, OSError) as error:
             snapshot.problems["settings"] = str(error)
-        inventory = self._site.devices(self.node, self._settings).inventory()
+        inventory = self._site.inventory(self.node, self._settings)
         if inventory:
             self._devices = inventory.devices
         else:

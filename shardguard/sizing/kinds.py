@@ -46,7 +46,7 @@ def request_name(site: Site, gpu_type: str) -> str:
 def kinds(site: Site, settings: Settings, nodes: list[listing.Node]) -> list[Kind]:
     found: dict[tuple[str, int, int], Kind] = {}
     for node in nodes:
-        devices = site.devices(node.name, settings).find(lambda: node.gres)  # noqa: B023 (it is called at once)
+        devices = site.devices(node, settings)
         for index in (index for index, device in enumerate(devices) if device.shards):
             gpu = allocation.held_gpu(index, None, devices, settings)
             key = (gpu.type, gpu.total, gpu.memory)

@@ -98,7 +98,7 @@ def measure(batch: Batch, site: Site, settings: Settings, nodes: list[Node], may
         batch.origin = "a MIG instance: add its size yourself"
         return
     for node in batch.nodes:
-        devices = site.devices(node.name, settings).find()
+        devices = site.devices(node, settings)
         batch.sizes |= {
             device.memory // MIB for device in devices if device.type == batch.type and device.memory
         }

@@ -28,17 +28,6 @@ class HeldGpu(Gpu):
         self.is_limited = False  # whether Slurm has the kernel limit the job's memory on it
 
 
-class Surroundings:
-    """What a job's record and the inventory do not say of its GPUs, and the node's kernel does."""
-
-    def __init__(self, vendor: str = "", limited: Sequence[str] | None = None) -> None:
-        self.vendor = vendor  # of a GPU whose own is unknown
-        self.limited = limited  # the PCI regions in which the job's memory is limited; None where unknown
-
-
-UNKNOWN_SURROUNDINGS = Surroundings()
-
-
 class Allocation:
     def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu], whole: bool = False) -> None:
         self.step = step  # None for a job as a whole
@@ -110,15 +99,15 @@ def _surrounded(gpus: list[HeldGpu], job: Job | None, vendor: str, regions: Sequ
 
 
 def of_job(
-    job: Job, devices: Sequence[Device], settings: Settings, node: Surroundings = UNKNOWN_SURROUNDINGS
+    job: Job, devices: Sequence[Device], settings: Settings, vendor: str = "", limited: Sequence[str] = ()
 ) -> Allocation:
-    """All that the job holds on the node."""
+    """All that the job holds on the node. `vendor` and `limited` are as for `resolve`."""
     held = gres.job_shards(job.detail)
     if held and job.resized:
         raise ShareError(f"job {job.id} was resized, after which Slurm does not say which GPUs it holds")
     gpus = [held_gpu(index, held[index], devices, settings) for index in sorted(held)]
     is_whole = bool(held) and all(gpu.job == gpu.total for gpu in gpus)
-    return Allocation(None, job, _surrounded(gpus, job, node.vendor, node.limited or ()), is_whole)
+    return Allocation(None, job, _surrounded(gpus, job, vendor, limited), is_whole)
 
 
 class _StepShares:
@@ -194,9 +183,13 @@ def resolve(
     devices: Sequence[Device],
     settings: Settings,
     can_open: Callable[[str], bool] = lambda path: True,
-    node: Surroundings = UNKNOWN_SURROUNDINGS,
+    vendor: str = "",
+    limited: Sequence[str] | None = None,
 ) -> Allocation:
-    """What one task holds. `env` is its own, and `can_open` tells whether it may open a device file."""
+    """What one task holds. `env` is its own, and `can_open` tells whether it may open a device file.
+
+    `vendor` stands in for a GPU's unknown one. `limited` has the job's `dmem.limited_regions`, where known.
+    """
     variables = StepVariables(step, env)
     held = gres.job_shards(job.detail) if job else {}
     if not variables.has_shards or not (held if job else variables.shards):
@@ -206,6 +199,6 @@ def resolve(
     shares = _StepShares(step, variables, held, devices)
     gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
     gpus = [shares.divided(gpu, is_tasks_only_gpu=len(gpus) == 1) for gpu in gpus]
-    gpus = _surrounded(gpus, job, node.vendor, variables.limited if node.limited is None else node.limited)
+    gpus = _surrounded(gpus, job, vendor, variables.limited if limited is None else limited)
     is_whole = shares.fills(of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus)
     return Allocation(step, job, _named(gpus, variables), is_whole)

@@ -87,7 +87,7 @@ class Api:
         self._check(self._lib.slurm_kill_job2(name, SIGKILL, 0, self._ffi.NULL), action)
 
     def set_admin_comment(self, job_id: int, text: str) -> None:
-        """Replaces that of this job alone, also in an array or a heterogeneous job. Only root may."""
+        """Of this job alone, also in an array or a heterogeneous job. Only root may, while the job runs."""
         ffi, lib, action = self._ffi, self._lib, f"set the AdminComment of job {job_id}"
         name = ffi.new("char[]", self._exact_name(job_id, action, by_component=True))
         comment = ffi.new("char[]", text.encode("utf-8", "replace"))

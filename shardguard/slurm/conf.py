@@ -22,6 +22,11 @@ PAIR = re.compile(r'(?:^|\s)(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 BARE_RETURN = re.compile(r"\r[ \t]*(?:\w+\s*=|include\s)", re.IGNORECASE)  # Slurm ends lines only at \n
 
 
+def pairs(line: str) -> list[tuple[str, str]]:
+    """'NodeName=n1 Reason="a b"' is [('nodename', 'n1'), ('reason', 'a b')]."""
+    return [(key.lower(), quoted or bare) for key, quoted, bare in PAIR.findall(line)]
+
+
 def idle_cgroup_plugin(release: tuple[int, int]) -> str:
     """The CgroupPlugin under which slurmd starts without touching a cgroup. "disabled" came with 24.05."""
     return "disabled" if release >= (24, 5) else "cgroup/v1"
@@ -71,7 +76,7 @@ class SlurmConf:
             raise SlurmError(f"{path} does not exist; set SLURM_CONF to the cluster's slurm.conf")
         for line in self._expand(text, (path,)):  # one by one, as an include may use the cluster's name
             self.lines.append(line)
-            self._pairs += [(key.lower(), quoted or bare) for key, quoted, bare in PAIR.findall(line)]
+            self._pairs += pairs(line)
         self.flaws = self._flaws()  # why Slurm cannot use it
 
     def _flaws(self) -> list[str]:

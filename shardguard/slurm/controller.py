@@ -9,8 +9,8 @@ from ..gpus.helper import Helper
 from ..installation import Installation
 from . import library
 from .api import Api
-from .cgroups import Owner
 from .job import Job
+from .owners import Owner
 
 T = TypeVar("T")
 
@@ -23,26 +23,13 @@ class Controller:
         self._node = node
         self._helper = Helper("the controller", timeout)
 
-    def _ask(self, request: Callable[[Api], T]) -> T:
+    def ask(self, request: Callable[[Api], T]) -> T:
         return self._helper.call(lambda: request(library.connect(self.installation, self._node)))
 
     def find(self, owners: Sequence[Owner]) -> list[Job | None]:
         """One request for each job, and never the whole queue. None for a job that does not hold the node."""
-        return self._ask(lambda api: [api.find(*owner) for owner in owners])
+        return self.ask(lambda api: [api.find(*owner) for owner in owners])
 
     def ping(self) -> None:
         """Raises unless the controller in charge answers. Slurm's own ping also reaches a backup at rest."""
         self.find([Owner(NO_SUCH_JOB)])
-
-    def job(self, job_id: int) -> Job:
-        return self._ask(lambda api: api.job(job_id))
-
-    def notify(self, job_id: int, message: str) -> None:
-        self._ask(lambda api: api.notify(job_id, message))
-
-    def cancel(self, job_id: int) -> None:
-        self._ask(lambda api: api.cancel(job_id))
-
-    def set_admin_comment(self, job_id: int, text: str) -> None:
-        """Slurm accepts it only while the job runs, so call it before `cancel`."""
-        self._ask(lambda api: api.set_admin_comment(job_id, text))

@@ -9,36 +9,28 @@ Slurm announces that in SLURM_SHARD_MEM_PER_GPU, but a user can set that variabl
 
 from __future__ import annotations
 
-import posix
-
 from ..sizes import is_count
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 ROOT = "/sys/fs/cgroup"
 
 
 def _read(path: str) -> str:
     try:
-        fd = posix.open(path, posix.O_RDONLY | posix.O_NONBLOCK)
-        try:
-            return posix.read(fd, 1 << 16).decode("utf-8", "surrogateescape")
-        finally:
-            posix.close(fd)
+        with open(path, "rb", buffering=0) as file:
+            return file.read(1 << 16).decode("utf-8", "surrogateescape")
     except OSError:
         return ""
 
 
-def is_possible() -> bool:
-    """Whether a driver has registered a GPU with the kernel's dmem controller."""
-    return bool(_read(ROOT + "/dmem.capacity"))
-
-
-def own_cgroups() -> str:
-    return _read("/proc/self/cgroup")
-
-
-def limited_regions(cgroups: str) -> list[str]:
-    """`cgroups` is /proc/PID/cgroup of a process in a step. A limit above the job's cgroup is not its own."""
-    for line in cgroups.split("\n"):
+def limited_regions(cgroups: Callable[[], str] = lambda: _read("/proc/self/cgroup")) -> list[str]:
+    """`cgroups` gives /proc/PID/cgroup of a step's process. A limit above the job's cgroup is not its own."""
+    if not _read(f"{ROOT}/dmem.capacity"):  # no driver has registered a GPU with the dmem controller
+        return []
+    for line in cgroups().split("\n"):
         job, is_in_step, _ = line.split(":", 2)[-1].partition("/step_")
         if is_in_step and (limits := _read(f"{ROOT}{job}/dmem.max")):
             entries = (entry.rpartition(" ") for entry in limits.split("\n"))

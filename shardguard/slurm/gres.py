@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..errors import ShareError
+from ..inventory.device import Device
 from ..sizes import is_count
 from ..text import quote
 
@@ -102,6 +103,10 @@ def node_shards(gres: str) -> list[tuple[str, int]]:
         for position, index in enumerate(own):
             counts[index] += (total + position) // len(own)
     return list(zip(types, counts))
+
+
+def node_devices(gres: str) -> list[Device]:
+    return [Device(shards, gpu_type) for gpu_type, shards in node_shards(gres)]
 
 
 def shards_per_task(binding: str) -> int:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ..errors import SlurmError
 from ..sizes import is_count
 from ..text import quote
-from . import hostlist
 from .command import run
 
 HOLDING = ("RUNNING", "SUSPENDED")  # the states in which a job has its GPUs
@@ -58,10 +57,6 @@ def nodes_and_default(timeout: float, sinfo: str = "sinfo") -> tuple[list[Node],
     return list(found.values()), default
 
 
-def nodes(timeout: float, sinfo: str = "sinfo") -> list[Node]:
-    return nodes_and_default(timeout, sinfo)[0]
-
-
 class Listed(NamedTuple):
     """A job, an element of an array, or a part of a heterogeneous job."""
 
@@ -87,7 +82,8 @@ def _jobs(timeout: float, *selection: str) -> list[Listed]:
     ]
 
 
-def _named(timeout: float, job: str) -> list[Listed]:
+def running(timeout: float, job: str) -> list[Listed]:
+    """Each element or part that holds its nodes, of a job that is named as '123', '123_4' or '123+1'."""
     try:
         found = _jobs(timeout, "--states=all", f"--jobs={job}")
     except SlurmError as error:
@@ -98,29 +94,10 @@ def _named(timeout: float, job: str) -> list[Listed]:
         found = [one for one in found if one.label == job]
     if not found:
         raise SlurmError(f"Slurm does not list job {job}; `squeue --me` shows yours")
-    return found
-
-
-def _not_running(job: str, state: str) -> SlurmError:
-    advice = "; `shardguard fit SIZE` tells what shards give" if state == "PENDING" else ""
-    return SlurmError(f"job {job} holds no GPU now: it is {state.lower()}{advice}")
-
-
-def locate(timeout: float, job: str) -> tuple[Listed, list[str]]:
-    """A running job and its nodes. It may be named as '123', '123_4' or '123+1'."""
-    found = _named(timeout, job)
-    one = next((one for one in found if job in (str(one.id), one.label)), found[0])
-    if one.state not in HOLDING:
-        raise _not_running(job, one.state)
-    return one, hostlist.expand(one.hosts)
-
-
-def running(timeout: float, job: str) -> list[Listed]:
-    """Each element or part of the job that holds its nodes."""
-    found = _named(timeout, job)
     if holding := [one for one in found if one.state in HOLDING]:
         return holding
-    raise _not_running(job, found[0].state)
+    advice = "; `shardguard fit SIZE` tells what shards give" if found[0].state == "PENDING" else ""
+    raise SlurmError(f"job {job} holds no GPU now: it is {found[0].state.lower()}{advice}")
 
 
 def running_of(timeout: float, uid: int) -> list[Listed]:

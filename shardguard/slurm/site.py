@@ -9,10 +9,11 @@ from pathlib import Path
 from ..errors import SetupError, ShardguardError, SlurmError
 from ..gpus.helper import Helper
 from ..installation import Installation
-from ..inventory.devices import DeviceFinder
+from ..inventory import inventory
+from ..inventory.device import Device
 from ..settings import Settings
 from ..state.job_folders import JobFolders
-from . import command, conf, library, listing
+from . import command, conf, gres, library, listing
 from .controller import Controller
 from .plugstack import Line, Plugstack
 
@@ -106,7 +107,7 @@ class Site:
     def nodes(self) -> list[listing.Node]:
         if not self.conf:
             raise SlurmError("this machine has no slurm.conf; set SLURM_CONF")
-        return listing.nodes(self.timeout)
+        return listing.nodes_and_default(self.timeout)[0]
 
     def find_node(self, given: str | None, settings: Settings, ask: bool = True) -> str | None:
         """This machine's name in Slurm; None on a login node. It may `ask` the controller, last."""
@@ -129,8 +130,13 @@ class Site:
             )
         return name
 
-    def devices(self, node: str, settings: Settings) -> DeviceFinder:
-        return DeviceFinder(node, settings.state_dir, self.daemon_uid)
+    def inventory(self, node: str, settings: Settings) -> inventory.Inventory | None:
+        return inventory.load(settings.state_dir, node, self.daemon_uid)
+
+    def devices(self, node: listing.Node, settings: Settings) -> list[Device]:
+        """From the inventory, which alone has the cards' memory and UUIDs, or else from the node's totals."""
+        kept = self.inventory(node.name, settings)
+        return kept.devices if kept else gres.node_devices(node.gres)
 
     def job_folders(self, node: str, settings: Settings) -> JobFolders:
         return JobFolders(settings.state_dir, node, self.daemon_uid)

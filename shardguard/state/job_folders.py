@@ -8,8 +8,8 @@ import os
 from .. import option
 from ..sizes import is_count
 from ..slurm.api import user_name
-from ..slurm.cgroups import Owner
 from ..slurm.job import Job
+from ..slurm.owners import Owner
 from . import records
 from .job_state import is_protected
 

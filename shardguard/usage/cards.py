@@ -21,7 +21,7 @@ class Cards:
             for name in kind.nodes:
                 self._sharded.setdefault(name, []).append(kind)
         for node in nodes:
-            devices = site.devices(node.name, settings).find(lambda: node.gres)  # noqa: B023 (called at once)
+            devices = site.devices(node, settings)
             plain = {(device.type, device.memory) for device in devices if not device.shards}
             self._plain[node.name] = [self.kind(gpu_type, 0, memory) for gpu_type, memory in plain]
 

@@ -31,15 +31,15 @@ def test_an_admin_comment_reaches_one_part_of_a_job_alone(cluster, controller, k
     (cluster.work / "parts.sh").write_text(f"#!/bin/sh\n#SBATCH --gres=shard:1\n{PARTS[kind]}\nsleep 600\n")
     first = int(cluster.run("sbatch", "--parsable", "parts.sh").stdout)
     wait_for(lambda: len(running(cluster, "admin_comment")) == 2)
-    controller.set_admin_comment(first, "over")
+    controller.ask(lambda api: api.set_admin_comment(first, "over"))
     comments = running(cluster, "admin_comment")
     assert [job for job, comment in comments.items() if comment == "over"] == [first]
     with pytest.raises(SlurmError, match="cannot set the AdminComment of job 999999: Invalid job id"):
-        controller.set_admin_comment(999999, "over")
+        controller.ask(lambda api: api.set_admin_comment(999999, "over"))
 
 
 def test_a_record_tells_a_suspended_job(cluster, controller):
     job = cluster.hold("--gres=shard:1", "-wn1")
-    assert not controller.job(int(job)).suspended
+    assert not controller.ask(lambda api: api.job(int(job))).suspended
     cluster.run("scontrol", "suspend", job, user="root")
-    assert controller.job(int(job)).suspended
+    assert controller.ask(lambda api: api.job(int(job))).suspended

@@ -98,11 +98,11 @@ def slurm_strings(text):
     with contextlib.suppress(ShareError):
         assert all(shards.held > 0 for shards in gres.job_shards(text).values())
     with contextlib.suppress(ShareError):
-        gres.node_shards(text)
+        gres.node_devices(text)
     with contextlib.suppress(SlurmError):
         gres_report.parse(text)
     slurmd.Slurmd.started_as("slurmd", text.split(" "))
-    scontrol.parse_jobs(text, "n1")
+    scontrol.parse(text)
 
 
 def stored(text):

@@ -27,6 +27,9 @@ class Requests:
     def __init__(self):
         self.made, self.frozen, self.messages = [], False, []
 
+    def ask(self, request):
+        request(self)
+
     def _take(self, kind):
         self.made.append(kind)
         if self.frozen:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from shardguard.slurm.cgroups import Owner, from_cgroups
 from shardguard.slurm.controller import Controller
-from shardguard.slurm.owners import Owners
+from shardguard.slurm.owners import Owner, Owners, from_cgroups
 from tests.helpers.clusters import TestCluster, wait_for
 from tests.site.monitor.actors import Holder
 
