@@ -5,7 +5,6 @@ from __future__ import annotations
 from .layers.apply import suited
 from .plan import RESERVE, Plan
 from .settings import choose_layers
-from .slurm.decided import Decided
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,11 +40,19 @@ class Decision:
         self.plan = plan  # also where the cap is only reported
         self.reason = reason  # a key of REASONS, or "" where the task is capped
         self.off_ignored = off_ignored
-        self.layers = layers  # the job's; empty stands for the site's
+        self.layers = layers  # the job's, where it has a plan
         self.defers = defers  # whether the task would be capped if Slurm did not limit it
 
-    def summary(self, settings: Settings) -> Decided:
-        return Decided.of(self.plan, self.reason, self.layers or settings.layers, self.off_ignored)
+    def encode(self) -> str:
+        """'cap=3584M fraction=0.21875 procs=1 layers=env,python', or 'cap=none reason=opted_out'."""
+        fields = {"cap": "none", "reason": self.reason} if self.reason else {}
+        if self.plan:
+            cap, procs = self.plan.smallest_cap(), max(gpu.procs for gpu in self.plan.gpus)
+            fields["would_cap" if self.reason else "cap"] = f"{cap.mib}M" if cap.mib else cap.percent
+            fields.update(fraction=cap.text, procs=str(procs), layers=",".join(self.layers))
+        if self.off_ignored:
+            fields["off"] = "ignored"
+        return " ".join(f"{key}={value}" for key, value in fields.items())
 
 
 def exemption(job: Job, settings: Settings) -> str:

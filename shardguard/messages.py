@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .layers.apply import BY_NAME
+from .settings import WITHOUT_LIBRARY
 from .sizes import describe
 from .slurm import gres
 from .text import word
@@ -11,7 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .budget import Decision
     from .plan import Plan
-    from .settings import Settings
     from .slurm.allocation import Allocation, HeldGpu
     from .slurm.job import Step
 
@@ -88,15 +87,14 @@ def _process_cap(plan: Plan) -> str:
     return describe(size) if size else _percent(min(gpu.share / gpu.procs for gpu in plan.gpus))
 
 
-def notice(allocation: Allocation, decision: Decision, plan: Plan, settings: Settings) -> str:
+def notice(allocation: Allocation, decision: Decision, plan: Plan) -> str:
     """What the job has."""
-    layers = [BY_NAME[name] for name in settings.layers]
-    is_each_capped = any(layer.caps_each_process for layer in layers)
+    is_each_capped = any(name in WITHOUT_LIBRARY for name in decision.layers)
     countable = [gpu.device.is_countable for gpu in allocation.gpus]
     if not any(countable) and not is_each_capped:
         return "nothing is capped, since the driver layer needs NVIDIA's Linux driver"
     # One process's cap is news where it is a part of the budget, or all that the layers enforce.
-    is_held_together = all(countable) and any(layer.holds_job_together for layer in layers)
+    is_held_together = all(countable) and any(name not in WITHOUT_LIBRARY for name in decision.layers)
     is_divided = any(gpu.procs > 1 for gpu in plan.gpus)
     each = _process_cap(plan) if is_each_capped and (is_divided or not is_held_together) else ""
     if decision.reason:
@@ -113,16 +111,11 @@ def without_ledger(step: Step, cause: str) -> str:
     return f"job={step.job_id} step={step.name} error: {cause}; each process is capped by itself"
 
 
-def outcome(decision: Decision, settings: Settings) -> str:
-    """'cap=3584M fraction=0.21875 procs=1 layers=env,python', or 'cap=none reason=opted_out'."""
-    return decision.summary(settings).encode()
-
-
-def log_line(allocation: Allocation, decision: Decision, settings: Settings, user: str) -> str:
+def log_line(allocation: Allocation, decision: Decision, user: str) -> str:
     step, gpus = allocation.step, allocation.gpus
     assert step
     shards = ",".join(f"{gpu.step}/{gpu.total}" for gpu in gpus) or "0"
     line = f"job={step.job_id} step={step.name} user={word(user)} shards={shards}"
     if gpus:
         line += " gpus=" + ",".join(str(gpu.index) for gpu in gpus)
-    return f"{line} {outcome(decision, settings)}" + ("" if allocation.job else " controller=silent")
+    return f"{line} {decision.encode()}" + ("" if allocation.job else " controller=silent")

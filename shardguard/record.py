@@ -65,10 +65,6 @@ class Edits:
         """Sets the variable, or unsets it for None. False, with a warning, if it is too long for that."""
         return value == self.get(name) or self._write(name, value, value, self.get(name))
 
-    def set_default(self, name: str, value: str) -> None:
-        if name not in self.env:
-            self.set(name, value)
-
     def prepend(self, name: str, entry: str) -> None:
         """Puts `entry` first in a search path."""
         before = _without_our_entry(name, self.get(name))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Each is a module in layers/. They are applied in this order.
 LAYERS = ("env", "python", "driver", "view")
 NEEDED_LAYER = {"view": "driver"}
-WITHOUT_LIBRARY = ("env", "python")  # the layers that preload nothing
+WITHOUT_LIBRARY = ("env", "python")  # these preload nothing, and cap each process by itself
 LONGEST_TIMEOUT = 3600  # as in spank/config.c
 
 
@@ -166,12 +166,6 @@ class Settings:
                 setattr(self, key, declared.parse(value))
             except ValueError as error:
                 raise SettingError(f"bad setting {key}={quote(value)} in plugstack.conf: {error}") from None
-
-    def with_layers(self, layers: tuple[str, ...]) -> Settings:
-        """A copy, for a job that has chosen its own."""
-        copy = object.__new__(Settings)
-        vars(copy).update(vars(self), layers=layers)
-        return copy
 
 
 DECLARED = {key: value for key, value in vars(Settings).items() if isinstance(value, Declared)}

@@ -11,7 +11,7 @@ from . import hook, option, plan, policy
 from .errors import SettingError, ShareError, SlurmError
 from .inventory.devices import likely_vendor
 from .layers import ranks
-from .layers.apply import Files
+from .layers.files import Files
 from .settings import WITHOUT_LIBRARY, Settings
 from .sizes import is_count
 from .slurm import allocation, gres, scontrol
@@ -26,7 +26,7 @@ REMEDY = f"set {COUNT} to the number of shards that this GPU is split into"
 
 def _is_decided(env: Mapping[str, str]) -> bool:
     """By the plugin for this job, or by an import in this very step. Anything else is inherited."""
-    decided, step = Decided.read(env), step_of(env)
+    decided, step = Decided(env), step_of(env)
     return decided.job == str(step.job_id) and decided.import_step in (None, step.name)
 
 
@@ -111,7 +111,7 @@ def _replace_environment(env: Mapping[str, str]) -> None:
 
 def cap() -> float | None:
     env = dict(os.environ)
-    decided = Decided.read(env)
+    decided = Decided(env)
     if _is_decided(env) and not (decided.import_step and _request(env).off):
         if decided.import_step:
             hook.install()  # this child of a capped process may have been started without PYTHONPATH
@@ -125,7 +125,7 @@ def cap() -> float | None:
     files = Files(os.path.dirname(__file__))
     outcome = policy.run(env, held, settings, _without_library(env), files)
     if held.gpus:
-        outcome.env[policy.DECIDED] = Decided.read(outcome.env).by_import(held.step_name).encode()
+        outcome.env[policy.DECIDED] += f" step={held.step_name} by=import"
     _replace_environment(outcome.env)
     if env.get("SLURM_LOCALID", "0") == "0":
         for line in outcome.lines:

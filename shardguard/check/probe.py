@@ -146,7 +146,7 @@ def _make(check: Check, job: ProbeJob, layers: Collection[str]) -> tuple[str, st
 
 
 def results(timeout: float) -> Iterator[Result]:
-    decided = Decided.read(os.environ)
+    decided = Decided(os.environ)
     if decided.job is None:
         raise NotChecked("the plugin did not act on the job; run `shardguard check` on its node")
     require_cap(decided.reason)

@@ -14,7 +14,7 @@ from ..hook.caps import workers
 from ..inventory.device import Device
 from ..inventory.devices import likely_vendor
 from ..layers import ranks
-from ..layers.apply import Files
+from ..layers.files import Files
 from ..settings import LAYERS, Settings
 from ..sizes import is_count
 from ..slurm import allocation, command, dmem, gres, hostlist, listing, scontrol
@@ -120,7 +120,7 @@ def _in_step(site: Site, explained: ExplainedJob, env: Mapping[str, str], option
     if step.is_whole_job and "interactive" in options:
         step.name = "interactive"
     explained.step, explained.flag = step.name, options.get(step.name, "")
-    launch = Decided.read(env)
+    launch = Decided(env)
     try:
         _load(site, explained)
         vendor, limited = _from_kernel(explained)

@@ -1,19 +1,14 @@
 """CUDA.jl: a hard limit on its memory pool."""
 
-from .framework import Framework
-from .target import number, percentage, set_limit
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..record import Edits
-    from .target import Limit, Target
+from ..record import Edits
+from .target import Target, number, percentage, set_limit
 
 VARIABLE = "JULIA_CUDA_HARD_MEMORY_LIMIT"
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "kB": 10**3, "MB": 10**6, "GB": 10**9}
 UNITS.update({"k": 10**3, "M": 10**6, "G": 10**9, "": 1})
 
 
-def parse(text: str) -> "Limit":
+def parse(text: str) -> "float | None":
     """'1073741824', '1.5GiB', '2G' (in powers of 1000) or '25%'."""
     if text.endswith("%"):
         return percentage(text)
@@ -22,12 +17,5 @@ def parse(text: str) -> "Limit":
     return None if count is None else int(count * UNITS[unit])
 
 
-class CudaJl(Framework):
-    name = "CUDA.jl"
-    limits = (VARIABLE,)
-
-    def apply(self, edits: "Edits", target: "Target") -> None:
-        set_limit(edits, VARIABLE, str(target.cap.size or target.cap.percent), target.cap, parse)
-
-
-FRAMEWORK = CudaJl()
+def write_cap(edits: Edits, target: Target) -> None:
+    set_limit(edits, VARIABLE, str(target.cap.size or target.cap.percent), target.cap, parse)

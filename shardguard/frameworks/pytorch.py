@@ -1,17 +1,12 @@
 """PyTorch 2.10 and later: a fraction in the allocator settings."""
 
+from ..record import Edits
 from ..text import quote
 from . import alloc_conf
 from .alloc_conf import FRACTION
-from .framework import Framework, describe_change
+from .target import Target, describe_change
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..record import Edits
-    from .target import Target
-
+NAME = "PyTorch"
 VARIABLE = "PYTORCH_ALLOC_CONF"
 # Each hides the ones before it, even when empty. The fraction must never go into these two:
 # PyTorch 2.9 and older read them, and die of a key that they do not know.
@@ -23,7 +18,7 @@ def fraction_in(value: str) -> "float | None":
     return alloc_conf.fraction(alloc_conf.parse(value)[0].get(FRACTION, ""))
 
 
-def _read(edits: "Edits", name: str, rewritten: bool) -> "dict[str, str]":
+def _read(edits: Edits, name: str, rewritten: bool) -> "dict[str, str]":
     settings, broken = alloc_conf.parse(edits.get(name) or "")
     if FRACTION in settings and alloc_conf.fraction(settings[FRACTION]) is None:
         broken.append(FRACTION + ":" + settings.pop(FRACTION))
@@ -34,41 +29,30 @@ def _read(edits: "Edits", name: str, rewritten: bool) -> "dict[str, str]":
     return settings
 
 
-class PyTorch(Framework):
-    name = "PyTorch"
-    limits = (VARIABLE,)
-    patches = {"torch.cuda": "hook.pytorch.patch", "torch._ops": "hook.pytorch_entries.patch"}
+def write_cap(edits: Edits, target: Target) -> None:
+    hooked, cap = target.has_hook, target.cap
+    settings = _read(edits, VARIABLE, True)
+    everything = dict(settings)
+    for name in HIDING:
+        everything.update(_read(edits, name, not hooked))
+    if not hooked:
+        settings = everything
+    if everything.get("backend") == "cudaMallocAsync" and not (hooked or target.has_guard):
+        edits.warn("PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it")
+    if target.expandable_segments and "expandable_segments" not in everything:
+        settings["expandable_segments"] = "True"
 
-    def apply(self, edits: "Edits", target: "Target") -> None:
-        hooked = target.has_hook
-        settings = _read(edits, VARIABLE, True)
-        everything = dict(settings)
+    own = settings.pop(FRACTION, "")
+    fraction = alloc_conf.fraction(own)
+    settings[FRACTION] = own if fraction is not None and fraction <= cap.fraction else cap.text
+    if edits.set(VARIABLE, alloc_conf.render(settings)) and not hooked:
         for name in HIDING:
-            everything.update(_read(edits, name, not hooked))
-        if not hooked:
-            settings = everything
-        if everything.get("backend") == "cudaMallocAsync" and not (hooked or target.has_guard):
-            edits.warn(
-                "PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it"
-            )
-        if target.expandable_segments and "expandable_segments" not in everything:
-            settings["expandable_segments"] = "True"
-
-        own = settings.pop(FRACTION, "")
-        fraction = alloc_conf.fraction(own)
-        settings[FRACTION] = (
-            own if fraction is not None and fraction <= target.cap.fraction else target.cap.text
-        )
-        if edits.set(VARIABLE, alloc_conf.render(settings)) and not hooked:
-            for name in HIDING:
-                edits.set(name, None)
-
-    def audit(self, env: "Mapping[str, str]", target: "Target") -> str:
-        for name in HIDING:
-            if name in env:
-                return f"{name} hides {VARIABLE}"
-        own = fraction_in(env.get(VARIABLE, ""))
-        return "" if own is not None and own <= target.cap.fraction else describe_change(env, VARIABLE)
+            edits.set(name, None)
 
 
-FRAMEWORK = PyTorch()
+def audit(env: "dict[str, str]", target: Target) -> str:
+    for name in HIDING:
+        if name in env:
+            return f"{name} hides {VARIABLE}"
+    own = fraction_in(env.get(VARIABLE, ""))
+    return "" if own is not None and own <= target.cap.fraction else describe_change(env, VARIABLE)

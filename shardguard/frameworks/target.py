@@ -1,20 +1,17 @@
 """What a framework's module is asked to write, and the rule for a limit that the user has set too."""
 
+from ..plan import Cap
+from ..record import Edits
+from ..sizes import is_count
 from ..text import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from ..plan import Cap
-    from ..record import Edits
-
-    # Bytes as an int, a fraction of the GPU as a float; 0 for no limit, None for text that is no limit.
-    Limit = int | float | None
-
 
 class Target:
-    def __init__(self, cap: "Cap", layers: "Sequence[str]", expandable_segments: bool = False) -> None:
+    def __init__(self, cap: Cap, layers: "Sequence[str]", expandable_segments: bool = False) -> None:
         self.cap = cap
         self.expandable_segments = expandable_segments
         self.has_hook = "python" in layers  # which caps the framework whatever its variables say
@@ -37,24 +34,24 @@ def percentage(text: str) -> "float | None":
 
 
 def whole_number(text: str) -> "int | None":
-    digits = text.strip()
-    return int(digits) if 0 < len(digits) < 30 and not digits.strip("0123456789") else None
+    return int(text.strip()) if is_count(text.strip()) else None
 
 
-def is_within(limit: "Limit", cap: "Cap") -> bool:
-    """Whether a user's limit is known to be no more than the cap."""
-    return limit is not None and 0 < limit <= (cap.fraction if isinstance(limit, float) else cap.size or 0)
+def set_limit(edits: Edits, name: str, value: str, cap: Cap, parse: "Callable[[str], float | None]") -> None:
+    """Sets the variable to `value`, unless the user's own limit there is known to be lower.
 
-
-def set_limit(edits: "Edits", name: str, value: str, cap: "Cap", parse: "Callable[[str], Limit]") -> None:
-    """Sets the variable to `value`, unless the user's own limit there is lower."""
-    text = edits.get(name)
-    if text:
-        limit = parse(text)
-        if is_within(limit, cap):
-            return
-        if limit is None:
-            edits.warn(f"{name}={quote(text)} is not a valid limit; using {value}")
-        elif limit and isinstance(limit, int) and not cap.size:
-            edits.warn(f"{name}={quote(text)} may exceed the share of a GPU of unknown size; using {value}")
+    `parse` gives bytes as an int, a fraction of the GPU as a float, 0 for no limit, and None for bad text.
+    """
+    text = edits.get(name) or ""
+    limit = parse(text) if text else 0
+    if limit is None:
+        edits.warn(f"{name}={quote(text)} is not a valid limit; using {value}")
+    elif 0 < limit <= (cap.fraction if isinstance(limit, float) else cap.size or 0):
+        return
+    elif limit and isinstance(limit, int) and not cap.size:
+        edits.warn(f"{name}={quote(text)} may exceed the share of a GPU of unknown size; using {value}")
     edits.set(name, value)
+
+
+def describe_change(env: "dict[str, str]", variable: str) -> str:
+    return f"{variable} allows more than the cap" if variable in env else f"{variable} is unset"

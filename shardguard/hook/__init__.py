@@ -5,26 +5,20 @@
 
 import sys
 
-from ..frameworks.table import FRAMEWORKS
-from . import caps, variables
+from . import caps, cupy, jax, pytorch, pytorch_entries, tensorflow, variables
 from .imports import AfterImport
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .imports import Patch
-
-
-def _function(name: str) -> "Patch":
-    """'hook.jax.patch', from the top of this package under whatever name it was loaded."""
-    module, _, function = name.rpartition(".")
-    found: "Patch" = getattr(__import__(module, globals(), fromlist=[function], level=2), function)
-    return found
-
-
-# All are loaded now: an upgrade may replace the files while the job runs.
-PATCHES = {module: _function(name) for each in FRAMEWORKS for module, name in each.patches.items()}
-
-
+# A framework's module, and what to do to it. All are loaded now: an upgrade may replace the files later.
+PATCHES = {
+    "torch.cuda": pytorch.patch,
+    "torch._ops": pytorch_entries.patch,
+    "jaxlib.xla_client": jax.patch,
+    "tensorflow.python.eager.context": tensorflow.patch_context,
+    "tensorflow.python.client.pywrap_tf_session": tensorflow.patch_sessions,
+    "tensorflow.python.training.server_lib": tensorflow.patch_servers,
+    "tensorflow.python.framework.errors_impl": tensorflow.patch_errors,
+    "cupy.cuda": cupy.patch,
+}
 FINDER = AfterImport(PATCHES)
 _is_installed = False
 

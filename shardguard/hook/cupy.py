@@ -5,7 +5,7 @@ import os
 import re
 import sys
 
-from ..frameworks.cupy import FRAMEWORK, VARIABLE, parse
+from ..frameworks.cupy import NAME, VARIABLE, parse
 from . import shortage, variables
 from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes
@@ -13,8 +13,6 @@ from .faults import contained, escapes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-NAME = FRAMEWORK.name
 
 
 def _in_bytes(text: str, memory: int) -> int:

@@ -5,7 +5,7 @@ import os
 import sys
 
 from ..frameworks import jax
-from ..frameworks.jax import ALLOCATOR, FRAMEWORK, NEW, OLD, PREALLOCATE
+from ..frameworks.jax import ALLOCATOR, NAME, NEW, OLD, PREALLOCATE
 from ..frameworks.target import number
 from ..state.ledger import SIZED_ITSELF
 from . import driver, shortage, variables
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-NAME = FRAMEWORK.name
 PLATFORMS = ("cuda", "rocm")
 CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
 

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 
-from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
+from ..frameworks.pytorch import HIDING, NAME, VARIABLE, fraction_in
 from ..state.ledger import SIZED_ITSELF
 from . import driver, pytorch_old, shortage, variables
 from .caps import as_seen, cap_of, current_plan
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-NAME = FRAMEWORK.name
 # These take a fraction of the memory that they find, however little they need.
 SIZE_THEMSELVES = ("vllm", "sglang")
 

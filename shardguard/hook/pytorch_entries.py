@@ -6,7 +6,7 @@ These ways in are watched until CUDA has started. A call that names a CUDA devic
 import os
 import sys
 
-from ..frameworks.pytorch import FRAMEWORK, HIDING, VARIABLE, fraction_in
+from ..frameworks.pytorch import HIDING, NAME, VARIABLE, fraction_in
 from . import driver, pytorch_old
 from .faults import contained
 
@@ -80,7 +80,7 @@ def _variable_holds() -> bool:
     return is_set and not (pytorch_old.is_old() or is_hidden)
 
 
-@contained(FRAMEWORK.name)
+@contained(NAME)
 def patch(ops: "Any") -> None:
     native = sys.modules["torch._C"]
     if not hasattr(native, "_cuda_getDeviceCount") or driver.is_guarded() or _variable_holds():

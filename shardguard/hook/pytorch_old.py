@@ -6,7 +6,7 @@ import re
 import sys
 
 from ..frameworks import alloc_conf
-from ..frameworks.pytorch import FRAMEWORK, HIDING
+from ..frameworks.pytorch import HIDING, NAME
 from . import driver
 from .faults import contained
 
@@ -25,7 +25,7 @@ def is_old() -> bool:
     return [int(number) for number in re.findall(r"\d+", version)[:2]] < [2, 10]
 
 
-@contained(FRAMEWORK.name)
+@contained(NAME)
 def _drop_fraction() -> None:
     """Scripts copy PYTORCH_ALLOC_CONF, with our fraction, into the old name, where that key is fatal."""
     for name in HIDING:
@@ -50,7 +50,7 @@ def patch(cuda: "Any", fractions: "Fractions") -> None:
         if sys._getframe(1).f_code.co_name in QUERIES:
             native._cuda_getDevice = lambda: 0  # the real one would be that one call; no other can be current
             return
-        contained(FRAMEWORK.name)(fractions.start)()
+        contained(NAME)(fractions.start)()
         if fractions.no_room:
             raise fractions.no_room  # as the operation would; the program's next try comes here again
         native._cuda_getDevice = get_device

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 
-from ..frameworks.tensorflow import FRAMEWORK, VARIABLE
+from ..frameworks.tensorflow import NAME, VARIABLE
 from . import shortage
 from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..plan import Cap
-
-NAME = FRAMEWORK.name
 
 
 def _fit(limits: "Any", cap: "Cap") -> None:

@@ -19,7 +19,7 @@ FILES = {
     "share/man/man8/spank_shardguard.8": "packaging/man/spank_shardguard.8",
     "share/bash-completion/completions/shardguard": "packaging/shardguard.bash",
     "share/shardguard/containers/apptainer/bin/singularity": "packaging/containers/apptainer/bin/apptainer",
-    # shardguard/layers/apptainer.py mounts these.
+    # shardguard/layers/view.py mounts these.
     "lib/shardguard/apptainer/start.sh": "packaging/containers/apptainer/start.sh",
     "lib/shardguard/apptainer/environment.sh": "packaging/containers/apptainer/environment.sh",
     "lib/shardguard/apptainer/state/README": "packaging/containers/apptainer/mount-point.txt",

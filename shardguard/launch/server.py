@@ -7,7 +7,7 @@ import posix
 from .. import messages, policy
 from ..errors import SetupError, ShardguardError, ShareError
 from ..inventory import devices, inventory
-from ..layers.apply import Files
+from ..layers.files import Files
 from ..settings import Settings
 from ..slurm import allocation, dmem, gres
 from ..state import launches, records
@@ -86,7 +86,7 @@ class Server:
         if task.local_id != 0:  # the first task speaks for the step
             return task.reply(outcome.env, [], [])
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
-        logged = messages.log_line(held, outcome.decision, settings, user)
+        logged = messages.log_line(held, outcome.decision, user)
         if not fault:
             slots = launches.slots(outcome.decision.reason, bool(job))
             return task.reply(outcome.env, outcome.lines, [*self._troubles(), logged], slots)

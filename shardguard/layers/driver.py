@@ -3,36 +3,21 @@
 The library also carries the layers from each process to the next.
 """
 
-from __future__ import annotations
-
-from .. import plan, record
 from ..frameworks.table import FRAMEWORKS
-from .layer import Layer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
-    from ..record import Edits
-    from .layer import Enforcement
+from ..frameworks.target import Target
+from ..plan import LEDGER
+from ..record import Edits, preloads_library
+from .files import Files
 
 PROGRAMS = [*(framework.name for framework in FRAMEWORKS), "other CUDA programs"]
 
 
-class Driver(Layer):
-    holds_job_together = True
-
-    def suits(self, countable: Sequence[bool]) -> bool:
-        return any(countable)
-
-    def apply(self, edits: Edits, task: Enforcement) -> None:
-        edits.prepend("LD_PRELOAD", task.files.guard)
-        edits.set(plan.LEDGER, task.files.ledger or None)
-
-    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
-        """The library carries itself on, but not through a setuid program or into a container without it."""
-        is_carried = record.preloads_library(env)
-        return dict.fromkeys(PROGRAMS, "" if is_carried else "this process was started without the library")
+def apply(edits: Edits, target: Target, files: Files) -> None:
+    edits.prepend("LD_PRELOAD", files.guard)
+    edits.set(LEDGER, files.ledger or None)
 
 
-LAYER = Driver()
+def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
+    """The library carries itself on, but not through a setuid program or into a container without it."""
+    cause = "" if preloads_library(env) else "this process was started without the library"
+    return dict.fromkeys(PROGRAMS, cause)

@@ -1,28 +1,16 @@
 """The `env` layer: each framework's own allocator variables."""
 
-from __future__ import annotations
-
 from ..frameworks.table import FRAMEWORKS
-from .layer import Layer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..record import Edits
-    from .layer import Enforcement
+from ..frameworks.target import Target
+from ..record import Edits
+from .files import Files
 
 
-class Env(Layer):
-    caps_each_process = True
-
-    def apply(self, edits: Edits, task: Enforcement) -> None:
-        for framework in FRAMEWORKS:
-            framework.apply(edits, task.target)
-
-    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
-        causes = {framework.name: framework.audit(env, task.target) for framework in FRAMEWORKS}
-        return {name: cause for name, cause in causes.items() if cause is not None}
+def apply(edits: Edits, target: Target, files: Files) -> None:
+    for framework in FRAMEWORKS:
+        framework.apply(edits, target)
 
 
-LAYER = Env()
+def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
+    causes = {framework.name: framework.audit(env, target) for framework in FRAMEWORKS}
+    return {name: cause for name, cause in causes.items() if cause is not None}

@@ -1,24 +1,15 @@
 """The `python` layer: puts the start-up hook, `hook/site/sitecustomize.py`, on PYTHONPATH."""
 
-from __future__ import annotations
-
 import posix
 
-from .. import plan, record
-from ..frameworks.table import FRAMEWORKS
-from .layer import Layer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..record import Edits
-    from .layer import Enforcement
-
-HOOKED = [framework for framework in FRAMEWORKS if framework.patches]
+from .. import plan
+from ..frameworks.table import HOOKED
+from ..frameworks.target import Target
+from ..record import Edits, written
+from .files import Files
 
 
-def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
+def _what_hides_the_hook(env: dict[str, str], folder: str) -> str:
     entries = [entry.rstrip("/") or entry for entry in env.get("PYTHONPATH", "").split(":")]
     if folder not in entries:
         return "PYTHONPATH has lost the hook"
@@ -28,15 +19,10 @@ def _what_hides_the_hook(env: Mapping[str, str], folder: str) -> str:
     return "" if plan.VARIABLE in env else f"{plan.VARIABLE} is unset"
 
 
-class Python(Layer):
-    caps_each_process = True
-
-    def apply(self, edits: Edits, task: Enforcement) -> None:
-        edits.prepend("PYTHONPATH", task.files.hook)
-
-    def audit(self, env: Mapping[str, str], task: Enforcement) -> dict[str, str]:
-        cause = _what_hides_the_hook(env, record.written(env).get("PYTHONPATH") or task.files.hook)
-        return {framework.name: cause for framework in HOOKED}
+def apply(edits: Edits, target: Target, files: Files) -> None:
+    edits.prepend("PYTHONPATH", files.hook)
 
 
-LAYER = Python()
+def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
+    cause = _what_hides_the_hook(env, written(env).get("PYTHONPATH") or files.hook)
+    return {framework.name: cause for framework in HOOKED}

@@ -1,4 +1,4 @@
-"""A new framework or layer is one module and one row, and a word in sitecustomize.py if it has patches."""
+"""A new framework or layer is one module and one row, and two more in the hook if it has patches."""
 
 import json
 import shutil
@@ -14,7 +14,6 @@ from tests.helpers.clusters import CHECKOUT, PYTHON
 FRAMEWORK = """
 import os
 
-from .framework import Framework
 from .target import number, set_limit
 
 
@@ -22,32 +21,16 @@ def patch(allocator):
     allocator.limit = os.environ["SHARDGUARD_LIMIT_MB"]
 
 
-class MadeUp(Framework):
-    name = "MadeUp"
-    limits = ("MADEUP_FRACTION",)
-    patches = {"madeup.allocator": "frameworks.madeup.patch"}
-
-    def apply(self, edits, target):
-        set_limit(edits, "MADEUP_FRACTION", target.cap.text, target.cap, number)
-
-
-FRAMEWORK = MadeUp()
+def write_cap(edits, target):
+    set_limit(edits, "MADEUP_FRACTION", target.cap.text, target.cap, number)
 """
 LAYER = """
-from .layer import Layer
+def apply(edits, target, files):
+    edits.set("FENCE_MB", str(target.cap.mib))
 
 
-class Fence(Layer):
-    holds_job_together = True
-
-    def apply(self, edits, task):
-        edits.set("FENCE_MB", str(task.target.cap.mib))
-
-    def audit(self, env, task):
-        return {"fenced programs": "" if "FENCE_MB" in env else "FENCE_MB is unset"}
-
-
-LAYER = Fence()
+def audit(env, target, files):
+    return {"fenced programs": "" if "FENCE_MB" in env else "FENCE_MB is unset"}
 """
 
 
@@ -64,9 +47,15 @@ def extended(installation):
     copy = Installation(shutil.copytree(installation.prefix, folder / "prefix"))
     package = copy.packages / "shardguard"
     (package / "frameworks/madeup.py").write_text(FRAMEWORK)
-    add_row(package / "frameworks/table.py", '    "paddle",\n', '    "madeup",\n')
+    add_row(package / "frameworks/table.py", "from . import ", "madeup, ")
+    row = 'Framework("MadeUp", ("MADEUP_FRACTION",), madeup.write_cap),'
+    add_row(package / "frameworks/table.py", "HOOKED = [", row)
+    add_row(package / "hook/__init__.py", "import sys\n", "from ..frameworks import madeup\n")
+    add_row(package / "hook/__init__.py", "PATCHES = {", '"madeup.allocator": madeup.patch,')
     add_row(package / "hook/site/sitecustomize.py", '"tensorflow", "cupy"', ', "madeup"')
     (package / "layers/fence.py").write_text(LAYER)
+    add_row(package / "layers/apply.py", "from . import ", "fence, ")
+    add_row(package / "layers/apply.py", "MODULES = {", '"fence": fence, ')
     add_row(package / "settings.py", 'LAYERS = ("env", "python", "driver", "view"', ', "fence"')
     subprocess.run([copy.command, "build"], check=True, cwd=CHECKOUT, stdout=subprocess.DEVNULL)
     yield copy

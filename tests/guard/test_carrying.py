@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from shardguard import record
-from shardguard.layers.apply import Files, apply
+from shardguard.layers.apply import apply_layers
+from shardguard.layers.files import Files
 from shardguard.plan import LEDGER, MIB, RESERVE, VARIABLE, Plan
 from shardguard.settings import Settings
 from tests.helpers.clusters import CHECKOUT
@@ -38,7 +39,7 @@ class Launcher:
         plan = Plan.of_shards(memory_mib * MIB, 4, 1, 512 * MIB, procs)
         plan = plan.changed(view=True, reserve=RESERVE) if "view" in layers else plan
         files = Files(f"{CHECKOUT}/shardguard", self.library, "/run/n/jobs/1/ledger")
-        apply(record.Edits(users), plan, Settings([f"layers={layers}"]), files)
+        apply_layers(record.Edits(users), plan, Settings([f"layers={layers}"]).layers, files)
         return users
 
     def run(self, argv, env=None, **options):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import shardguard
-from shardguard.layers.apply import Files, apply
+from shardguard.layers.apply import apply_layers
+from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
 from shardguard.record import Edits
 from shardguard.settings import Settings
@@ -39,7 +40,9 @@ def plan_for(gpu):
 def capped_env(gpu, layers="env,python", plan=None):
     env = plain_env(gpu)
     settings = Settings([f"layers={layers}"])
-    apply(Edits(env), plan or plan_for(gpu), settings, Files(str(Path(shardguard.__file__).parent)))
+    apply_layers(
+        Edits(env), plan or plan_for(gpu), settings.layers, Files(str(Path(shardguard.__file__).parent))
+    )
     return env
 
 

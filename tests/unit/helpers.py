@@ -2,7 +2,7 @@
 
 from shardguard import policy
 from shardguard.inventory.device import Device
-from shardguard.layers.apply import Files
+from shardguard.layers.files import Files
 from shardguard.settings import Settings
 from shardguard.slurm import allocation
 from shardguard.slurm.job import Job, Step

@@ -5,7 +5,7 @@ import sys
 
 _here = os.path.dirname(__file__)
 _wrote = " " + os.environ.get("SHARDGUARD_WROTE", "")
-_hooked = ("torch", "jaxlib", "tensorflow", "cupy")  # the packages that frameworks/table.py patches
+_hooked = ("torch", "jaxlib", "tensorflow", "cupy")  # the packages that hook/__init__.py patches
 
 
 class _Tripwire:
