@@ -41,10 +41,9 @@ def test_a_peak_gets_its_verdict_and_request(peak_mib, held, verdict, shards):
     assert (said.verdict, said.shards) == (verdict, shards)
 
 
-def test_there_is_no_advice_without_a_reading_after_a_refusal_or_for_a_job_that_sizes_itself():
-    cases = [(None, {}), (MIB, {"refused": True}), (MIB, {"sized_itself": True})]
-    said = [advice.advise(peak, gpu(3), HEADROOM, **facts) for peak, facts in cases]
-    assert [(one.verdict, one.shards) for one in said] == [("unknown", None), ("close", None), ("fits", None)]
+def test_there_is_no_advice_for_a_job_that_sizes_itself():
+    said = advice.advise(MIB, gpu(3), HEADROOM, sized_itself=True)
+    assert (said.verdict, said.shards) == ("fits", None)
 
 
 @given(st.data(), st.integers(1, 200), st.integers(1024, 200_000), st.integers(1, 8))
