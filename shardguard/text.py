@@ -22,6 +22,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else _escape(c) for c in text)
 
 
+def listed(names: "list[str]", most: int) -> str:
+    """'n1, n2 and 5 more'."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
 def _escape(character: str) -> str:
     if "\udc80" <= character <= "\udcff":
         return f"\\x{ord(character) - 0xDC00:02x}"

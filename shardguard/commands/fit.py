@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from typing import Any
 
 from ..errors import ShareError, SlurmError
 from ..settings import Settings
@@ -11,7 +12,7 @@ from ..sizing import asking
 from ..sizing.kinds import Kind, kinds
 from ..slurm import listing
 from ..slurm.site import Site
-from ..text import plain
+from ..text import listed, plain
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table
 
@@ -29,56 +30,30 @@ def _nodes(
         return [listing.Node(here, here, "", [])]
 
 
-def _answer(
-    kind: Kind, others: list[Kind], args: argparse.Namespace, settings: Settings
-) -> dict[str, object]:
-    """The count must be enough on every GPU that the same request may be given."""
-    own = kind.fewest(args.size, args.procs, settings)
-    rivals = [other for other in others if kind.request in ("shard", other.request)]
-    needs = [(other.fewest(args.size, args.procs, settings) or other.shards + 1) for other in rivals]
-    safe = bool(own) and max(needs) <= kind.shards
-    shards = max(needs) if safe else own
+def _answer(kind: Kind, need: asking.Need, offer: asking.Offer) -> dict[str, Any]:
+    """Where the `offer` cannot land on this kind, the count is one that is enough on its nodes alone."""
+    shards = offer.shards if kind in offer.kinds else need.on(kind)
     return {
         "type": kind.type,
         "memory_bytes": kind.memory or None,
         "shards_per_gpu": kind.shards,
-        "partitions": sorted(kind.partitions),
+        "partitions": kind.partitions,
         "nodes": kind.nodes,
         "shards": shards,
         "gres": f"--gres={kind.request}:{shards}" if shards else None,
-        "cap_bytes": kind.cap(shards, args.procs, settings) if shards else None,
+        "cap_bytes": kind.cap(shards, need.procs, need.settings) if shards else None,
         "whole_gpu": shards == kind.shards,
-        "only_on_these_nodes": bool(own) and not safe,
+        "only_on_these_nodes": bool(shards) and kind not in offer.kinds,
     }
 
 
-def _row(kind: Kind, answer: dict[str, object]) -> list[object]:
-    cap = answer["cap_bytes"]
-    if isinstance(cap, int):
-        ask, gives = str(answer["gres"]), "none: the whole GPU" if answer["whole_gpu"] else mib(cap)
-        if answer["only_on_these_nodes"]:
-            ask += f" on {', '.join(kind.nodes[:3])}{', ...' * (len(kind.nodes) > 3)}; other GPUs give less"
-    else:
+def _row(kind: Kind, answer: dict[str, Any]) -> list[object]:
+    ask, gives = answer["gres"], "none: the whole GPU" if answer["whole_gpu"] else mib(answer["cap_bytes"])
+    if not ask:
         ask, gives = "too small" if kind.memory else "size unknown", ""
-    return [
-        kind.type or "-",
-        mib(kind.memory or None),
-        kind.shards,
-        ask,
-        gives,
-        ",".join(sorted(kind.partitions)),
-    ]
-
-
-def _print_flags(found: list[Kind], args: argparse.Namespace, settings: Settings, spans: bool) -> int:
-    """Standard output has the flags or nothing, since a script puts it on a command line."""
-    try:
-        gres = asking.for_job(found, asking.Need(args.size, args.procs or 1, settings), spans)
-    except asking.NoFit as error:
-        print(f"shardguard: {plain(str(error))}", file=sys.stderr)
-        return FOUND
-    print(f"--gres={gres}" + f" --shardguard=procs={args.procs}" * bool(args.procs))
-    return OK
+    elif answer["only_on_these_nodes"]:
+        ask += f" on {listed(list(kind.nodes), 3)}; other GPUs give less"
+    return [kind.type or "-", mib(kind.memory or None), kind.shards, ask, gives, ",".join(kind.partitions)]
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,21 +67,24 @@ def run(args: argparse.Namespace) -> int:
         where = f"the node {args.node}" if args.node else "any node"
         where += f" in {','.join(args.partition)}" if args.partition else ""
         raise ShareError(f"Slurm lists no shards on {where}; `sinfo -N -o '%N %G'` shows what it has")
-    if args.flags:
-        return _print_flags(found, args, settings, asking.may_span(site))
-    args.procs = args.procs or 1
-    answers = [_answer(kind, found, args, settings) for kind in found]
+    need, spans = asking.Need(args.size, args.procs or 1, settings), asking.may_span(site)
+    if args.flags:  # standard output has the flags or nothing, since a script puts it on a command line
+        try:
+            flag = f"--gres={asking.for_job(found, need, spans)}"
+        except asking.NoFit as error:
+            print(f"shardguard: {plain(str(error))}", file=sys.stderr)
+            return FOUND
+        print(f"{flag} --shardguard=procs={args.procs}" if args.procs else flag)
+        return OK
+
+    answers = [_answer(kind, need, asking.offer(kind.request, found, need, spans)) for kind in found]
     fits = any(answer["gres"] for answer in answers)
-    if not all(kind.memory for kind in found):
-        notes.append(asking.NO_SIZES)
-    elif not fits:
-        largest = mib(max(kind.memory for kind in found))
-        notes.append(f"no GPU is large enough for {mib(args.size * args.procs)}; the largest has {largest}")
+    if obstacle := asking.obstacle(found, need):
+        notes.append(obstacle)
 
     if args.json:
-        print_json(
-            {"size_bytes": args.size, "procs": args.procs, "fits": fits, "gpus": answers, "notes": notes}
-        )
+        answer = {"size_bytes": need.size, "procs": need.procs, "fits": fits, "gpus": answers, "notes": notes}
+        print_json(answer)
     else:
         screen = Screen()
         headers = ("GPU", ">MEMORY", ">SHARDS", "ASK FOR", ">CAP", "PARTITIONS")

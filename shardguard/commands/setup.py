@@ -13,8 +13,9 @@ from ..settings import Settings
 from ..sizing import setup_sizes
 from ..sizing.setup_sizes import Batch
 from ..slurm import conf
-from ..slurm.plugstack import LONGEST_LINE
+from ..slurm.plugstack import LONGEST_LINE, Line
 from ..slurm.site import Site
+from ..text import listed
 from ..usage import accounting
 from .build import own_installation
 from .exits import FOUND, OK
@@ -28,47 +29,37 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
     sizes = {}
     types = dict.fromkeys(batch.type.lower() for batch in batches)
     for name in types:
-        own = [batch.sizes for batch in batches if batch.type.lower() == name]
-        found, which = set().union(*own), f"the type {name}" if name else "the GPUs without a type"
-        if not all(own):
-            why = next(batch.origin for batch in batches if batch.type.lower() == name and not batch.sizes)
-            notes.append(
-                f"The size of {which} is unknown ({why}). Run this again, or add it to gpu_memory= yourself."
-            )
+        own = [batch for batch in batches if batch.type.lower() == name]
+        found = [size for batch in own for size in batch.sizes]
+        which = f"the type {name}" if name else "the GPUs without a type"
+        if why := next((batch.origin for batch in own if not batch.sizes), ""):
+            notes.append(f"The size of {which} is unknown ({why}). Run this again, or add it to gpu_memory=.")
         elif max(found) > min(found) * (1 + ALIKE):
-            notes.append(
-                f"Cards of {which} differ in size, so it is left out. Give each size a type in gres.conf."
-            )
+            notes.append(f"Cards of {which} differ in size, so it is left out. Give each size its own Type=.")
         else:
             sizes[name] = min(found)
     if "" in sizes and len(sizes) < len(types):
         del sizes[""]
-        notes.append(
-            "The GPUs without a type are left out too, since their size would apply to every other type."
-        )
+        notes.append("The GPUs without a type are left out too, since their size would apply to every type.")
     return sizes
 
 
-def _line(site: Site, sizes: dict[str, int]) -> str:
-    """A line that is there already keeps its plugin and its settings."""
-    present = next(iter(site.plugstack.ours), None)
-    installation = own_installation()
+def _start(present: Line | None) -> str:
+    """The first two words of the line."""
     if present:
-        start = f"{'required' if present.required else 'optional'} {present.plugin}"
-    elif installation:
-        start = installation.plugstack_line()
-    else:
-        raise SetupError(
-            "this command is no part of an installation; run `make install` or `shardguard build`"
-        )
-    words = dict(
-        word.strip().partition("=")[::2] for word in (present.words if present else ()) if word.strip()
-    )
-    given = Settings([f"gpu_memory={words.get('gpu_memory', '')}"]).gpu_memory
-    entries = [f"{name}:{mib}M".lstrip(":") for name, mib in sizes.items() if not given.get(name)]
-    if memory := ",".join(filter(None, (words.get("gpu_memory"), *entries))):
-        words["gpu_memory"] = memory
-    settings = [f"{key}={value}" for key, value in words.items()]
+        return f"{'required' if present.required else 'optional'} {present.plugin}"
+    if installation := own_installation():
+        return installation.plugstack_line()
+    raise SetupError("this command is no part of an installation; run `make install` or `shardguard build`")
+
+
+def _line(start: str, words: list[str], sizes: dict[str, int]) -> str:
+    """With the present line's `words`, and these further sizes."""
+    values = dict(word.strip().partition("=")[::2] for word in words if word.strip())
+    entries = [f"{name}:{mib}M" if name else f"{mib}M" for name, mib in sizes.items()]
+    if memory := ",".join(filter(None, (values.get("gpu_memory"), *entries))):
+        values["gpu_memory"] = memory
+    settings = [f"{key}={value}" for key, value in values.items()]
     Settings(settings)  # raises for a line that the plugin would refuse
     line = " ".join((start, *settings))
     if len(os.fsencode(line)) > LONGEST_LINE:
@@ -76,9 +67,8 @@ def _line(site: Site, sizes: dict[str, int]) -> str:
     return line
 
 
-def _write(site: Site, line: str) -> Path:
+def _write(site: Site, present: Line | None, line: str) -> Path:
     """In place of the present line, or else first, which is before any container plugin."""
-    present = next(iter(site.plugstack.ours), None)
     name, _, number = present.where.rpartition(":") if present else (str(site.plugstack.path), "", "")
     path = Path(name).resolve()
     if conf.FETCHED in Path(name).parents or path.parent.name == "conf-cache":  # a configless slurmd's
@@ -86,7 +76,7 @@ def _write(site: Site, line: str) -> Path:
     lines = path.read_bytes().split(b"\n") if path.exists() else [b""]
     if present:
         comment = b"".join(lines[int(number) - 1].partition(b"#")[1:])
-        lines[int(number) - 1] = os.fsencode(line) + b" " * bool(comment) + comment
+        lines[int(number) - 1] = os.fsencode(line) + (b" " + comment if comment else b"")
     else:
         lines.insert(0, os.fsencode(line))
     draft = path.with_name(f".{path.name}.new")  # a job that starts meanwhile reads one file or the other
@@ -105,54 +95,41 @@ def _write(site: Site, line: str) -> Path:
     return path
 
 
-def _about_the_cluster(site: Site, batches: list[Batch]) -> list[str]:
-    notes = []
-    if not site.plugstack.ours:
-        notes.append(
-            "This line caps shard jobs from their next step. Add mode=report to only watch at first."
-        )
-    if not any(batch.is_sharded for batch in batches):
-        notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
-    if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
-        notes.append(f"`shardguard usage` needs --prometheus, or else: {'; '.join(lacks)}.")
-    return notes
-
-
 def _row(batch: Batch) -> list[str]:
-    names = ",".join(node.name for node in batch.nodes[:3]) + ",..." * (len(batch.nodes) > 3)
     sizes = ", ".join(f"{size} MiB" for size in sorted(batch.sizes))
-    return [batch.type or "-", names, sizes or "?", batch.origin]
+    return [batch.type or "-", listed(batch.nodes, 3), sizes or "?", batch.origin]
 
 
 def run(args: argparse.Namespace) -> int:
     site = Site(args.plugstack, args.timeout)
-    settings = site.settings() if site.plugstack.ours else Settings()
-    _line(site, {})  # fails before any job is run
-    nodes = site.nodes()
-    batches = setup_sizes.batches(nodes)
+    present = next(iter(site.plugstack.ours), None)
+    start, words = _start(present), present.words if present else []
+    settings, nodes = Settings(words), site.nodes()
+    batches = setup_sizes.measure(site, settings, nodes, not args.no_jobs)
     if not batches:
         raise ShareError("Slurm lists no GPUs on any node; `sinfo -N -o '%N %G'` shows what it has")
-    for batch in batches:
-        setup_sizes.measure(batch, site, settings, nodes, not args.no_jobs)
     notes: list[str] = []
     sizes = _gpu_memory(batches, notes)
     status = FOUND if notes else OK
-    notes += _about_the_cluster(site, batches)
-    line = _line(site, sizes)
-    written = _write(site, line) if args.write else None
+    if not present:
+        notes.append("This line caps shard jobs from their next step. To only watch, add mode=report.")
+    if not any("shard:" in node.gres for node in nodes):
+        notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
+    if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
+        notes.append(f"`shardguard usage` needs --prometheus, or else: {'; '.join(lacks)}.")
+    new_sizes = {name: mib for name, mib in sizes.items() if not settings.gpu_memory.get(name)}
+    line = _line(start, words, new_sizes)
+    written = _write(site, present, line) if args.write else None
 
     if args.json:
         memory = {name: mib << 20 for name, mib in sizes.items()}
         print_json({"line": line, "gpu_memory": memory, "written": written and str(written), "notes": notes})
         return status
+    place = f"in {site.plugstack.path}, before any container plugin"
+    if present:
+        place = f"in place of {present.where}"
     screen = Screen()
     screen.show(table(("GPU", "NODES", ">MEMORY", "FROM"), map(_row, batches)))
-    present = site.plugstack.ours
-    place = (
-        f"in place of {present[0].where}"
-        if present
-        else f"in {site.plugstack.path}, before any container plugin"
-    )
     screen.say()
     screen.say(f"This line is now in {written}:" if written else f"Put this line {place} (--write does):")
     screen.say()

@@ -15,7 +15,7 @@ CONTEXT_EXCESS = 256 * MIB
 # The verdicts. They appear in JSON, where programs read them.
 UNKNOWN = "unknown"  # there is no reading, or no size to compare it with
 OVER = "over"  # the peak passed the budget
-CLOSE = "close"  # the peak came close to the cap, or ran into it
+CLOSE = "close"  # the peak came close to the cap
 SPARE = "spare"  # fewer shards would do
 FITS = "fits"
 
@@ -48,29 +48,23 @@ def fewest_shards(size: int, gpu: Gpu, headroom: int) -> "int | None":
     return low if low <= gpu.total else None
 
 
-def shards_for_peak(peak: int, gpu: Gpu, headroom: int) -> "int | None":
-    """The fewest whose caps hold `peak` and the margin. The contexts count against the caps, to be safe."""
-    return fewest_shards(-(-peak * (100 + MARGIN_PERCENT) // (100 * gpu.procs)), gpu, headroom)
-
-
-def advise(
-    peak: "int | None", gpu: Gpu, headroom: int, refused: bool = False, sized_itself: bool = False
-) -> Advice:
+def advise(peak: int, gpu: Gpu, headroom: int, sized_itself: bool = False) -> Advice:
     """Judges the most that a job's processes held together on `gpu`, contexts included, against `gpu.job`.
 
-    A peak of 0 is no reading. `refused` is for a job that ran into its cap, whose need is more than its peak
-    by an unknown amount. `sized_itself` is for one that is known to take a part of whatever it is given.
+    A peak of 0 is no reading. `sized_itself` is for a job that is known to take a part of whatever it gets.
     """
-    if not peak or peak < 0 or not gpu.memory:
+    if peak <= 0 or not gpu.memory:
         return Advice(UNKNOWN)
     caps = room(gpu, gpu.job, headroom) * gpu.procs
     over = gpu.job < gpu.total and peak > gpu.job_budget
     # A job that went well past its budget was not capped, and saw the whole card.
     seen = gpu.memory if over and peak > gpu.job_budget + CONTEXT_EXCESS * gpu.procs else caps
     fills = sized_itself or peak * 100 >= seen * FILLS_PERCENT
-    shards = None if fills or refused else shards_for_peak(peak, gpu, headroom)
+    # The contexts count against the caps, to be safe.
+    need = -(-peak * (100 + MARGIN_PERCENT) // (100 * gpu.procs))
+    shards = None if fills else fewest_shards(need, gpu, headroom)
     if over:
         return Advice(OVER, shards, fills)
-    if refused or peak * 100 >= caps * CLOSE_PERCENT:
+    if peak * 100 >= caps * CLOSE_PERCENT:
         return Advice(CLOSE, None, fills)
     return Advice(SPARE if shards and shards < gpu.job else FITS, shards, fills)

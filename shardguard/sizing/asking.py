@@ -11,11 +11,16 @@ from ..sizes import describe
 from ..slurm import listing
 from ..slurm.site import Site
 from ..text import quote
+from . import advice
 from .kinds import Kind
 
 ANY_TYPE = "shard"
 MOST_WASTE = 2  # times the shards that a job needs on the GPU where it lands
 NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
+NOT_TOLD_APART = (
+    "no request is sure to give that size, since Slurm does not tell the GPUs that have it from those "
+    "that do not; choose nodes or a partition from those that `shardguard fit SIZE` lists"
+)
 
 
 class NoFit(ShareError):
@@ -28,14 +33,14 @@ class Need(NamedTuple):
     settings: Settings
 
     def on(self, kind: Kind) -> int | None:
-        """None where the GPU is too small, or its size is unknown."""
-        return kind.fewest(self.size, self.procs, self.settings)
+        """The fewest shards. None where the GPU is too small, or its size is unknown."""
+        return advice.fewest_shards(self.size, kind.gpu(1, self.procs), self.settings.headroom)
 
 
 class Offer(NamedTuple):
     request: str
     shards: int
-    kinds: list[Kind]  # those on which it can land
+    kinds: list[Kind]  # those on which it can land; none if the request is not sure to give the size
 
 
 def in_partitions(nodes: Sequence[listing.Node], names: Collection[str]) -> list[listing.Node]:
@@ -51,32 +56,26 @@ def may_span(site: Site) -> bool:
     return bool(site.conf and "multiple_sharing_gres_pj" in site.conf.get("SelectTypeParameters").lower())
 
 
-def _offer(request: str, kinds: Sequence[Kind], need: Need, spans: bool) -> Offer | None:
+def offer(request: str, kinds: Sequence[Kind], need: Need, spans: bool) -> Offer:
     """The fewest shards that are enough on every GPU that has so many. Slurm passes over the other GPUs."""
-    rivals = [(kind, need.on(kind)) for kind in kinds if request in (ANY_TYPE, kind.request)]
-    counts = {fewest or kind.shards + 1 for kind, fewest in rivals}
-    for shards in sorted(counts):
-        hosts = [(kind, fewest) for kind, fewest in rivals if spans or shards <= kind.shards]
-        if hosts and all(fewest and fewest <= shards <= kind.shards for kind, fewest in hosts):
-            return Offer(request, shards, [kind for kind, _ in hosts])
-    return None
+    rivals = [kind for kind in kinds if request in (ANY_TYPE, kind.request)]
+    shards = max(need.on(kind) or kind.shards + 1 for kind in rivals)
+    hosts = [kind for kind in rivals if shards <= kind.shards]
+    return Offer(request, shards, [] if spans and hosts != rivals else hosts)
 
 
-def _refusal(kinds: Sequence[Kind], need: Need) -> NoFit:
-    wanted = describe(need.size * need.procs)
+def obstacle(kinds: Sequence[Kind], need: Need) -> str:
+    """That the size of some of these GPUs is unknown, or that all are too small; otherwise nothing."""
     if not all(kind.memory for kind in kinds):
-        return NoFit(NO_SIZES)
-    if not any(map(need.on, kinds)):
-        largest = describe(max(kind.memory for kind in kinds))
-        return NoFit(f"no GPU is large enough for {wanted}; the largest that this job can get has {largest}")
-    return NoFit(
-        f"no request is sure to give {wanted}, since Slurm does not tell the GPUs that have it from those "
-        "that do not; choose nodes or a partition from those that `shardguard fit SIZE` lists"
-    )
+        return NO_SIZES
+    if any(map(need.on, kinds)):
+        return ""
+    wanted, largest = describe(need.size * need.procs), describe(max(kind.memory for kind in kinds))
+    return f"no GPU is large enough for {wanted}; the largest that this job can get has {largest}"
 
 
 def for_job(
-    kinds: Sequence[Kind], need: Need, spans: bool = False, named: Collection[str] = (), least_nodes: int = 1
+    kinds: Sequence[Kind], need: Need, spans: bool, named: Collection[str] = (), least_nodes: int = 1
 ) -> str:
     """Such as 'shard:a100:2'. `kinds` are all that the job can get, and `named` are nodes that it must have.
 
@@ -97,9 +96,9 @@ def for_job(
         )
 
     requests = sorted({ANY_TYPE, *(kind.request for kind in kinds)})
-    offers = [offer for request in requests if (offer := _offer(request, kinds, need, spans))]
+    offers = [made for request in requests if (made := offer(request, kinds, need, spans)).kinds]
     if not offers:
-        raise _refusal(kinds, need)
+        raise NoFit(obstacle(kinds, need) or NOT_TOLD_APART)
     best = min(offers, key=rank)
     return f"{best.request}:{best.shards}"
 

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..plan import Gpu
 from ..settings import Settings
 from ..slurm import allocation, listing
 from ..slurm.site import Site
 from . import advice
+from .requests import gres_name
 
 
-@dataclass
-class Kind:
+class Kind(NamedTuple):
     """GPUs that are alike to a user."""
 
     type: str
     shards: int
     memory: int  # 0 where unknown
     request: str  # "shard:a100", or "shard" where Slurm takes no type
-    nodes: list[str] = field(default_factory=list)
-    partitions: set[str] = field(default_factory=set)
     supposed: bool = False  # it has no shards, and `shards` is how many it might be given
+    nodes: Sequence[str] = ()
+    partitions: Sequence[str] = ()
 
     def gpu(self, shards: int, procs: int = 1) -> Gpu:
         """As a job with so many shards holds it."""
@@ -32,9 +33,6 @@ class Kind:
         """Of each process. All the shards bring no cap, and the whole memory."""
         return advice.room(self.gpu(shards, procs), shards, settings.headroom)
 
-    def fewest(self, size: int, procs: int, settings: Settings) -> int | None:
-        return advice.fewest_shards(size, self.gpu(1, procs), settings.headroom)
-
 
 def request_name(site: Site, gpu_type: str) -> str:
     """Where slurm.conf lists shards without a type, a job that names one gets no step."""
@@ -43,15 +41,19 @@ def request_name(site: Site, gpu_type: str) -> str:
     return f"shard:{gpu_type}" if gpu_type and not typeless else "shard"
 
 
-def kinds(site: Site, settings: Settings, nodes: list[listing.Node]) -> list[Kind]:
-    found: dict[tuple[str, int, int], Kind] = {}
+def kinds(site: Site, settings: Settings, nodes: list[listing.Node], supposed_shards: int = 0) -> list[Kind]:
+    """A GPU without shards is left out, unless it is to be judged as if it had `supposed_shards`."""
+    hosts: dict[tuple[str, int, int], dict[str, listing.Node]] = {}
     for node in nodes:
-        devices = site.devices(node, settings)
-        for index in (index for index, device in enumerate(devices) if device.shards):
-            gpu = allocation.held_gpu(index, None, devices, settings)
-            key = (gpu.type, gpu.total, gpu.memory)
-            if key not in found:
-                found[key] = Kind(*key, request_name(site, gpu.type))
-            found[key].nodes += [node.name] * (node.name not in found[key].nodes[-1:])
-            found[key].partitions.update(node.partitions)
-    return [found[key] for key in sorted(found)]
+        for device in site.devices(node, settings):
+            shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
+            memory = allocation.given_memory(device, device.type, settings) or device.memory
+            if shards or supposed_shards:
+                hosts.setdefault((device.type, shards, memory), {})[node.name] = node
+    found = []
+    for (gpu_type, shards, memory), own in sorted(hosts.items()):
+        partitions = sorted({name for node in own.values() for name in node.partitions})
+        request = request_name(site, gpu_type) if shards else gres_name(gpu_type)
+        count = shards or supposed_shards
+        found.append(Kind(gpu_type, count, memory, request, not shards, list(own), partitions))
+    return found

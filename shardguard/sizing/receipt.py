@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from ..sizes import describe
 from ..slurm.allocation import Allocation
-from ..state.ledger import PARTIAL_STEP, RAN_OUT, SIZED_ITSELF
+from ..state.ledger import PARTIAL_STEP, RAN_OUT, SIZED_ITSELF, Summary
 from ..text import word
 from . import advice
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ..state.ledger import Summary
 
 
 def _peak(summary: Summary, place: str) -> str:
@@ -33,7 +29,7 @@ def lines(summaries: list[Summary], held: Allocation, node: str, headroom: int, 
     """`is_whole` is false where a task has failed or still runs, or where the ledger has missed a step."""
     job, step = held.job, held.step
     is_spread = bool(job and job.nodes > 1)
-    place = f" on {word(node)}" * is_spread
+    place = f" on {word(node)}" if is_spread else ""
     if job and job.component is not None:
         place += f" in component {job.component}"
     ran_out = [summary for summary in summaries if summary.flags & RAN_OUT]
@@ -46,6 +42,6 @@ def lines(summaries: list[Summary], held: Allocation, node: str, headroom: int, 
     shards = _fewer_shards(summaries[0], headroom)
     if not shards:
         return []
-    count = f"{shards} shard{'s' * (shards > 1)}"
+    count = f"{shards} shards" if shards > 1 else "1 shard"
     request = "there" if is_spread else f"(--gres={held.gres}:{shards})"
     return [f"{_peak(summaries[0], place)}; {count} would do {request}"]

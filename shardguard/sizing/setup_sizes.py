@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 import sys
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..errors import SlurmError
 from ..plan import MIB
@@ -25,33 +25,18 @@ PROBE = (
 CARD = re.compile(r"^(\d{1,4}), (\S+), (\d{1,9})(?:, (?:(\d{1,9})|.*))?$", re.MULTILINE)
 
 
-@dataclass
-class Batch:
+class Batch(NamedTuple):
     """The nodes that have a type of GPU, and are alike in their GRES and partitions. One stands for all."""
 
     type: str
-    is_sharded: bool
-    nodes: list[Node] = field(default_factory=list)
-    sizes: set[int] = field(default_factory=set)  # in MiB
-    origin: str = ""  # of the sizes, or why there are none
-
-
-def batches(nodes: list[Node]) -> list[Batch]:
-    found: dict[tuple[object, ...], Batch] = {}
-    for node in nodes:
-        gpus = gres.node_shards(node.gres)
-        for name in dict.fromkeys(name for name, _ in gpus):
-            batch = Batch(name, any(shards for other, shards in gpus if other == name))
-            found.setdefault((name, *gpus, *sorted(node.partitions)), batch).nodes.append(node)
-    return sorted(found.values(), key=lambda batch: batch.type)
+    nodes: list[str]
+    sizes: set[int]  # in MiB
+    origin: str  # of the sizes, or why there are none
 
 
 def parse_probe(output: str) -> int:
     """The MiB that CUDA sees of the job's GPU, from 'gpu=1' and lines like '1, GPU-8f6e, 40960, 620'."""
-    cards = [
-        (index, uuid, int(total) - int(reserved or 0))
-        for index, uuid, total, reserved in CARD.findall(output)
-    ]
+    cards = [(*names, int(total) - int(reserved or 0)) for *names, total, reserved in CARD.findall(output)]
     visible = re.search(r"^gpu=(\S+)", output, re.MULTILINE)
     sizes = {size for *_, size in cards}
     if len(sizes) > 1:
@@ -61,53 +46,44 @@ def parse_probe(output: str) -> int:
     return sizes.pop()
 
 
-def _probe(batch: Batch, nodes: list[Node], site: Site) -> int:
-    timeout = site.timeout
-    own = {node.name for node in batch.nodes}
-    partitions = batch.nodes[0].partitions
-    others = [
-        node.name
-        for node in nodes
-        if node.name not in own
-        and f"gpu:{batch.type}" in node.gres
-        and set(node.partitions) & set(partitions)
-    ]
+def _probe(site: Site, gpu_type: str, node: Node, others: list[Node]) -> int:
+    """Runs a job on a node like `node`, and on none of the `others`."""
     # A shard is free sooner than a GPU. sinfo may list a type that a job cannot ask for, or list none.
-    typed = f"shard:{batch.type}:" in batch.nodes[0].gres and request_name(site, batch.type) != "shard"
-    as_shard = batch.is_sharded and (typed or not batch.type)
-    request = ":".join(filter(None, ("shard" if as_shard else "gpu", batch.type, "1")))
-    flags = [f"--gres={request}", f"--partition={','.join(partitions)}", "--time=1"]
-    flags += [f"--exclude={','.join(others)}"] * bool(others)
-    shown = shlex.join(flag if len(flag) < 60 else flag[:56] + "..." for flag in flags)
-    print(
-        plain(f"shardguard: running a job to find a size: srun {shown} nvidia-smi"),
-        file=sys.stderr,
-        flush=True,
-    )
-    flags += ["--job-name=shardguard-setup", *new_job.ONE_TASK, f"--immediate={timeout + 1:.0f}"]
+    shard, gpu = (f"{name}:{gpu_type}" if gpu_type else name for name in ("shard", "gpu"))
+    as_shard = f"{shard}:" in node.gres and request_name(site, gpu_type) == shard
+    flags = [f"--gres={shard if as_shard else gpu}:1", f"--partition={','.join(node.partitions)}", "--time=1"]
+    notice = f"shardguard: running a job to find a size: srun {shlex.join(flags)} nvidia-smi"
+    print(plain(notice), file=sys.stderr, flush=True)
+    rivals = [one.name for one in others if gpu in one.gres and set(one.partitions) & set(node.partitions)]
+    if rivals:
+        flags.append(f"--exclude={','.join(rivals)}")
+    flags += ["--job-name=shardguard-setup", *new_job.ONE_TASK, f"--immediate={site.timeout + 1:.0f}"]
     env = new_job.environment()
-    return parse_probe(command.run(2 * timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env))
+    return parse_probe(command.run(2 * site.timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env))
 
 
-def measure(batch: Batch, site: Site, settings: Settings, nodes: list[Node], may_run_jobs: bool) -> None:
-    """From the first that has it: the present line, an inventory on this machine, or a job."""
-    if given := settings.gpu_memory.get(batch.type):
-        batch.sizes, batch.origin = {given // MIB}, "the present line"
-        return
-    if MIG_TYPE.search(batch.type):
-        batch.origin = "a MIG instance: add its size yourself"
-        return
-    for node in batch.nodes:
-        devices = site.devices(node, settings)
-        batch.sizes |= {
-            device.memory // MIB for device in devices if device.type == batch.type and device.memory
-        }
-    if batch.sizes:
-        batch.origin = "this machine's inventory"
-    elif not may_run_jobs:
-        batch.origin = "it takes a job, and --no-jobs was given"
-    else:
+def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: bool) -> list[Batch]:
+    def sizes(gpu_type: str, own: dict[str, Node]) -> tuple[set[int], str]:
+        """From the first that has them: the present line, an inventory on this machine, or a job."""
+        if given := settings.gpu_memory.get(gpu_type):
+            return {given // MIB}, "the present line"
+        if MIG_TYPE.search(gpu_type):
+            return set(), "a MIG instance: add its size yourself"
+        devices = [device for node in own.values() for device in site.devices(node, settings)]
+        if kept := {device.memory // MIB for device in devices if device.type == gpu_type and device.memory}:
+            return kept, "this machine's inventory"
+        if not may_run_jobs:
+            return set(), "it takes a job, and --no-jobs was given"
+        others = [node for node in nodes if node.name not in own]
         try:
-            batch.sizes, batch.origin = {_probe(batch, nodes, site)}, "nvidia-smi in a job"
+            return {_probe(site, gpu_type, next(iter(own.values())), others)}, "nvidia-smi in a job"
         except SlurmError as error:
-            batch.origin = str(error)
+            return set(), str(error)
+
+    alike: dict[tuple[str, object], dict[str, Node]] = {}
+    for node in nodes:
+        gpus = gres.node_shards(node.gres)
+        for gpu_type, _ in gpus:
+            alike.setdefault((gpu_type, (*gpus, *sorted(node.partitions))), {})[node.name] = node
+    by_type = sorted(alike.items(), key=lambda item: item[0][0])
+    return [Batch(gpu_type, list(own), *sizes(gpu_type, own)) for (gpu_type, _), own in by_type]

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from typing import IO
 
 from ..errors import SlurmError
 from ..text import quote
@@ -25,21 +26,30 @@ def environment(env: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {key: value for key, value in env.items() if not key.startswith(DEFAULTS)}
 
 
-def run(timeout: float, name: str, *arguments: str, env: Mapping[str, str] = os.environ) -> str:
+def run(
+    timeout: float,
+    name: str,
+    *arguments: str,
+    env: Mapping[str, str] = os.environ,
+    to: IO[str] | None = None,
+) -> str:
+    """The command's output, unless that goes `to` a file."""
     try:
         result = subprocess.run(
             [program(name) or name, *arguments],
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=to or subprocess.PIPE,
+            stderr=subprocess.PIPE,
             errors="surrogateescape",
             timeout=timeout,
             env=environment(env),
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{name} did not answer within {timeout:g} s; try `scontrol ping`") from None
+        remedy = "raise --timeout" if name == "sacct" else "try `scontrol ping`"  # sacct asks slurmdbd
+        raise SlurmError(f"{name} did not answer within {timeout:g} s; {remedy}") from None
     except OSError as error:
         raise SlurmError(f"cannot run {name}: {error.strerror}; put Slurm's commands on PATH") from None
     if result.returncode != 0:
-        last = (result.stderr or result.stdout).strip().rpartition("\n")[2]
+        last = (result.stderr or result.stdout or "").strip().rpartition("\n")[2]
         raise SlurmError(f"{name} failed: {quote(last)}")
     return result.stdout

@@ -1,4 +1,4 @@
-"""Jobs and their steps from `sacct`, one job at a time.
+"""The jobs that ran on GPUs, and their steps, from `sacct`.
 
 With `|` for the delimiter, and the TRES that do not matter left out:
 
@@ -11,13 +11,10 @@ are counted instead of lines.
 
 from __future__ import annotations
 
-import codecs
 import functools
 import os
 import re
 import secrets
-import select
-import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -27,19 +24,12 @@ from ..sizes import is_count
 from ..text import SHOWN, quote
 from . import command
 
-FIELDS = (
-    *("JobID", "JobIDRaw", "User", "UID", "Account", "QOS", "Partition", "State", "Start", "End"),
-    *(
-        "ElapsedRaw",
-        "NNodes",
-        "NTasks",
-        "NodeList",
-        "AllocTRES",
-        "TRESUsageInMax",
-        "TRESUsageInTot",
-        "JobName",
-    ),
+FORMAT = (
+    "JobID,JobIDRaw,User,UID,Account,QOS,Partition,State,Start,End,"
+    "ElapsedRaw,NNodes,NTasks,NodeList,AllocTRES,TRESUsageInMax,TRESUsageInTot,JobName"
 )
+FIELDS = FORMAT.split(",")
+FLAGS = f"--allusers --duplicates --local --noheader --parsable --noconvert --format={FORMAT}".split()
 VARIABLES = {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
 LONGEST_FIELD = 1 << 20  # characters
 MOST_STEPS = 200_000  # of one job; Slurm's default MaxStepCount is 40,000
@@ -84,13 +74,13 @@ class JobRow(NamedTuple):
     partition: str
     name: str
     state: str
-    start: int  # 0 if it has not started
+    start: int
     end: int  # 0 if it has not ended
-    seconds: int
     node_list: str
     node_count: int
+    seconds: int
     held: Held
-    steps: list[StepRow]  # of a job with GPUs or shards, and at most MOST_STEPS + 1
+    steps: list[StepRow]  # at most MOST_STEPS + 1
 
 
 def _count(text: str) -> int:
@@ -127,7 +117,7 @@ def _rows(chunks: Iterable[str], delimiter: str) -> Iterator[list[str]]:
             yield fields[first : first + width]
         del fields[:whole]
     if len(fields) > 1 or fields[0].strip():
-        raise SlurmError(f"sacct's output ends inside a record, at {quote(fields[0].strip())}")
+        raise SlurmError(f"sacct's output ends inside a row, at {quote(fields[0].strip())}")
 
 
 def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
@@ -140,67 +130,28 @@ def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
         if not found:
             raise SlurmError(f"cannot read the job id {quote(raw)} in sacct's output")
         number, state = int(found[1]), state.partition(" ")[0][:SHOWN]  # "CANCELLED by 1000"
+        ran = (state, _count(start), _count(end), node_list, max(_count(nodes), 1))
+        held = _held(tres)
         if not found[2]:
             if job:
                 yield job
-            names = (account[:SHOWN], qos[:SHOWN], partition[:SHOWN], name[:SHOWN], state)
-            times = (_count(start), _count(end), _count(seconds))
-            place = (node_list, max(_count(nodes), 1), _held(tres))
-            job = JobRow(id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), *names, *times, *place, [])
-        elif job and job.number == number and any(job.held[:2]) and len(job.steps) <= MOST_STEPS:
-            counts = (max(_count(nodes), 1), max(_count(tasks), 1), _held(tres).shards)
+            job = None
+            if _count(start) and (held.shards or held.gpus):
+                who = (id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), account[:SHOWN], qos[:SHOWN])
+                job = JobRow(*who, partition[:SHOWN], name[:SHOWN], *ran, _count(seconds), held, [])
+        elif job and job.number == number and len(job.steps) <= MOST_STEPS:
             memory = (_gpu_memory(largest), _gpu_memory(total))
-            job.steps.append(
-                StepRow(found[2], state, _count(start), _count(end), node_list, *counts, *memory)
-            )
+            job.steps.append(StepRow(found[2], *ran, max(_count(tasks), 1), held.shards, *memory))
     if job:
         yield job
 
 
-def _output(timeout: float, arguments: list[str]) -> Iterator[str]:
-    """`timeout` is the longest that sacct may be silent."""
-    env = {**command.environment(), **VARIABLES}
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    with tempfile.TemporaryFile() as errors:
-        try:
-            program = [command.program("sacct") or "sacct", *arguments]
-            sacct = subprocess.Popen(
-                program, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, env=env
-            )
-        except OSError as error:
-            raise SlurmError(f"cannot run sacct: {error.strerror}; put Slurm's commands on PATH") from None
-        with sacct:
-            assert sacct.stdout
-            try:
-                while select.select([sacct.stdout], [], [], timeout)[0]:
-                    if not (data := os.read(sacct.stdout.fileno(), 1 << 16)):
-                        break
-                    yield decoder.decode(data)
-                else:
-                    raise subprocess.TimeoutExpired(program, timeout)
-                status = sacct.wait(timeout)
-            except subprocess.TimeoutExpired:
-                raise SlurmError(f"sacct did not answer within {timeout:g} s; raise --timeout") from None
-            finally:
-                sacct.kill()
-        errors.seek(0)
-        said = errors.read(1 << 16).decode(errors="replace").strip().split("\n")
-    if status:
-        raise SlurmError(f"sacct failed: {quote(said[-1].rpartition('error: ')[2])}")
-
-
-def arguments(delimiter: str) -> list[str]:
-    form = [
-        "--noheader",
-        "--parsable",
-        "--noconvert",
-        f"--delimiter={delimiter}",
-        f"--format={','.join(FIELDS)}",
-    ]
-    return ["--allusers", "--duplicates", "--local", *form]
-
-
-def records(timeout: float, *selection: str) -> Iterator[JobRow]:
+def jobs(timeout: float, *selection: str) -> Iterator[JobRow]:
     """Those that Slurm shows to this user. Times in `selection` are in UTC."""
     delimiter = f"|{secrets.token_hex(4)}|"
-    return parse(_output(timeout, [*arguments(delimiter), *selection]), delimiter)
+    flags = (*FLAGS, f"--delimiter={delimiter}", *selection)
+    # A busy day's rows would take more memory than all the rest of a report.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="") as output:
+        command.run(timeout, "sacct", *flags, env={**os.environ, **VARIABLES}, to=output)
+        output.seek(0)
+        yield from parse(iter(lambda: output.read(1 << 16), ""), delimiter)

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ..slurm import listing, sacct
 from ..slurm.conf import SlurmConf
 from ..slurm.sacct import JobRow
-from . import steps
-from .cards import Cards
-from .run import Run, judged
+from . import progress
 
 DAY = 86400
 IDS_PER_QUERY = 1000
 DEFAULT_INTERVAL = 30  # Slurm's
 FIRST_RELEASE = (23, 2)
 AUTODETECT = "AutoDetect=nvml (or rsmi) in gres.conf"
-
-# Told what is being done, and the part of it that is done, from 0 to 1.
-Progress = Callable[[str, float], None]
 
 
 def days(start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -65,59 +60,27 @@ def selection(first: int, last: int) -> list[str]:
     return ["--state=RUNNING", f"--starttime={start}", f"--endtime={end}"]
 
 
-def _has_gpus(job: JobRow) -> bool:
-    return bool(job.start and (job.held.shards or job.held.gpus))
-
-
 def _with_all_steps(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
     """Asks for these runs again, by id. One that was purged meanwhile has no steps, and so no reading."""
     for first in range(0, len(jobs), IDS_PER_QUERY):
         wanted = {(job.number, job.start, job.end): job for job in jobs[first : first + IDS_PER_QUERY]}
-        for job in sacct.records(timeout, f"--jobs={','.join(str(number) for number, *_ in wanted)}"):
+        for job in sacct.jobs(timeout, f"--jobs={','.join(str(number) for number, *_ in wanted)}"):
             if wanted.pop((job.number, job.start, job.end), None):
                 yield job
         yield from wanted.values()
 
 
-def _ended_within(first: int, last: int, timeout: float) -> Iterator[JobRow]:
-    """sacct leaves out the steps that ended before the period, and the peak may be in one of those."""
-    older = []
-    for job in sacct.records(timeout, *selection(first, last)):
-        if first < job.end <= last:
-            if job.start <= first and _has_gpus(job):
-                older.append(job._replace(steps=[]))
-            else:
-                yield job
-    yield from _with_all_steps(older, timeout)
-
-
-def ended(start: int, end: int, timeout: float, progress: Progress) -> Iterator[JobRow]:
-    """The runs on GPUs that ended after `start`, and by `end`."""
+def ended(start: int, end: int, timeout: float) -> Iterator[JobRow]:
+    """The runs that ended after `start`, and by `end`."""
     count = 0
     for first, last in days(start, end):
-        done = (first - start) / (end - start)
-        progress(f"read {count:,} jobs from sacct", done)
-        for job in _ended_within(first, last, timeout):
-            count += 1
-            if not count % 1000:
-                progress(f"read {count:,} jobs from sacct", done)
-            if _has_gpus(job):
-                yield job
-
-
-def of_job(id: str, timeout: float) -> list[JobRow]:
-    """Its runs on GPUs: those of every task of an array, and of every part of a heterogeneous job."""
-    return list(filter(_has_gpus, sacct.records(timeout, f"--jobs={id}")))
-
-
-def gpus_per_node(job: JobRow, shards_per_gpu: int) -> int:
-    """Slurm puts a job's shards on one GPU of a node, unless the site lets them span several."""
-    if job.held.shards:
-        return -(-job.held.shards // (job.node_count * shards_per_gpu)) if shards_per_gpu else 1
-    return -(-job.held.gpus // job.node_count)
-
-
-def run_of(job: JobRow, cards: Cards, seconds_between_samples: int) -> Run:
-    kind = cards.of(job)
-    gpus = gpus_per_node(job, kind.shards if kind else 0)
-    return judged(job, kind, steps.reading(job, gpus, seconds_between_samples), gpus, cards.settings)
+        progress.show(count, "sacct", (first - start) / (end - start))
+        older = []  # sacct leaves out their steps that ended before this day, which may have had the peak
+        for job in sacct.jobs(timeout, *selection(first, last)):
+            if first < job.end <= last:
+                count += 1
+                if job.start <= first:
+                    older.append(job._replace(steps=[]))
+                else:
+                    yield job
+        yield from _with_all_steps(older, timeout)

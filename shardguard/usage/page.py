@@ -34,24 +34,28 @@ svg text { font-size: 15px; fill: var(--dim) } svg line { stroke: var(--line) }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid var(--line); text-align: left; white-space: nowrap }
 th { font-size: .8em } td { max-width: 18rem; overflow: hidden; text-overflow: ellipsis }
 .number { text-align: right; font-variant-numeric: tabular-nums }
-td.bar { width: 45%; min-width: 6rem } td.bar div { height: .8em; border-radius: 2px; min-width: 1px }
+td div { height: .8em; border-radius: 2px; min-width: 1px }
 """
 
 
+class Markup(str):
+    """HTML of our own, which is not escaped."""
+
+
 def _text(value: object) -> str:
-    return html.escape(plain(str(value)))
+    return value if isinstance(value, Markup) else html.escape(plain(str(value)))
 
 
-def _table(headers: Sequence[str], body: Iterable[Sequence[object]], bars: Sequence[str] = ()) -> str:
-    """A header that starts with '>' is that of a column of numbers. `bars` is HTML, one cell for each row."""
+def _table(headers: Sequence[str], body: Iterable[Sequence[object]]) -> str:
+    """A header that starts with '>' is that of a column of numbers."""
 
     def row(tag: str, cells: Sequence[object]) -> str:
-        kinds = (' class="number"' * header.startswith(">") for header in headers)
-        return "<tr>" + "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in zip(kinds, cells))
+        kinds = ("number" if header.startswith(">") else "text" for header in headers)
+        inner = (f'<{tag} class="{kind}">{_text(cell)}</{tag}>' for kind, cell in zip(kinds, cells))
+        return f"<tr>{''.join(inner)}</tr>\n"
 
-    lines = [row("th", [header.lstrip(">") for header in headers]) + "<th></th>" * bool(bars)]
-    lines += [row("td", cells) + (bars[n] if bars else "") for n, cells in enumerate(body)]
-    return '<div class="scroll"><table>' + "</tr>\n".join(lines) + "</tr></table></div>"
+    lines = [row("th", [header.lstrip(">") for header in headers]), *(row("td", cells) for cells in body)]
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
 def _tick(most: float, whole: bool) -> float:
@@ -84,7 +88,7 @@ def _plot(
             place = f'x="{LEFT + (n + 0.06) * width:.1f}" y="{y:.1f}"'
             size = f'width="{width * 0.88:.1f}" height="{value * scale:.1f}"'
             hint = f"{value:,}" if whole else rows.hours(value)
-            parts += [f'<rect class="{kind}" {place} {size}><title>{hint}</title></rect>'] * (value > 0)
+            parts.append(f'<rect class="{kind}" {place} {size}><title>{hint}</title></rect>')
     for n, label in labels.items():
         x = LEFT + n * width
         parts.append(f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="middle">{_text(label)}</text>')
@@ -113,11 +117,10 @@ def _plots(report: Report) -> str:
 
 
 def _tile(report: Report, question: Question) -> str:
-    tally = report.total.tallies[question]
-    figure = (
-        rows.counted(tally.jobs, "job") if question is BREAKS else f"{rows.hours(tally.gpu_hours)} GPU-hours"
-    )
-    answer = rows.answer(report, question)
+    tally, answer = report.total.tallies[question], rows.answer(report, question)
+    figure = f"{rows.hours(tally.gpu_hours)} GPU-hours"
+    if question is BREAKS:
+        figure = rows.counted(tally.jobs, "job")
     return f'<a href="#{question.key}">{question.title}<b>{figure}</b><span>{answer}</span></a>'
 
 
@@ -126,16 +129,12 @@ def _section(report: Report, question: Question) -> str:
     ranked = report.ranked(question)
     if not ranked:
         return parts[0]
-    tallies = {group.name: group.tallies[question] for group in ranked[:SHOWN_GROUPS]}
-    most, kind = ranked[0].tallies[question].gpu_hours or 1, "over" if question is BREAKS else "spare"
-    bars = [
-        f'<td class="bar"><div class="{kind}" style="width:{100 * tally.gpu_hours / most:.1f}%"></div></td>'
-        for tally in tallies.values()
-    ]
-    body = [
-        (name or "-", f"{t.jobs:,}", f"{t.among:,}", rows.hours(t.gpu_hours)) for name, t in tallies.items()
-    ]
-    parts.append(_table((report.by.upper(), ">JOBS", ">OF", ">GPU-HOURS"), body, bars))
+    most, kind = ranked[0][1].gpu_hours or 1, "over" if question is BREAKS else "spare"
+    body = []
+    for name, tally in ranked[:SHOWN_GROUPS]:
+        bar = Markup(f'<div class="{kind}" style="width:{18 * tally.gpu_hours / most:.1f}rem"></div>')
+        body.append((name or "-", f"{tally.jobs:,}", f"{tally.among:,}", rows.hours(tally.gpu_hours), bar))
+    parts.append(_table((report.by.upper(), ">JOBS", ">OF", ">GPU-HOURS", ""), body))
     if len(ranked) > SHOWN_GROUPS:
         parts.append(f"<p>And {len(ranked) - SHOWN_GROUPS:,} more, which --csv lists.</p>")
     largest = report.total.tallies[question].largest

@@ -15,6 +15,16 @@ LISTED = 10  # jobs under each question
 BINS = 10  # of a histogram, from 0 to 100%; one more holds what is above
 MOST_PERIODS = 60
 
+# Notes on so many jobs.
+UNSIZED = (
+    "Jobs on a GPU of unknown size: {:,}. `shardguard setup` finds gpu_memory=. "
+    "Where a node's GPUs differ, AccountingStorageTRES must name their types."
+)
+UNADVISED = "Other jobs that get no advice: {:,}; `shardguard usage JOBID` says why."
+GREEDY = "Jobs over budget that may just take less under a cap, as JAX, TensorFlow and vLLM do: {:,}."
+CLOSE = "Shard jobs within budget but close to their cap, which may break too: {:,}."
+EXEMPT = "Jobs over budget that the site exempts, and that are left out: {:,}."
+
 
 class Question(NamedTuple):
     key: str
@@ -67,7 +77,7 @@ class Group:
 
     def add(self, run: Run) -> None:
         self.jobs += 1
-        self.unread += not run.reading
+        self.unread += not run.peak
         self.gpu_hours += run.gpu_hours
         for question in (BREAKS, SPARES) if run.shards else (FITS,):
             self.tallies[question].among += 1
@@ -84,10 +94,7 @@ class Report:
         self.total = Group("", keep=LISTED)
         self.groups: dict[str, Group] = {}
         self.doubts: Counter[str] = Counter()
-        self.exempt = 0  # jobs over their budget
-        self.greedy = 0  # the other jobs over their budget that may have sized themselves
-        self.close = 0  # shard jobs within their budget, but close to their cap
-        self.supposed_shards = 0  # for each GPU that has none
+        self.noted: Counter[str] = Counter()  # jobs, by the note that is about them
         # Peaks as a part of the budget, for shard jobs and for whole-GPU jobs.
         self.shard_peaks, self.gpu_peaks = [0] * (BINS + 1), [0] * (BINS + 1)
         # GPU-hours, by when the job ended: those that it held, and those that it could have spared.
@@ -95,7 +102,8 @@ class Report:
         count = -(-(end - start) // self.period)
         self.held, self.spare = [0.0] * count, [0.0] * count
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run) -> Run:
+        """Returns the run, so that a caller can print each as it passes."""
         run.job.steps.clear()  # some runs are kept
         name = getattr(run.job, self.by)
         if name not in self.groups:
@@ -104,46 +112,30 @@ class Report:
         self.total.add(run)
         if run.doubt:
             self.doubts[run.doubt] += 1
-        self.exempt += run.exempt
-        self.greedy += run.verdict == advice.OVER and run.doubt == "fills" and not run.exempt
-        self.close += run.verdict == advice.CLOSE and run.shards > 0
+        self.noted[UNSIZED] += run.doubt == "unknown_gpu"
+        self.noted[UNADVISED] += bool(run.peak) and run.doubt not in ("", "unknown_gpu")
+        self.noted[GREEDY] += run.verdict == advice.OVER and run.doubt == "fills" and not run.exempt
+        self.noted[CLOSE] += run.verdict == advice.CLOSE and run.shards > 0
+        self.noted[EXEMPT] += run.exempt
         if run.kind and run.kind.supposed:
-            self.supposed_shards = run.kind.shards
+            self.noted[f"GPUs without shards are judged as if each had {run.kind.shards} (--shards)."] += 1
         if run.peak and (budget := run.budget):
             peaks = self.shard_peaks if run.shards else self.gpu_peaks
             peaks[min((run.peak * BINS - 1) // budget, BINS)] += 1
         when = min(max(run.job.end - self.start - 1, 0) // self.period, len(self.held) - 1)
         self.held[when] += run.gpu_hours
         self.spare[when] += run.spare_gpu_hours
+        return run
 
-    def ranked(self, question: Question) -> list[Group]:
+    def ranked(self, question: Question) -> list[tuple[str, Tally]]:
         """The groups that have an answer, by its GPU-hours."""
-        groups = [group for group in self.groups.values() if group.tallies[question].jobs]
-        return sorted(groups, key=lambda group: (-group.tallies[question].gpu_hours, group.name))
+        tallies = [(name, group.tallies[question]) for name, group in sorted(self.groups.items())]
+        return sorted((pair for pair in tallies if pair[1].jobs), key=lambda pair: -pair[1].gpu_hours)
 
     def notes(self, source: str) -> list[str]:
-        total, unsized = self.total, self.doubts["unknown_gpu"]
+        total = self.total
         notes = [f"Jobs with no reading: {total.unread:,} of {total.jobs:,}."]
         if total.jobs and total.unread == total.jobs and source == "sacct":
             notes.append(f"Slurm reads GPU memory only with {AUTODETECT}, and not on MIG.")
-        if unsized:
-            notes.append(
-                f"Jobs on a GPU of unknown size: {unsized:,}. `shardguard setup` finds gpu_memory=. "
-                "Where a node's GPUs differ, AccountingStorageTRES must name their types."
-            )
-        if others := sum(self.doubts.values()) - total.unread - unsized:
-            notes.append(f"Other jobs that get no advice: {others:,}; `shardguard usage JOBID` says why.")
-        if self.greedy:
-            notes.append(
-                f"Jobs over budget that took most of what they saw: {self.greedy:,}. "
-                "JAX, TensorFlow and vLLM do that by default, and may just take less under a cap."
-            )
-        if self.close:
-            notes.append(
-                f"Shard jobs within budget but close to their cap, which may break too: {self.close:,}."
-            )
-        if self.exempt:
-            notes.append(f"Jobs over budget that the site exempts, and that are left out: {self.exempt:,}.")
-        if self.supposed_shards:
-            notes.append(f"GPUs without shards are judged as if each had {self.supposed_shards} (--shards).")
+        notes += [note.format(jobs) for note, jobs in self.noted.items() if jobs]
         return [*notes, f"Advice adds {advice.MARGIN_PERCENT}% to the peak. It is about memory, not compute."]

@@ -4,71 +4,59 @@ from __future__ import annotations
 
 import csv
 import time
-from collections.abc import Iterable, Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterable, Mapping
+from typing import TextIO, TypeVar
 
 from ..sizes import describe
 from ..text import plain
-from .report import QUESTIONS, Group, Question, Report
+from .report import BREAKS, FITS, SPARES, Group, Question, Report
 from .run import DOUBTS, Run
 
-RUN_KEYS = (
-    *(
-        "job",
-        "user",
-        "account",
-        "partition",
-        "name",
-        "state",
-        "start",
-        "end",
-        "nodes",
-        "type",
-        "gpus_per_node",
-    ),
-    *("shards", "peak_bytes", "budget_bytes", "verdict", "would_do_shards", "would_do_gres", "no_advice"),
-    *("gpu_hours", "spare_gpu_hours"),
-)
-GROUP_KEYS = (
-    *("name", "jobs", "no_reading", "gpu_hours", "shard_jobs", "whole_gpu_jobs"),
-    *(f"{question.key}_{what}" for question in QUESTIONS for what in ("jobs", "gpu_hours")),
-)
+T = TypeVar("T")
+Columns = Mapping[str, Callable[[T], object]]  # by their keys in JSON and CSV
+
+RUN: Columns[Run] = {
+    "job": lambda run: run.job.id,
+    "user": lambda run: run.job.user,
+    "account": lambda run: run.job.account,
+    "partition": lambda run: run.job.partition,
+    "name": lambda run: run.job.name,
+    "state": lambda run: run.job.state or None,
+    "start": lambda run: run.job.start,
+    "end": lambda run: run.job.end or None,
+    "nodes": lambda run: run.job.node_count,
+    "type": lambda run: run.kind.type if run.kind else None,
+    "gpus_per_node": lambda run: run.gpus,
+    "shards": lambda run: run.shards,
+    "peak_bytes": lambda run: run.peak,
+    "budget_bytes": lambda run: run.budget,
+    "verdict": lambda run: run.verdict,
+    "would_do_shards": lambda run: run.would_do,
+    "would_do_gres": lambda run: run.gres,
+    "no_advice": lambda run: run.doubt or None,
+    "gpu_hours": lambda run: round(run.gpu_hours, 6),
+    "spare_gpu_hours": lambda run: round(run.spare_gpu_hours, 6),
+}
+GROUP: Columns[Group] = {
+    "name": lambda group: group.name,
+    "jobs": lambda group: group.jobs,
+    "no_reading": lambda group: group.unread,
+    "gpu_hours": lambda group: round(group.gpu_hours, 6),
+    "shard_jobs": lambda group: group.tallies[BREAKS].among,
+    "whole_gpu_jobs": lambda group: group.tallies[FITS].among,
+    "over_budget_jobs": lambda group: group.tallies[BREAKS].jobs,
+    "over_budget_gpu_hours": lambda group: round(group.tallies[BREAKS].gpu_hours, 6),
+    "spare_shards_jobs": lambda group: group.tallies[SPARES].jobs,
+    "spare_shards_gpu_hours": lambda group: round(group.tallies[SPARES].gpu_hours, 6),
+    "fit_shards_jobs": lambda group: group.tallies[FITS].jobs,
+    "fit_shards_gpu_hours": lambda group: round(group.tallies[FITS].gpu_hours, 6),
+}
 RUN_HEADERS = ("HAD", ">PEAK", ">BUDGET", "WOULD DO")
 FORMULA_MARKS = ("=", "+", "-", "@")
 
 
-def of_run(run: Run) -> dict[str, object]:
-    job = run.job
-    values = (
-        *(
-            job.id,
-            job.user,
-            job.account,
-            job.partition,
-            job.name,
-            job.state or None,
-            job.start,
-            job.end or None,
-        ),
-        *(job.node_count, run.kind.type if run.kind else None, run.gpus, run.shards, run.peak, run.budget),
-        *(run.verdict, run.would_do, run.gres, run.doubt or None),
-        *(round(run.gpu_hours, 6), round(run.spare_gpu_hours, 6)),
-    )
-    return dict(zip(RUN_KEYS, values))
-
-
-def of_group(group: Group) -> dict[str, object]:
-    tallies = list(group.tallies.values())
-    values = [
-        group.name,
-        group.jobs,
-        group.unread,
-        round(group.gpu_hours, 6),
-        tallies[0].among,
-        tallies[-1].among,
-    ]
-    values += [figure for tally in tallies for figure in (tally.jobs, round(tally.gpu_hours, 6))]
-    return dict(zip(GROUP_KEYS, values))
+def as_json(columns: Columns[T], items: Iterable[T]) -> list[dict[str, object]]:
+    return [{key: value(item) for key, value in columns.items()} for item in items]
 
 
 def _cell(value: object) -> object:
@@ -79,11 +67,11 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(FORMULA_MARKS) else text
 
 
-def write_csv(file: TextIO, keys: Sequence[str], rows: Iterable[dict[str, object]]) -> None:
+def write_csv(file: TextIO, columns: Columns[T], items: Iterable[T]) -> None:
     """All text is quoted, for spreadsheets that also split at semicolons."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(keys)
-    writer.writerows([_cell(row[key]) for key in keys] for row in rows)
+    writer.writerow(columns)
+    writer.writerows([_cell(value(item)) for value in columns.values()] for item in items)
 
 
 def size(count: int | None) -> str:
@@ -110,17 +98,13 @@ def had(run: Run) -> str:
         part = f"{run.gpus} x {part}" if run.gpus > 1 else part
     else:
         part = f"{run.gpus} whole {kind.type if kind and kind.type else 'GPU'}"
-    return part + f" on {nodes} nodes" * (nodes > 1)
+    return f"{part} on {nodes} nodes" if nodes > 1 else part
 
 
 def cells(run: Run, why: bool = False) -> list[str]:
     """Under RUN_HEADERS."""
-    return [
-        had(run),
-        size(run.peak),
-        size(run.budget),
-        run.request or (f"? {DOUBTS[run.doubt]}" if why else "?"),
-    ]
+    no_advice = f"? {DOUBTS[run.doubt]}" if why and run.doubt else "?"
+    return [had(run), size(run.peak), size(run.budget), f"--gres={run.gres}" if run.gres else no_advice]
 
 
 def heading(report: Report) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import budget
@@ -48,28 +47,16 @@ class Peak(NamedTuple):
     doubt: str = ""  # a key of DOUBTS
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     job: JobRow
     kind: Kind | None
-    reading: Peak | None
+    peak: int | None  # of several GPUs whose use is known only as a sum, the mean
     shards: int  # on each GPU; 0 for a job that asked for whole GPUs
     gpus: int  # on each node
+    doubt: str
     verdict: str = advice.UNKNOWN
     would_do: int | None = None  # shards
-    doubt: str = ""
     exempt: bool = False
-
-    @property
-    def peak(self) -> int | None:
-        """Of several GPUs whose use is known only as a sum, the mean."""
-        return self.reading.peak if self.reading else None
-
-    @property
-    def share(self) -> float | None:
-        if not self.shards:
-            return 1
-        return self.shards / self.kind.shards if self.kind else None
 
     @property
     def budget(self) -> int | None:
@@ -78,7 +65,10 @@ class Run:
     @property
     def gpu_hours(self) -> float:
         """A shard counts as its share of a GPU."""
-        return (self.share or 0) * self.gpus * self.job.node_count * self.job.seconds / 3600
+        hours = self.gpus * self.job.node_count * self.job.seconds / 3600
+        if not self.shards:
+            return hours
+        return hours * self.shards / self.kind.shards if self.kind else 0
 
     @property
     def spare_gpu_hours(self) -> float:
@@ -92,25 +82,29 @@ class Run:
         if not self.kind or not self.would_do:
             return None
         if self.would_do == self.kind.shards:
-            return f"gpu{':' * bool(self.kind.type)}{self.kind.type}:1"
+            return f"gpu:{self.kind.type}:1" if self.kind.type else "gpu:1"
         return f"{self.kind.request}:{self.would_do}"
 
-    @property
-    def request(self) -> str | None:
-        return self.gres and f"--gres={self.gres}"
+
+def gpus_per_node(job: JobRow, kind: Kind | None) -> int:
+    """Slurm puts a job's shards on one GPU of a node, unless the site lets them span several."""
+    if job.held.shards:
+        return -(-job.held.shards // (job.node_count * kind.shards)) if kind else 1
+    return -(-job.held.gpus // job.node_count)
 
 
 def judged(job: JobRow, kind: Kind | None, reading: Peak | None, gpus: int, settings: Settings) -> Run:
     """`gpus` is how many the job has on each node."""
     shards = -(-job.held.shards // (job.node_count * gpus))
-    run = Run(job, kind, reading, min(shards, kind.shards) if kind else shards, gpus)
+    shards = min(shards, kind.shards) if kind else shards
+    peak = reading.peak if reading else None
     if not reading or not kind or not kind.memory:
         # Slurm records a step's use only when the step ends.
-        run.doubt = "unknown_gpu" if reading else "no_reading" if job.end else "running"
-        return run
+        doubt = "unknown_gpu" if reading else "no_reading" if job.end else "running"
+        return Run(job, kind, peak, shards, gpus, doubt)
 
     def advise(load: Load) -> advice.Advice:
-        return advice.advise(load.size, kind.gpu(run.shards or kind.shards, load.procs), settings.headroom)
+        return advice.advise(load.size, kind.gpu(shards or kind.shards, load.procs), settings.headroom)
 
     least = advise(reading.least)
     most = least if reading.most == reading.least else advise(reading.most)
@@ -123,11 +117,11 @@ def judged(job: JobRow, kind: Kind | None, reading: Peak | None, gpus: int, sett
         "uneven_tasks": most.fills or (most.verdict == advice.OVER and least.verdict != advice.OVER),
         "too_large": not most.shards,
     }
-    run.doubt = next((key for key, holds in doubts.items() if holds), "")
-    run.would_do = None if run.doubt else most.shards
-    spare = not run.doubt and most.verdict == advice.SPARE
-    run.verdict = advice.FITS if least.verdict == advice.SPARE and not spare else least.verdict
-    if run.verdict == advice.OVER:
+    doubt = next((key for key, holds in doubts.items() if holds), "")
+    spare = not doubt and most.verdict == advice.SPARE
+    verdict = advice.FITS if least.verdict == advice.SPARE and not spare else least.verdict
+    exempt = False
+    if verdict == advice.OVER:
         owner = Job(job.number, job.uid, job.user, job.account, job.qos, job.partition, job.name, "")
-        run.exempt = bool(budget.exemption(owner, settings))
-    return run
+        exempt = bool(budget.exemption(owner, settings))
+    return Run(job, kind, peak, shards, gpus, doubt, verdict, None if doubt else most.shards, exempt)

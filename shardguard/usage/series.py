@@ -12,12 +12,13 @@ from ..sizing.kinds import Kind
 from ..slurm import hostlist
 from ..slurm.sacct import Held, JobRow
 from ..text import SHOWN
-from . import accounting, steps
+from . import accounting, progress, steps
 from .cards import Cards
-from .prometheus import Labels, Prometheus
-from .run import FEWEST_SAMPLES, Load, Peak, Run, judged
+from .prometheus import Labels, Prometheus, PrometheusError
+from .run import FEWEST_SAMPLES, Load, Peak, Run, gpus_per_node, judged
 
 POLLED = "shardguard_last_poll_timestamp_seconds"
+NAMES = ("user", "account", "partition", "name")  # labels of a job
 LOOKBACK = 300  # seconds; the least period over which to look for a node's own series
 
 Gpu = tuple[str, str]  # the labels `instance` and `gpu`
@@ -33,6 +34,9 @@ class GpuSeries:
     last_day: int = 0  # the end of the last period that has a sample
 
 
+Uses = dict[Gpu, GpuSeries]  # of one job
+
+
 def _gpu(labels: Labels) -> Gpu:
     return labels.get("instance", ""), labels.get("gpu", "")
 
@@ -44,32 +48,21 @@ def _job_id(labels: Labels) -> int:
 class Series:
     """What Prometheus has of a period: of every job, or of the `only` one."""
 
-    def __init__(
-        self,
-        server: Prometheus,
-        cards: Cards,
-        period: tuple[int, int],
-        progress: accounting.Progress,
-        only: int = 0,
-    ) -> None:
-        self._server, self._cards = server, cards
-        self._start, self._end = period
+    def __init__(self, server: Prometheus, cards: Cards, start: int, end: int, only: int = 0) -> None:
+        self._server, self._cards, self._start, self._end = server, cards, start, max(end, start + 1)
         self._selector = f'{{job_id="{only}"}}' if only else ""
-        self._uses: dict[int, dict[Gpu, GpuSeries]] = {}
+        self._uses: dict[int, Uses] = {}
         self._nodes: dict[Gpu, str] = {}
         self._kinds: dict[Gpu, Kind] = {}
         self._intervals: dict[str, float] = {}  # the seconds between samples, by instance
-        for first, last in accounting.days(*period):
-            progress(
-                f"read {len(self._uses):,} jobs from Prometheus",
-                (first - period[0]) / (self._end - period[0]),
-            )
+        for first, last in accounting.days(start, self._end):
+            progress.show(len(self._uses), "Prometheus", (first - start) / (self._end - start))
             self._read_gpus(max(last - first, LOOKBACK), last)
             self._read_uses(self._uses, self._selector, first, last)
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._nodes
+        if not self._nodes:
+            raise PrometheusError(
+                f"{server.url} has no series of `shardguard watch` in that period; have it scrape them"
+            )
 
     def _over(self, function: str, metric: str, seconds: int, at: int) -> list[tuple[Labels, float]]:
         return self._server.query(f"{function}_over_time(shardguard_{metric}[{seconds}s])", at)
@@ -83,15 +76,14 @@ class Series:
             gpu = _gpu(labels)
             # Prometheus renames our label where the scrape configuration sets `node` too.
             self._nodes[gpu] = labels.get("exported_node") or labels.get("node", "")
-            self._kinds[gpu] = self._cards.kind(
-                labels.get("type", ""), shards.get(gpu, 0), memory.get(gpu, 0)
-            )
+            facts = labels.get("type", ""), shards.get(gpu, 0), memory.get(gpu, 0)
+            self._kinds[gpu] = self._cards.as_measured(*facts)
         most, least, count = (f"{name}_over_time({POLLED}[{seconds}s])" for name in ("max", "min", "count"))
         for labels, interval in self._server.query(f"({most} - {least}) / ({count} - 1) > 0", at):
             instance = _gpu(labels)[0]  # an outage stretches a day's mean, so the shortest counts
             self._intervals[instance] = min(interval, self._intervals.get(instance, interval))
 
-    def _read_uses(self, uses: dict[int, dict[Gpu, GpuSeries]], selector: str, first: int, last: int) -> None:
+    def _read_uses(self, uses: dict[int, Uses], selector: str, first: int, last: int) -> None:
         def each(function: str, metric: str) -> Iterator[tuple[GpuSeries, int]]:
             for labels, value in self._over(function, metric + selector, max(last - first, 1), last):
                 use = uses.setdefault(_job_id(labels), {}).setdefault(_gpu(labels), GpuSeries())
@@ -105,23 +97,10 @@ class Series:
         for use, size in each("max", "job_budget_bytes"):
             use.budget = max(use.budget, size)
 
-    def _seconds(self, uses: dict[Gpu, GpuSeries]) -> float:
+    def _seconds(self, uses: Uses) -> float:
         return max((use.samples * self._intervals.get(gpu[0], 0) for gpu, use in uses.items()), default=0)
 
-    def _kind(self, uses: dict[Gpu, GpuSeries]) -> Kind | None:
-        own = [self._kinds.get(gpu) for gpu, use in uses.items() if use.budget or use.peak]
-        alike = {(kind.memory, kind.shards) if kind else None for kind in own}
-        return own[0] if len(alike) == 1 else None
-
-    def _reading(self, uses: dict[Gpu, GpuSeries], procs: int, doubt: str) -> Peak | None:
-        peak = max((use.peak for use in uses.values()), default=0)
-        if not peak:
-            return None
-        if min(use.samples for use in uses.values()) < FEWEST_SAMPLES:
-            doubt = doubt or "few_samples"
-        return Peak(peak, Load(peak, procs), Load(peak, procs), doubt)
-
-    def _on_its_nodes(self, job: JobRow, uses: dict[int, dict[Gpu, GpuSeries]]) -> dict[Gpu, GpuSeries]:
+    def _on_its_nodes(self, job: JobRow, uses: dict[int, Uses]) -> Uses:
         nodes = set(hostlist.expand(job.node_list))
         return {gpu: use for gpu, use in uses.get(job.number, {}).items() if self._nodes.get(gpu) in nodes}
 
@@ -131,61 +110,61 @@ class Series:
         slack = 3 * max((self._intervals.get(gpu[0], 0) for gpu in uses), default=0) + job.seconds / 20
         # A requeued job keeps its id, so its series may cover other runs than this one.
         if uses and (job.start < self._start or self._seconds(uses) > job.seconds + slack):
-            exact: dict[int, dict[Gpu, GpuSeries]] = {}
+            exact: dict[int, Uses] = {}
             self._read_uses(exact, f'{{job_id="{job.number}"}}', job.start, job.end or self._end)
             uses = self._on_its_nodes(job, exact)
-        # The batch script and the extern step count as tasks only where nothing else ran.
-        started = [step for step in job.steps if step.name.partition("+")[0].isdecimal()]
-        procs = max((-(-step.tasks // step.node_count) for step in started), default=1)
-        doubt = steps.doubt(job, started)
         # A job without shards has a series only while it has processes on the GPU.
         gaps = job.held.shards and self._seconds(uses) + slack < job.seconds * 0.8
-        if gaps or len({self._nodes[gpu] for gpu in uses}) < job.node_count:
-            doubt = doubt or "partly_read"
-        kind = self._kind(uses) or self._cards.of(job)
-        gpus = max(accounting.gpus_per_node(job, kind.shards if kind else 0), self._gpus_per_node(uses))
-        return judged(job, kind, self._reading(uses, -(-procs // gpus), doubt), gpus, self._cards.settings)
+        misses_nodes = len({self._nodes[gpu] for gpu in uses}) < job.node_count
+        return self._judged(job, uses, is_partial=bool(gaps) or misses_nodes)
 
-    def _gpus_per_node(self, uses: dict[Gpu, GpuSeries]) -> int:
+    def _judged(self, job: JobRow, uses: Uses, is_partial: bool) -> Run:
         own = [gpu for gpu, use in uses.items() if use.budget] or list(uses)
-        return -(-len(own) // len({instance for instance, _ in own})) if own else 1
+        seen = -(-len(own) // len({instance for instance, _ in own})) if own else 1
+        kinds = [self._kinds.get(gpu) for gpu, use in uses.items() if use.budget or use.peak]
+        are_alike = len({kind and (kind.memory, kind.shards) for kind in kinds}) == 1
+        kind = (kinds[0] if are_alike else None) or self._cards.of(job)
+        gpus, reading = max(gpus_per_node(job, kind), seen), None
+        if peak := max((use.peak for use in uses.values()), default=0):
+            # The batch script and the extern step count as tasks only where nothing else ran.
+            started = [step for step in job.steps if step.name.partition("+")[0].isdecimal()]
+            procs = max((-(-step.tasks // step.node_count) for step in started), default=1)
+            load = Load(peak, -(-procs // gpus))
+            doubt = steps.doubt(job, started) or ("partly_read" if is_partial else "")
+            if min(use.samples for use in uses.values()) < FEWEST_SAMPLES:
+                doubt = doubt or "few_samples"
+            reading = Peak(peak, load, load, doubt)
+        return judged(job, kind, reading, gpus, self._cards.settings)
 
     def runs(self, user: str | None, running: bool) -> Iterator[Run]:
         """Without Slurm's accounting: the jobs of `user`, or of all. A job's runs count as one."""
-        info = f"shardguard_job_info{self._selector}"
+        info = f"job_info{self._selector}"
         now, before = (
-            {_job_id(job) for job, _ in self._server.query(info, at)} for at in (self._end, self._start)
+            {_job_id(job) for job, _ in self._server.query(f"shardguard_{info}", at)}
+            for at in (self._end, self._start)
         )
         for first, last in accounting.days(self._start, self._end):
-            for labels, _ in self._over("max", f"job_info{self._selector}", last - first, last):
+            for labels, _ in self._over("max", info, last - first, last):
                 number = _job_id(labels)
-                if user not in (None, labels.get("user")) or (number in now and not running):
-                    continue
-                if uses := self._uses.pop(number, None):
-                    job = self._record(number, labels, uses, number in now)
-                    reading = self._reading(uses, 1, "partly_read" if number in before else "")
-                    yield judged(
-                        job, self._kind(uses), reading, self._gpus_per_node(uses), self._cards.settings
-                    )
+                is_wanted = user in (None, labels.get("user")) and (running or number not in now)
+                if is_wanted and (uses := self._uses.pop(number, None)):
+                    job = self._row(number, labels, uses, running=number in now)
+                    yield self._judged(job, uses, is_partial=number in before)
 
-    def _record(self, number: int, labels: Labels, uses: dict[Gpu, GpuSeries], running: bool) -> JobRow:
+    def _row(self, number: int, labels: Labels, uses: Uses, running: bool) -> JobRow:
+        """What sacct would have said, as far as the series tell it."""
         shards = 0
         for gpu, use in uses.items():
             kind = self._kinds.get(gpu)
-            shards += (
-                round(use.budget * kind.shards / kind.memory) if kind and kind.memory else bool(use.budget)
-            )
-        user, account, partition, name = (
-            labels.get(key, "")[:SHOWN] for key in ("user", "account", "partition", "name")
-        )
+            if use.budget:
+                shards += round(use.budget * kind.shards / kind.memory) if kind and kind.memory else 1
+        user, account, partition, name = (labels.get(key, "")[:SHOWN] for key in NAMES)
         nodes = sorted({self._nodes.get(gpu, gpu[0]) for gpu in uses})
         seconds, end = round(self._seconds(uses)), max(use.last_day for use in uses.values())
-        names = (account, "", partition, name, "RUNNING" if running else "")
-        times = (end - seconds, 0 if running else end, seconds)
+        names = (str(number), number, user, _uid(user), account, "", partition, name)
+        ran = ("RUNNING", end - seconds, 0) if running else ("", end - seconds, end)
         held = Held(shards, 0 if shards else len(uses), "")
-        return JobRow(
-            str(number), number, user, _uid(user), *names, *times, ",".join(nodes), len(nodes), held, []
-        )
+        return JobRow(*names, *ran, ",".join(nodes), len(nodes), seconds, held, [])
 
 
 @functools.lru_cache(maxsize=4096)

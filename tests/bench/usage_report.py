@@ -33,7 +33,7 @@ def sacct_alone(cluster):
     """The seconds of the same queries, with their output thrown away."""
     now, began = int(time.time()), time.monotonic()
     for first, last in days(now - month.DAYS * DAY, now):
-        query = ["sacct", *sacct.arguments("|01234567|"), *selection(first, last)]
+        query = ["sacct", *sacct.FLAGS, "--delimiter=|01234567|", *selection(first, last)]
         result = cluster.run(*query, user="root", env=sacct.VARIABLES, stdout=subprocess.DEVNULL, timeout=900)
         assert result.returncode == 0, result.stderr
     return time.monotonic() - began

@@ -55,7 +55,7 @@ def test_it_says_that_no_gpu_is_large_enough(mixed):
     result = shardguard(mixed, "fit", "81G")
     assert (
         result.returncode == 1
-        and "no GPU is large enough for 82944 MiB; the largest has 81920 MiB" in result.stdout
+        and "no GPU is large enough for 81 GiB; the largest that this job can get has 80 GiB" in result.stdout
     )
 
 

@@ -55,7 +55,7 @@ def test_with_no_jobs_or_no_nvidia_smi_it_says_which_sizes_it_lacks(cluster):
     failing.mkdir()
     (failing / "nvidia-smi").symlink_to("/bin/false")
     result = shardguard(cluster, "setup", env={"PATH": f"{failing}:{cluster.environment()['PATH']}"})
-    assert result.returncode == 1 and "a100 n1,n2 ? srun failed" in " ".join(rows(result.stdout))
+    assert result.returncode == 1 and "a100 n1, n2 ? srun failed" in " ".join(rows(result.stdout))
 
 
 @pytest.mark.root

@@ -8,15 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardguard.commands.main import parser
-from shardguard.commands.usage_job import Array
+from shardguard.commands.usage_job import array_summary
 from shardguard.errors import SlurmError
 from shardguard.settings import Settings
 from shardguard.sizing.kinds import Kind
 from shardguard.slurm import sacct
 from shardguard.usage import page, prometheus, rows, steps
-from shardguard.usage.accounting import gpus_per_node
 from shardguard.usage.report import QUESTIONS, Report
-from shardguard.usage.run import DOUBTS, judged
+from shardguard.usage.run import DOUBTS, gpus_per_node, judged
 from tests.helpers.clusters import CHECKOUT
 
 MIB = 1 << 20
@@ -49,7 +48,7 @@ def step(mib, total=None, **fields):
 
 
 def run_of(job):
-    gpus = gpus_per_node(job, A100.shards)
+    gpus = gpus_per_node(job, A100)
     return judged(job, A100, steps.reading(job, gpus, 30), gpus, Settings())
 
 
@@ -90,8 +89,8 @@ TWO_NODES = {"NNodes": 2, "NodeList": "n[1-2]", "AllocTRES": "gres/shard=8"}
 def test_steps_give_the_fullest_gpus_peak_and_advice_only_where_it_is_safe(
     job, its_steps, peak, verdict, advice
 ):
-    (record,) = sacct.parse([line(**{"AllocTRES": "gres/shard=4", **job}), *its_steps], "\0")
-    run = run_of(record)
+    (row,) = sacct.parse([line(**{"AllocTRES": "gres/shard=4", **job}), *its_steps], "\0")
+    run = run_of(row)
     assert (run.peak and run.peak // MIB, run.verdict, run.would_do or run.doubt) == (peak, verdict, advice)
 
 
@@ -105,7 +104,7 @@ def test_any_name_survives_wherever_the_output_is_cut(name, size):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (REAL[:-30], "ends inside a record"),
+        (REAL[:-30], "ends inside a row"),
         (REAL.replace("|6|", "|six|"), "cannot read the job id 'six'"),
         ("x" * (sacct.LONGEST_FIELD + 1), "a field of more than"),
     ],
@@ -121,7 +120,7 @@ def test_a_sacct_that_hangs_is_ended(tmp_path, monkeypatch):
     (tmp_path / "sacct").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SlurmError, match=r"did not answer within 0\.1 s"):
-        list(sacct.records(0.1))
+        list(sacct.jobs(0.1))
 
 
 def test_a_job_with_too_many_steps_has_no_reading(monkeypatch):
@@ -134,7 +133,7 @@ def test_a_job_with_too_many_steps_has_no_reading(monkeypatch):
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\t=1", "\r=1", 'a";=1', "a\n=1"])
 def test_no_cell_of_the_csv_starts_a_formula(name):
     file = io.StringIO()
-    rows.write_csv(file, ["name", "count"], [{"name": name, "count": 1}])
+    rows.write_csv(file, {"name": str, "count": lambda _: 1}, [name])
     ((cell, count),) = list(csv.reader(io.StringIO(file.getvalue())))[1:]
     assert cell.lstrip()[0] not in "=+-@" and cell.endswith(name[-1]) and cell.isprintable() and count == "1"
 
@@ -175,5 +174,5 @@ def test_a_bad_argument_says_what_was_expected(flag, capsys):
 
 def test_the_manual_has_every_key_and_every_cause_of_no_advice():
     manual = (CHECKOUT / "docs/compatibility.md").read_text()
-    names = (*rows.RUN_KEYS, *Array._fields, *DOUBTS, *(question.key for question in QUESTIONS))
+    names = (*rows.RUN, *array_summary([]), *DOUBTS, *(question.key for question in QUESTIONS))
     assert [name for name in names if f"`{name}`" not in manual] == []

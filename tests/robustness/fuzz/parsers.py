@@ -139,13 +139,11 @@ def accounting(text):
     """From sacct's fields to the page and the CSV, and the other answers that `usage` and `setup` read."""
     report = Report("user", 10**9, 10**9 + 86400)
     with contextlib.suppress(SlurmError):
-        for record in sacct.parse([text], "|"):
-            if record.held.shards or record.held.gpus:
-                run = run_of(record)
-                assert bool(run.would_do) != bool(run.doubt)
-                assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
-                report.add(run)
-                rows.write_csv(io.StringIO(), rows.RUN_KEYS, [rows.of_run(run)])
+        for run in map(run_of, sacct.parse([text], "|")):
+            assert bool(run.would_do) != bool(run.doubt)
+            assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
+            report.add(run)
+            rows.write_csv(io.StringIO(), rows.RUN, [run])
     if report.total.jobs:
         assert b"<script" not in page.render(report, report.notes("sacct")).encode()
     with contextlib.suppress(prometheus.PrometheusError):
