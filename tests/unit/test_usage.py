@@ -2,6 +2,8 @@
 
 import csv
 import io
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import given
@@ -156,6 +158,25 @@ def test_an_empty_report_has_a_page(days):
 def test_a_bad_answer_names_its_cause(body, cause):
     with pytest.raises(prometheus.PrometheusError, match=cause):
         prometheus.parse(body)
+
+
+@pytest.mark.parametrize(
+    ("status", "form", "cause"),
+    [(302, "text/html", "HTTP error 302"), (422, "application/json", "refused a query: 'too many samples'")],
+)
+def test_a_redirect_is_not_followed_and_a_refusal_gives_its_cause(status, form, cause):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.send_header("Content-Type", form)
+            self.end_headers()
+            self.wfile.write(b'{"status": "error", "error": "too many samples"}')
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(prometheus.PrometheusError, match=cause):
+            prometheus.Prometheus(f"http://127.0.0.1:{server.server_port}", 30).query("up", 0)
 
 
 @pytest.mark.parametrize(
