@@ -40,7 +40,7 @@ _shardguard() {
 	fit:--plugstack) offer=(-f) ;;
 	fit:--node) offer=() ;;
 	fit:--timeout) offer=() ;;
-	fit:*) offer=(-W "--help --procs --partition --flags --plugstack --node --timeout --json") ;;
+	fit:*) offer=(-W "--help --procs --partition --plugstack --node --timeout --json --flags") ;;
 	status:--tolerance) offer=() ;;
 	status:--plugstack) offer=(-f) ;;
 	status:--node) offer=() ;;

@@ -7,17 +7,14 @@ import os
 import re
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ..option import MOST_PROCS
 from ..sizes import is_count, is_decimal, parse_size
 from ..text import quote
 
-MOST_NODES = 16
-MOST_SHARDS = 1024
 MOST_DAYS = 3660
 DAY = 86400
 UNITS = {"m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
@@ -29,39 +26,33 @@ class StandIn(NamedTuple):
     memory: int  # 0 where it is not given
 
 
-def _without_clashes(parser: ArgumentParser, args: Namespace) -> Namespace:
-    if args.command == "check" and args.job and args.health:
-        parser.error("check takes --job or --health, not both")
+def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
+    """argparse would take the first word after `exec --` for the job's id, so the command is split off."""
+    if words and words[0] == "exec" and words[1:2] not in (["-h"], ["--help"]):
+        if "--" not in words[:-1]:
+            parser.error("exec needs a command after --, as in `shardguard exec 123 -- python train.py`")
+        end = words.index("--")
+        return parser.parse_args(words[:end], Namespace(program=list(words[end + 1 :])))
+    args = parser.parse_args(words)
     if args.command == "check" and args.job and args.plugstack:
         parser.error("a job runs under the cluster's own line, so check --job takes no --plugstack")
     if args.command == "check" and not args.job and (args.gres or args.partition):
         parser.error("check takes --gres and --partition only with --job")
-    if args.command == "fit" and args.flags and args.json:
-        parser.error("fit takes --flags or --json, not both")
-    if args.command == "status" and args.job and args.me:
-        parser.error("status takes a JOBID or --me, not both")
-    if args.command == "status" and (args.job or args.me) and args.watch:
-        parser.error(
-            "--watch is for a node's status, so it takes no JOBID or --me; to follow a job, "
-            "run `srun --overlap --jobid=JOBID --pty shardguard status --watch`"
-        )
     return args
 
 
-def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
-    """argparse would take the first word after `exec --` for the job's id, so the command is split off."""
-    if not words or words[0] != "exec" or words[1:2] in (["-h"], ["--help"]):
-        return _without_clashes(parser, parser.parse_args(words))
-    if "--" not in words[:-1]:
-        parser.error("exec needs a command after --, as in `shardguard exec 123 -- python train.py`")
-    end = words.index("--")
-    return parser.parse_args(words[:end], Namespace(program=list(words[end + 1 :])))
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ArgumentTypeError(f"expected {expected}, not {quote(text)}")
+        return text
+
+    return check
 
 
-def shell_line(text: str) -> str:
-    if not text.strip():
-        raise ArgumentTypeError("expected a command")
-    return text
+job = _matching(r"[1-9][0-9]{0,9}([_+][0-9]{1,10})?", "a job's id, such as 123, 123_4 or 123+1")
+shards = _matching(r"shard(:[\w.+-]+)?:[1-9][0-9]{0,8}", "shard[:TYPE]:N, such as shard:2 or shard:a100:1")
+shell_line = _matching(r"(?s)\s*\S.*", "a command")
 
 
 def names(text: str) -> list[str]:
@@ -101,27 +92,8 @@ def count(text: str, least: int, most: int, what: str = "a whole number") -> int
     return int(text)
 
 
-def procs(text: str) -> int:
-    return count(text, 1, MOST_PROCS)
-
-
-def nodes(text: str) -> int:
-    return count(text, 1, MOST_NODES)
-
-
-def job(text: str) -> str:
-    """As squeue prints it: '123', '123_4' of an array, or '123+1' of a heterogeneous job."""
-    if not re.fullmatch(r"[1-9][0-9]{0,9}([_+][0-9]{1,10})?", text):
-        raise ArgumentTypeError(f"expected a job's id, such as 123, 123_4 or 123+1, not {quote(text)}")
-    return text
-
-
-def shards(text: str) -> str:
-    if not re.fullmatch(r"shard(:[\w.+-]+)?:[1-9][0-9]{0,8}", text):
-        raise ArgumentTypeError(
-            f"expected shard[:TYPE]:N, such as shard:2 or shard:a100:1, not {quote(text)}"
-        )
-    return text
+def up_to(most: int, least: int = 1) -> Callable[[str], int]:
+    return lambda text: count(text, least, most)
 
 
 def address(text: str) -> tuple[str, int]:
@@ -163,7 +135,3 @@ def url(text: str) -> str:
         if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return text
     raise ArgumentTypeError(f"expected a URL such as http://prometheus:9090, not {quote(text)}")
-
-
-def supposed_shards(text: str) -> int:
-    return count(text, 2, MOST_SHARDS)

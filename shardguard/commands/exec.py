@@ -8,27 +8,30 @@ import signal
 import sys
 
 from ..errors import ShareError
+from ..running import exports
+from ..running.job import Caller
+from ..slurm.site import Site
 from ..text import quote
-from . import explained_job, exports
 from .exits import CANNOT_RUN, NOT_FOUND
 
 
 def run(args: argparse.Namespace) -> int:
     env = exports.callers_environment()
-    explained = explained_job.find(args, env, on_this_node=True)
-    if explained.job and explained.job.uid != os.getuid():
-        raise ShareError(f"job {explained.job_id} is not yours; `squeue --me` shows those that are")
-    if explained.host_job not in (0, explained.job_id):
-        explained.notes.append(
-            f"this process is in job {explained.host_job}, against whose budget its memory counts; "
-            f"`srun --overlap --jobid={explained.job_id}` starts one in job {explained.job_id}"
+    caller = Caller(Site(args.plugstack, args.timeout), args.node)
+    job = caller.find(args.job, args.node, env, only_here=True)
+    if job.record and job.record.uid != os.getuid():
+        raise ShareError(f"job {job.id} is not yours; `squeue --me` shows those that are")
+    if caller.job_id not in (0, job.id):
+        job.notes.append(
+            f"this process is in job {caller.job_id}, against whose budget its memory counts; "
+            f"`srun --overlap --jobid={job.id}` starts one in job {job.id}"
         )
-    for name, value in exports.where_capped(explained, env).items():
+    for name, value in exports.where_capped(job, env).items():
         if value is None:
             env.pop(name, None)
         else:
             env[name] = value
-    exports.print_notes(explained)
+    exports.print_notes(job)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -5,19 +5,27 @@ from __future__ import annotations
 import argparse
 
 from ..errors import ShardguardError
-from . import explained_job, exports
+from ..running import exports
+from ..running.job import Caller
+from ..slurm.site import Site
 from .exits import OK
 
 
+def _print_cap(site: Site, given_node: str | None) -> None:
+    if not site.plugstack.ours:
+        return
+    node = site.node(given_node, site.settings())
+    caller, inventory = Caller(site, node), site.inventory(node, site.settings())
+    if caller.job_id and (not inventory or any(device.shards for device in inventory.devices)):
+        job = caller.job_here(caller.job_id)
+        if changes := exports.where_capped(job, exports.callers_environment()):
+            exports.print_lines(changes, job)
+
+
 def run(args: argparse.Namespace) -> int:
-    env = exports.callers_environment()
     try:
-        explained = explained_job.of_login(args)
-        changes = exports.where_capped(explained, env) if explained else {}
+        _print_cap(Site(args.plugstack, args.timeout), args.node)
     except ShardguardError as error:
         advice = 'if its job has shards, run `eval "$(shardguard login)"`'
         raise ShardguardError(f"this login has no GPU memory cap: {error}; {advice}") from None
-    if explained and changes:
-        exports.print_lines(changes)
-        exports.print_notes(explained)
     return OK

@@ -11,14 +11,13 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import ShardguardError
+from ..text import plain
 from . import arguments
 from .exits import FAILED, INTERRUPTED
 from .parser import parser
 
 
 def _fail(args: argparse.Namespace, message: str) -> int:
-    from ..text import plain
-
     print("shardguard: " + "\n".join(map(plain, message.split("\n"))), file=sys.stderr)
     if getattr(args, "json", False):
         import json

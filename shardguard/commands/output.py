@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -24,7 +24,7 @@ class Screen(Console):
     def say(self, line: str = "", style: str = "") -> None:
         self.print(text(line, style), soft_wrap=True)
 
-    def show(self, rows: Table) -> None:
+    def show(self, rows: RenderableType) -> None:
         """Without the spaces that fill each row to the table's width."""
         with self.capture() as captured:
             self.print(rows)

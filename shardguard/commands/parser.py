@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import copy
 from typing import Any
 
+from ..option import MOST_PROCS
 from . import arguments
-from .arguments import names, path, seconds
+from .arguments import names, path, seconds, up_to
 
 VERSION = "0.2.0"
 
@@ -17,6 +19,12 @@ class Command:
     def __init__(self, commands: Any, name: str, purpose: str, details: str = "") -> None:
         description = f"{purpose[0].upper()}{purpose[1:]}. {details}".strip()
         self.parser = commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
+
+    def one_of(self) -> Command:
+        """A group of this command's arguments, which exclude each other."""
+        group = copy.copy(self)
+        group.parser = self.parser.add_mutually_exclusive_group()
+        return group
 
     def switch(self, flag: str, help: str) -> None:
         self.parser.add_argument(flag, action="store_true", help=help)
@@ -57,8 +65,9 @@ def _for_setting_up(commands: Any) -> None:
 
     details = "A fault means that jobs are not capped as the line says. A warning leaves the exit code at 0."
     check = Command(commands, "check", "test the plugin, its settings and this node's GPUs", details)
-    check.switch("--health", "for HealthCheckProgram: silent unless an enabled plugin cannot cap")
-    check.switch("--job", "test the driver and view layers in a job within its share, on --node or any other")
+    kind = check.one_of()
+    kind.switch("--health", "for HealthCheckProgram: silent unless an enabled plugin cannot cap")
+    kind.switch("--job", "test the driver and view layers in a job within its share, on --node or any other")
     check.value("--gres shard[:TYPE]:N", arguments.shards, "for --job (default: shard:1)")
     check.value("--partition NAMES", names, "for --job (default: one with shards)")
     check.reads_cluster()
@@ -72,9 +81,8 @@ def _for_jobs(commands: Any) -> None:
     explain.reads_cluster()
 
     purpose = "run the command after -- with a job's GPUs and cap, outside its steps"
-    execute = Command(
-        commands, "exec", purpose, "It runs on the job's node, and exits with the command's code."
-    )
+    details = "It runs on the job's node, and exits with the command's code."
+    execute = Command(commands, "exec", purpose, details)
     execute.parser.usage = "shardguard exec [options] [JOBID] -- COMMAND..."
     execute.takes_job()
     execute.reads_cluster(report=False)
@@ -85,20 +93,21 @@ def _for_jobs(commands: Any) -> None:
 
     fit = Command(commands, "fit", "tell how many shards to ask for, for a cap of at least SIZE")
     fit.value("size SIZE", arguments.positive_size, "for each process: 10G, 512M")
-    fit.value("--procs N", arguments.procs, "processes on the GPU (default: 1)")
+    fit.value("--procs N", up_to(MOST_PROCS), "processes on the GPU (default: 1)")
     fit.value("--partition NAMES", names, "only these partitions' GPUs")
-    fit.switch("--flags", "print only the flags for srun, sbatch or salloc")
-    fit.reads_cluster()
+    fit.reads_cluster(report=False)
+    form = fit.one_of()
+    form.switch("--json", "print JSON instead of a table")
+    form.switch("--flags", "print only the flags for srun, sbatch or salloc")
 
 
 def _for_monitoring(commands: Any) -> None:
-    details = "To read a job's other nodes, it starts a short step in that job."
-    status = Command(
-        commands, "status", "show each job's GPU memory against its budget, on this node", details
-    )
-    status.takes_job("show this job instead, wherever it runs")
-    status.switch("--me", "the same for each of your shard jobs")
-    status.value("--watch SECONDS", seconds, "keep it up to date (default: every 2 s)", nargs="?", const=2.0)
+    purpose = "show each job's GPU memory against its budget, on this node"
+    status = Command(commands, "status", purpose, "It reads a job's other nodes by a short step in it.")
+    shown = status.one_of()
+    shown.takes_job("show this job instead, wherever it runs")
+    shown.switch("--me", "the same for each of your shard jobs")
+    shown.value("--watch SECONDS", seconds, "follow the node (default: every 2 s)", nargs="?", const=2.0)
     status.tolerates()
     status.reads_cluster()
 
@@ -108,12 +117,12 @@ def _for_monitoring(commands: Any) -> None:
     usage.value("--since WHEN", arguments.since, "12h, 4w or 2026-01-31", "30d")
     usage.value("--by", ("user", "account", "partition", "job"), "how to group jobs; job needs --csv", "user")
     usage.value("--prometheus URL", arguments.url, "take the peaks from the series of `shardguard watch`")
-    usage.value("--shards N", arguments.supposed_shards, "to suppose for a GPU that has none", "4")
+    usage.value("--shards N", up_to(1024, least=2), "to suppose for a GPU that has none", "4")
     usage.value("--plugstack FILE", path, "read this instead of the cluster's own")
     usage.value("--timeout SECONDS", seconds, "how long to wait for each query, which covers a day", "300")
-    form = usage.parser.add_mutually_exclusive_group().add_argument
-    form("--json", action="store_true", help="print JSON instead of a table")
-    form("--csv", action="store_true", help="print CSV instead of a table")
+    form = usage.one_of()
+    form.switch("--json", "print JSON instead of a table")
+    form.switch("--csv", "print CSV instead of a table")
     usage.value("--html FILE", path, "also write the report as a page with plots")
     usage.parser.set_defaults(refuse=usage.parser.error)
 
@@ -142,7 +151,7 @@ def _for_building(commands: Any) -> None:
     each = "one GPU of each node; repeat it for more (default: a100:4:16G, twice)"
     sandbox.value("--gpu TYPE:SHARDS[:SIZE]", arguments.gpu, each, action="append")
     sandbox.switch("--simulate", "simulate the GPUs' driver, with nvidia-smi and take-gpu-memory")
-    sandbox.value("--nodes N", arguments.nodes, "how many nodes", "1")
+    sandbox.value("--nodes N", up_to(16), "how many nodes", "1")
     sandbox.value("--user USER", str, "under root, whose shell it is (default: nobody)")
     sandbox.value("--auth", ("munge", "slurm"), "AuthType; slurm needs root or user namespaces", "munge")
     sandbox.switch("--configless", "nodes fetch their files from the controller; needs the same")

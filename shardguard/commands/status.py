@@ -1,140 +1,164 @@
-"""`shardguard status`."""
+"""`shardguard status`: of this node, or with JOBID or `--me` of jobs wherever they run."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
+from ..errors import ShareError, SlurmError
+from ..monitor import job_use
+from ..monitor.job_use import JobUse, Report
 from ..monitor.poll import Poller, Snapshot
-from ..monitor.usage import ENFORCED, GpuUse, Use, total
+from ..monitor.usage import ENFORCED, GpuUse, total
+from ..slurm import hostlist, listing
 from ..slurm.site import Site
 from .exits import FAILED, OK
 from .output import Screen, mib, print_json, table, text
 
 BAR = 10
 BESIDE_NAME = 72  # the columns of a usual row, less its name
-HEADERS = ("GPU", "JOB", "USER", "NAME", ">SHARDS", ">USED", ">BUDGET", "", "")
+USE_HEADERS = (">SHARDS", ">USED", ">BUDGET", "", "")
+MOST_NAMED = 5  # processes in a row, or jobs in a note
 
 
-def as_json(snapshot: Snapshot) -> dict[str, object]:
-    def job(use: Use) -> dict[str, object]:
-        facts = {key: getattr(use.job, key) for key in ("id", "user", "uid", "name", "account", "partition")}
-        sizes = {"shards": use.shards, "used_bytes": use.used, "budget_bytes": use.budget}
-        return {**facts, **sizes, "over": use.over, "policy": use.policy, "pids": sorted(use.pids)}
-
-    gpus = [
-        {
-            "index": gpu.index,
-            "uuid": gpu.uuid or None,
-            "type": gpu.type,
-            "shards": gpu.shards,
-            "memory_bytes": gpu.memory,
-            "used_bytes": gpu.used,
-            "problem": gpu.problem or None,
-            "jobs": [job(use) for _, use in sorted(gpu.jobs.items())],
-            "unattributed": [{"pid": pid, "used_bytes": used} for pid, used in sorted(gpu.strays.items())],
-        }
-        for gpu in snapshot.gpus
-    ]
-    return {"node": snapshot.node, "time": snapshot.time, "gpus": gpus, "problems": snapshot.problems}
-
-
-def glance(site: Site, node: str, tolerance: int) -> dict[str, object]:
-    """This node's report, by root's records of the jobs."""
-    return as_json(Poller(site, node, tolerance).poll(renew=False))
-
-
-def bar(used: int | None, whole: int | None, over: bool | None, screen: Screen) -> Text:
+def _bar(used: int | None, whole: int | None, screen: Screen, style: str = "") -> Text:
     if used is None or not whole:
         return Text()
     full, empty = "█░" if screen.encoding.startswith("utf") else "#."
     filled = min(-(-used * BAR // whole), BAR)
-    return Text(f"{full * filled}{empty * (BAR - filled)} {used * 100 // whole:3}%", "red" if over else "")
+    return Text(f"{full * filled}{empty * (BAR - filled)} {used * 100 // whole:3}%", style)
 
 
-def remark(over: bool | None, budget: int | None, policy: str) -> Text:
-    words = ["OVER"] * bool(over) + ["not its GPU"] * (budget == 0)
-    words += [policy.replace("_", " ")] * (policy != ENFORCED)
-    return text(", ".join(words), "bold red" if over else "")
+def _use_cells(use: Report, screen: Screen) -> list[object]:
+    """The end of a job's row: its use, its budget, a bar and remarks."""
+    used, budget, over, policy = use["used_bytes"], use["budget_bytes"], use["over"], use["policy"]
+    remarks = {"OVER": over, "not its GPU": budget == 0, policy.replace("_", " "): policy != ENFORCED}
+    remark = text(", ".join(word for word in remarks if remarks[word]), "bold red" if over else "")
+    bar = _bar(used, budget, screen, "red" if over else "")
+    return [mib(used), "-" if policy == "no_shards" else mib(budget), bar, remark]
 
 
-def shorten(name: str, screen: Screen) -> str:
+def _shorten(name: str, screen: Screen) -> str:
     longest = min(max(screen.width - BESIDE_NAME, 8), 40)
     return name if len(name) <= longest else name[: longest - 3] + "..."
 
 
-def _rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more
+
+
+def _view(headers: Iterable[str], rows: Iterable[list[object]], notes: Iterable[str]) -> Group:
+    lines = [text(f"shardguard: {note}", "yellow") for note in notes]
+    return Group(table([*headers, *USE_HEADERS], rows), *lines)
+
+
+def _gpu_rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
     shards = f"{sum(use.shards for use in gpu.jobs.values())}/{gpu.shards}" if gpu.shards else "-"
     name = text(f"{gpu.index} {gpu.type}" if gpu.index is not None else gpu.uuid[:12] or gpu.name, "bold")
-    filled = bar(gpu.used, gpu.memory, False, screen)
-    yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), filled, gpu.problem]
+    bar = _bar(gpu.used, gpu.memory, screen)
+    yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
     for id, use in sorted(gpu.jobs.items()):
-        job = [id, use.job.user, shorten(use.job.name, screen), use.shards or "-"]
-        judged = bar(use.used, use.budget, use.over, screen), remark(use.over, use.budget, use.policy)
-        budget = "-" if use.policy == "no_shards" else mib(use.budget)
-        yield ["", *job, mib(use.used), budget, *judged]
+        job = [id, use.job.user, _shorten(use.job.name, screen), use.shards or "-"]
+        yield ["", *job, *_use_cells(use.as_json(), screen)]
     if gpu.strays:
-        pids = " ".join(map(str, sorted(gpu.strays)[:5])) + " ..." * (len(gpu.strays) > 5)
-        yield ["", "none", "", "", "-", mib(total(list(gpu.strays.values()))), "-", "", f"pid {pids}"]
+        pids = _some([str(pid) for pid in sorted(gpu.strays)])
+        yield ["", "none", "", "", "-", mib(total(gpu.strays.values())), "-", "", f"pid {pids}"]
 
 
-def _view(snapshot: Snapshot, screen: Screen) -> tuple[Table, list[str]]:
-    rows = table(HEADERS, (row for gpu in snapshot.gpus for row in _rows(gpu, screen)))
+def node_view(snapshot: Snapshot, screen: Screen) -> Group:
+    rows = [row for gpu in snapshot.gpus for row in _gpu_rows(gpu, screen)]
     notes = [*dict.fromkeys(snapshot.problems.values()), *snapshot.notes]
-    return rows, notes if snapshot.gpus or notes else [f"{snapshot.node} has no GPUs"]
+    if not rows and not notes:
+        notes = [f"{snapshot.node} has no GPUs"]
+    return _view(("GPU", "JOB", "USER", "NAME"), rows, notes)
 
 
-def show(snapshot: Snapshot, screen: Screen) -> None:
-    rows, notes = _view(snapshot, screen)
-    screen.show(rows)
-    for note in notes:
-        screen.say(f"shardguard: {note}", "yellow")
+def _jobs_view(uses: list[JobUse], screen: Screen) -> Group:
+    """With one note for each cause, however many jobs it concerns."""
+    rows: list[list[object]] = []
+    places: dict[str, list[str]] = {}
+    for use in uses:
+        for node in use.nodes:
+            start = [use.job.label, _shorten(use.name or "", screen), node]
+            if problem := use.problems.get(node):
+                places.setdefault(problem, []).append(f"job {use.job.label} on {node}")
+            if not use.gpus.get(node):
+                rows.append([*start, "", "", *(["?"] if problem else ["-", "", "", "no process on a GPU"])])
+            for gpu in use.gpus.get(node, ()):
+                name = (gpu["uuid"] or "")[:12] if gpu["index"] is None else f"{gpu['index']} {gpu['type']}"
+                shards = f"{gpu['shards']}/{gpu['shards_per_gpu']}" if gpu["shards"] else "-"
+                rows.append([*start, name, shards, *_use_cells(gpu, screen)])
+    notes = [f"{_some(named)}: {problem}" for problem, named in places.items()]
+    return _view(("JOB", "NAME", "NODE", "GPU"), rows, notes)
+
+
+def _chosen(args: argparse.Namespace) -> list[JobUse]:
+    """`--me` starts no step in a job without shards."""
+    if args.me:
+        jobs, wanted = listing.running_of(args.timeout, os.getuid()), "shard"
+    else:
+        jobs, wanted = listing.running(args.timeout, args.job), "shard|gpu"
+    jobs = [job for job in jobs if re.search(rf"gres[:/]({wanted})\b", job.asked)]
+    if args.job and not jobs:
+        raise ShareError(f"job {args.job} asked for no GPU and no shards")
+    uses = [JobUse(job, hostlist.expand(job.hosts)) for job in jobs]
+    if args.node:
+        uses = [JobUse(use.job, [args.node]) for use in uses if args.node in use.nodes]
+        if args.job and not uses:
+            raise SlurmError(f"job {args.job} does not run on {args.node}, but on {jobs[0].hosts}")
+    return sorted(uses, key=lambda use: [*map(int, re.findall(r"\d+", use.job.label))])
+
+
+def _show_jobs(site: Site, args: argparse.Namespace, screen: Screen) -> int:
+    uses = _chosen(args)
+    job_use.read(site, uses, args.tolerance)
+    if args.json:
+        print_json({"time": time.time(), "jobs": [use.as_json() for use in uses]})
+    elif uses:
+        screen.show(_jobs_view(uses, screen))
+    else:
+        screen.say(f"You have no running job with shards on {args.node or 'any node'}.")
+    return FAILED if any(use.problems for use in uses) else OK
 
 
 def _follow(poller: Poller, args: argparse.Namespace, screen: Screen) -> None:
-    live = (
-        Live(console=screen, auto_refresh=False, screen=True)
-        if screen.is_terminal and not args.json
-        else None
-    )
-    with live or contextlib.nullcontext():
+    redraws = screen.is_terminal and not args.json
+    live = Live(console=screen, auto_refresh=False, screen=True)
+    with live if redraws else contextlib.nullcontext():
         while True:
             snapshot = poller.poll()
-            title = f"{snapshot.node} at {time.strftime('%H:%M:%S', time.localtime(snapshot.time))}"
+            title = text(f"{snapshot.node} at {time.strftime('%H:%M:%S', time.localtime(snapshot.time))}")
             if args.json:
-                print_json(as_json(snapshot), one_line=True)
-            elif live:
-                rows, notes = _view(snapshot, screen)
-                live.update(Group(text(title), rows, *(text(note, "yellow") for note in notes)), refresh=True)
+                print_json(snapshot.as_json(), one_line=True)
+            elif redraws:
+                live.update(Group(title, node_view(snapshot, screen)), refresh=True)
             else:
-                screen.say(title)
-                show(snapshot, screen)
+                screen.show(Group(title, node_view(snapshot, screen)))
                 print(flush=True)
             time.sleep(args.watch)
 
 
 def run(args: argparse.Namespace) -> int:
+    site, screen = Site(args.plugstack, args.timeout), Screen()
     if args.job or args.me:
-        from . import status_jobs  # which builds on this module
-
-        return status_jobs.run(args)
-    screen = Screen()
-    keep_jobs = 5 * (args.watch or 0)
-    poller = Poller(Site(args.plugstack, args.timeout), args.node, args.tolerance, keep_jobs)
+        return _show_jobs(site, args, screen)
+    poller = Poller(site, args.node, args.tolerance, keep_jobs=5 * (args.watch or 0))
     if args.watch:
         with contextlib.suppress(KeyboardInterrupt):
             _follow(poller, args, screen)
         return OK
     snapshot = poller.poll()
     if args.json:
-        print_json(as_json(snapshot))
+        print_json(snapshot.as_json())
     else:
-        show(snapshot, screen)
+        screen.show(node_view(snapshot, screen))
     return FAILED if snapshot.problems else OK

@@ -32,19 +32,10 @@ def log(line: str) -> None:
 
 class Service:
     def __init__(
-        self,
-        poller: Poller,
-        grace: float | None,
-        textfile: Path | None,
-        events: EventCommand | None = None,
-        admin_comment: bool = False,
-        hides_names: Callable[[], bool] = lambda: False,
+        self, poller: Poller, overruns: Overruns, textfile: Path | None, hides_names: Callable[[], bool]
     ) -> None:
-        self._poller = poller
-        announce = events.send if events else lambda event: None
-        self._overruns = Overruns(poller.controller, grace, log, announce, admin_comment)
-        self._hides_names = hides_names
-        self._textfile = textfile
+        self._poller, self._overruns = poller, overruns
+        self._textfile, self._hides_names = textfile, hides_names
         self._latest = metrics.Latest()
         self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
         self.registry.register(self._latest)
@@ -58,41 +49,34 @@ class Service:
             log(f"event=up source={source}")
         self.problems = problems
 
-    def write_textfile(self) -> str:
-        """Gives the problem, if there is one. A reader sees the old file or the new one, whole."""
-        try:
-            if self._textfile:
-                prometheus_client.write_to_textfile(str(self._textfile), self.registry)
-        except OSError as error:
-            return f"cannot write {self._textfile}: {error.strerror}"
-        return ""
-
     def step(self) -> None:
         snapshot = self._poller.poll(ask_controller=self._overruns.any_due(time.monotonic()))
         self._overruns.update(snapshot, time.monotonic())
         counts = self._overruns.seen, self._overruns.cancelled
         self._latest.families = metrics.families(snapshot, *counts, with_names=not self._hides_names())
         problems = {f"gpu{gpu.name}": gpu.problem for gpu in snapshot.gpus if "nvml" not in snapshot.problems}
-        problems.update(snapshot.problems, textfile=self.write_textfile())
+        problems.update(snapshot.problems)
+        if self._textfile:
+            try:  # A reader sees the old file or the new one, whole.
+                prometheus_client.write_to_textfile(str(self._textfile), self.registry)
+            except OSError as error:
+                problems["textfile"] = f"cannot write {self._textfile}: {error.strerror}"
         self._log_changes({source: problem for source, problem in problems.items() if problem})
 
 
-def _serve(service: Service, host: str, port: int) -> None:
-    try:
-        prometheus_client.start_http_server(port, host, service.registry)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise SetupError(f"cannot listen on {host}:{port}: {cause}; choose another with --listen") from None
-
-
 def _keep_polling(service: Service, node: str, args: argparse.Namespace) -> NoReturn:
-    address = args.listen or (None if args.textfile else LOOPBACK)
-    if address:
-        _serve(service, *address)
+    listen = "none"
+    if args.listen or not args.textfile:
+        host, port = args.listen or LOOPBACK
+        listen = f"{host}:{port}"
+        try:
+            prometheus_client.start_http_server(port, host, service.registry)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", error)
+            raise SetupError(f"cannot listen on {listen}: {cause}; choose another with --listen") from None
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(OK))
     cancel = f"{args.cancel_after:g}" if args.cancel_after else "never"
-    listen = "{}:{}".format(*address) if address else "none"
     log(f"event=start node={node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
     while True:
         due = time.monotonic() + args.interval
@@ -110,8 +94,9 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError(f"cannot write {args.textfile}; name a file in a folder that exists and is writable")
     poller = Poller(site, args.node, args.tolerance, keep_jobs=args.interval * POLLS_PER_QUERY)
     events = EventCommand(args.on_event, args.timeout, log) if args.on_event else None
-    hides_names = (lambda: False) if args.publish_names else site.hides_jobs
-    service = Service(poller, args.cancel_after, args.textfile, events, args.admin_comment, hides_names)
+    announce = events.send if events else lambda event: None
+    overruns = Overruns(poller.controller, args.cancel_after, log, announce, args.admin_comment)
+    service = Service(poller, overruns, args.textfile, lambda: not args.publish_names and site.hides_jobs())
     os.umask(0o022)  # node_exporter runs as another user
     try:
         if not args.once:

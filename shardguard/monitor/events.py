@@ -93,4 +93,5 @@ class EventCommand:
                 return f"did not end within {self._timeout:g} s, and was killed"
             start = max(os.fstat(output.fileno()).st_size - LAST_WORDS, 0)
             last = os.fsdecode(os.pread(output.fileno(), LAST_WORDS, start)).strip().rpartition("\n")[2]
-        return f"ended with {status}" + f": {quote(last)}" * bool(last) if status else ""
+        said = f": {quote(last)}" if last else ""
+        return f"ended with {status}{said}" if status else ""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ..errors import ShardguardError
-from ..slurm.controller import Controller
+from ..slurm.controller import NO_SUCH_JOB, Controller
 from ..slurm.job import Job
 from ..slurm.owners import Owner
 from ..state.job_folders import JobFolders
+
+NEVER = float("-inf"), None  # in place of an answer
 
 
 class KnownJobs:
@@ -28,7 +30,7 @@ class KnownJobs:
         self._answers: dict[Owner, tuple[float, Job | None]] = {}  # None: it does not hold the node
         self._ids_by_sluid: dict[int, int] = {}
         self._began = 0.0
-        self._answered = float("-inf")
+        self._answered = NEVER[0]
 
     def id_of(self, owner: Owner) -> int:
         return owner.job_id or self._ids_by_sluid.get(owner.sluid, 0)
@@ -51,40 +53,32 @@ class KnownJobs:
         for job in self._stored.values():
             if job.id not in earlier or earlier[job.id].restarts != job.restarts:
                 self._answers.pop(Owner(job.id), None)  # it may be from before a requeue
-        missing = (owner for owner in present - hidden if owner.job_id not in self._stored)
-        self._ask([owner for owner in missing if self._is_unknown(owner)])
+        missing = [owner for owner in present - hidden if owner.job_id not in self._stored]
+        unknown = [owner for owner in missing if not self._answers.get(owner, NEVER)[1]]
+        self._ask(self._due(unknown, self._keep))
 
-    def _is_unknown(self, owner: Owner) -> bool:
-        return owner not in self._answers or (not self._answers[owner][1] and self._is_old(owner))
-
-    def _is_old(self, owner: Owner) -> bool:
-        return owner not in self._answers or self._answers[owner][0] + self._keep < self._began
+    def _due(self, owners: Iterable[Owner], keep: float) -> list[Owner]:
+        """Those that had no answer in the `keep` seconds before this poll."""
+        return [owner for owner in owners if self._answers.get(owner, NEVER)[0] + keep < self._began]
 
     def renew(self, ids: Collection[int], at_once: bool) -> bool:
         """Asks about these jobs, unless their answers are recent. Gives whether it has asked."""
-        owners = [
-            Owner(id) for id in ids if (not self.are_fresh([id]) if at_once else self._is_old(Owner(id)))
-        ]
-        self._ask(owners)
-        if self._answered + (0 if at_once else self._keep) < self._began:
-            self._ask([], ping=True)  # so that an outage shows
+        keep = 0 if at_once else self._keep
+        owners = self._due(map(Owner, ids), keep)
+        self._ask(owners, or_ping=self._answered + keep < self._began)  # so that an outage shows
         return bool(owners)
 
     def are_fresh(self, ids: Collection[int]) -> bool:
         """Whether the controller has answered in this very poll, and on each of these jobs."""
-        times = [self._answers.get(Owner(id), (float("-inf"),))[0] for id in ids]
-        return min([self._answered, *times]) >= self._began
+        return self._answered >= self._began and not self._due(map(Owner, ids), 0)
 
-    def _ask(self, owners: list[Owner], ping: bool = False) -> None:
+    def _ask(self, owners: list[Owner], or_ping: bool = False) -> None:
         """After one failure, the poll's other requests wait for the next poll."""
-        try:
-            if owners and not self.problem:
-                self._note(owners, self._controller.find(owners))
-            elif ping and not self.problem:
-                self._controller.ping()
-                self._answered = time.monotonic()
-        except (ShardguardError, OSError) as error:
-            self.problem, self._answered = str(error), float("-inf")
+        if (owners or or_ping) and not self.problem:
+            try:
+                self._note(owners, self._controller.find(owners or [Owner(NO_SUCH_JOB)]))
+            except (ShardguardError, OSError) as error:
+                self.problem, self._answered = str(error), NEVER[0]
         answered = {owner.job_id: job for owner, (_, job) in self._answers.items()}
         self.jobs = {id: job for id, job in {**self._stored, **answered}.items() if job}
 

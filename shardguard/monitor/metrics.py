@@ -13,7 +13,7 @@ from .usage import total
 
 # Prometheus keeps the label `job` for itself.
 GPU, JOB = ("gpu",), ("gpu", "job_id", "user")
-GAUGES = {
+METRICS = {
     "gpu_info": ((*GPU, "node", "uuid", "type"), "Always 1. `gpu` is Slurm's index."),
     "gpu_monitored": (GPU, "1 if the driver gave the memory of every process on the GPU."),
     "gpu_memory_bytes": (GPU, "The GPU's memory."),
@@ -27,15 +27,11 @@ GAUGES = {
     "job_over_budget": ((*JOB, "policy"), "1 while the job holds more than its budget."),
     "source_up": (("source",), "1 if the source answered when it was last asked."),
     "last_poll_timestamp_seconds": ((), "When the last poll began."),
-}
-COUNTERS = {
-    "overruns_total": "How often a job has gone over its budget.",
-    "cancelled_jobs_total": "How many jobs were cancelled for that.",
-}
-LAUNCH_COUNTERS = {
-    "launches_total": (("outcome",), launches.OUTCOMES, "Steps with shards that have started on the node."),
-    "launch_paths_total": (("path",), launches.PATHS, "The same, by where their policy process came from."),
-    "launches_without_record_total": ((), (launches.NO_RECORD,), "Those that had no record of their job."),
+    "overruns_total": ((), "How often a job has gone over its budget."),
+    "cancelled_jobs_total": ((), "How many jobs were cancelled for that."),
+    "launches_total": (("outcome",), "Steps with shards that have started on the node."),
+    "launch_paths_total": (("path",), "The same, by where their policy process came from."),
+    "launches_without_record_total": ((), "Those that had no record of their job."),
 }
 
 
@@ -45,47 +41,41 @@ def _whose(job: Job, with_names: bool) -> list[str]:
 
 
 def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool = True) -> list[Metric]:
-    gauges = {
-        name: GaugeMetricFamily(f"shardguard_{name}", help, labels=labels)
-        for name, (labels, help) in GAUGES.items()
-    }
+    made: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+    for name, (label_names, help) in METRICS.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        made[name] = kind(f"shardguard_{name}", help, labels=label_names)
 
     def add(name: str, value: float | None, *labels: str) -> None:
         if value is not None:
-            gauges[name].add_metric(labels, value)
+            made[name].add_metric(labels, value)
 
-    jobs = {}
     for gpu in snapshot.gpus:
         add("gpu_info", 1, gpu.name, plain(snapshot.node), plain(gpu.uuid), plain(gpu.type))
         add("gpu_monitored", gpu.used is not None, gpu.name)
         add("gpu_memory_bytes", gpu.memory, gpu.name)
         add("gpu_used_bytes", gpu.used, gpu.name)
-        add("gpu_unattributed_bytes", None if gpu.problem else total(list(gpu.strays.values())), gpu.name)
+        add("gpu_unattributed_bytes", None if gpu.problem else total(gpu.strays.values()), gpu.name)
         add("gpu_shards", gpu.shards, gpu.name)
         add("gpu_allocated_shards", sum(use.shards for use in gpu.jobs.values()), gpu.name)
-        for id, use in gpu.jobs.items():
-            jobs[id], labels = use.job, (gpu.name, str(id), _whose(use.job, with_names)[0])
-            add("job_used_bytes", use.used, *labels)
-            add("job_budget_bytes", use.budget, *labels)
-            add("job_over_budget", use.over, *labels, use.policy)
-    for id, job in jobs.items():
-        add("job_info", 1, str(id), *_whose(job, with_names), plain(job.partition))
+    for use in snapshot.uses():
+        labels = use.gpu.name, str(use.job.id), _whose(use.job, with_names)[0]
+        add("job_used_bytes", use.used, *labels)
+        add("job_budget_bytes", use.budget, *labels)
+        add("job_over_budget", use.over, *labels, use.policy)
+    for job in dict.fromkeys(use.job for use in snapshot.uses()):
+        add("job_info", 1, str(job.id), *_whose(job, with_names), plain(job.partition))
     for source in snapshot.sources:
         add("source_up", source not in snapshot.problems, source)
     add("last_poll_timestamp_seconds", snapshot.time)
-    counts = zip(COUNTERS.items(), (overruns, cancelled))
-    counters = (CounterMetricFamily(f"shardguard_{name}", help, count) for (name, help), count in counts)
-    return [*gauges.values(), *counters, *_launches(snapshot.launches)]
-
-
-def _launches(counts: dict[str, int]) -> list[Metric]:
-    found: list[Metric] = []
-    for name, (label, slots, help) in LAUNCH_COUNTERS.items():
-        family = CounterMetricFamily(f"shardguard_{name}", help, labels=label)
-        for slot in slots if counts else ():
-            family.add_metric([slot] * len(label), counts[slot])
-        found.append(family)
-    return found
+    add("overruns_total", overruns)
+    add("cancelled_jobs_total", cancelled)
+    for outcome in launches.OUTCOMES:
+        add("launches_total", snapshot.launches.get(outcome), outcome)
+    for path in launches.PATHS:
+        add("launch_paths_total", snapshot.launches.get(path), path)
+    add("launches_without_record_total", snapshot.launches.get(launches.NO_RECORD))
+    return list(made.values())
 
 
 class Latest(Collector):

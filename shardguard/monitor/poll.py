@@ -16,9 +16,6 @@ from ..text import quote
 from . import usage
 from .known_jobs import KnownJobs
 
-SOURCES = ("settings", "inventory", "nvml", "controller")
-ACTED_ON = (usage.ENFORCED, "report_mode")  # the policies under which an overrun has consequences
-
 
 @dataclass
 class Snapshot:
@@ -26,10 +23,17 @@ class Snapshot:
     time: float
     gpus: list[usage.GpuUse] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # by source; the rest of it is then as last known
-    sources: tuple[str, ...] = SOURCES  # with those of the node's vendors in place of nvml
+    sources: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     certain: bool = False  # whether every source has answered in this very poll, on each job that is over
     launches: dict[str, int] = field(default_factory=dict)  # by the names of state/launches.py
+
+    def uses(self) -> list[usage.Use]:
+        return [use for gpu in self.gpus for use in gpu.jobs.values()]
+
+    def as_json(self) -> dict[str, object]:
+        gpus = [gpu.as_json() for gpu in self.gpus]
+        return {"node": self.node, "time": self.time, "gpus": gpus, "problems": self.problems}
 
 
 class Poller:
@@ -92,8 +96,8 @@ class Poller:
             snapshot.gpus = usage.account(
                 self._devices, reading, known.jobs, job_of, folders.options, self._settings, self._tolerance
             )
-            uses = (use for gpu in snapshot.gpus for use in gpu.jobs.values() if use.over)
-            return {use.job.id for use in uses if ask_controller or use.policy in ACTED_ON}
+            uses = (use for use in snapshot.uses() if use.over)
+            return {use.job.id for use in uses if ask_controller or use.policy in usage.ACTED_ON}
 
         over = find_those_over()
         if renew and known.renew(over, at_once=ask_controller):

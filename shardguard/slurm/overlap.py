@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from ..option import TWIN
 from .command import run
 from .listing import Listed
 
@@ -15,16 +16,8 @@ DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "_SLURM_SPANK_")
 MARK = "shardguard-output-of"
 # It always succeeds, so that the job's record has no failed step.
 SCRIPT = f'output=$("$@" 2>&1); printf "{MARK} %s %s\\n" "$SLURMD_NODENAME" "$output"'
-FLAGS = (
-    "--overlap",
-    "--cpus-per-task=1",
-    "--cpu-bind=none",
-    "--mpi=none",
-    "--chdir=/",
-    "--input=none",
-    "--label",
-    "--quiet",
-)
+FLAGS = "--overlap --cpus-per-task=1 --cpu-bind=none --mpi=none --chdir=/ --input=none --label --quiet"
+STEP_NAME = "shardguard-status"
 
 
 def parse(output: str) -> dict[str, str]:
@@ -39,21 +32,13 @@ def parse(output: str) -> dict[str, str]:
     return {match[1]: match[2] for match in found if match}
 
 
-def outputs(
-    job: Listed,
-    nodes: Sequence[str],
-    command: Sequence[str],
-    *,
-    name: str,
-    variables: Mapping[str, str],
-    patience: float,
-    timeout: float,
-) -> dict[str, str]:
-    """What the command printed on each node. The step has `patience` seconds to start, and then `timeout`."""
+def outputs(job: Listed, nodes: Sequence[str], command: Sequence[str], timeout: float) -> dict[str, str]:
+    """What the command printed on each node. The step may wait `timeout` for Slurm, and the command twice."""
     env = {key: value for key, value in os.environ.items() if key in KEPT or not key.startswith(DROPPED)}
+    env[TWIN] = "quiet"  # the caller's might be `off`, which would opt the job out
     leader, _, part = job.label.partition("+")  # Slurm takes no other id for a heterogeneous job
     flags = [f"--jobid={leader}", f"--het-group={part}"] if part else [f"--jobid={job.id}"]
-    flags += [f"--job-name={name}", f"--immediate={patience + 1:.0f}", *FLAGS]
+    flags += [f"--job-name={STEP_NAME}", f"--immediate={timeout + 1:.0f}", *FLAGS.split()]
     flags += [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
     script = ("/bin/sh", "-c", SCRIPT, "sh", *command)
-    return parse(run(patience + timeout, "srun", *flags, *script, env={**env, **variables}))
+    return parse(run(3 * timeout, "srun", *flags, *script, env=env))

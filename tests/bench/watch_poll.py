@@ -18,6 +18,7 @@ from pathlib import Path
 from prometheus_client import generate_latest
 
 from shardguard.commands.watch import Service
+from shardguard.monitor.overruns import Overruns
 from shardguard.monitor.poll import Poller
 from shardguard.sandbox import config
 from shardguard.sandbox.cluster import public_folder
@@ -94,7 +95,8 @@ def measure(installation, stepd, scale):
         os.environ["SLURM_CONF"] = f"{cluster.etc}/slurm.conf"
         fill(cluster, stepd, jobs, processes, stack)
 
-        service, times = Service(Poller(Site(None, 60), "n1"), None, None), []
+        poller = Poller(Site(None, 60), "n1")
+        service, times = Service(poller, Overruns(poller.controller, None, print), None, lambda: False), []
         for _ in range(POLLS):
             start = cpu_ms()
             service.step()

@@ -329,7 +329,7 @@ def test_an_interruption_leaves_no_job_behind(cluster, is_queued, number, status
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
-        ("--job --health", "--job or --health, not both"),
+        ("--job --health", "--health: not allowed with argument --job"),
         ("--job --plugstack draft.conf", "takes no --plugstack"),
         ("--gres=shard:2", "only with --job"),
         ("--job --gres=gpu:1", "expected shard[:TYPE]:N"),

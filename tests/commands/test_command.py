@@ -33,6 +33,7 @@ def run(*command, env=None, **options):
         ("fit 0", "expected a size above 0"),
         ("fit 1G --procs 0", "from 1 to 65535, not '0'"),
         ("explain 1;2", "expected a job's id"),
+        ("fit 1G --flags --json", "--json: not allowed with argument --flags"),
         ("watch --interval nan", "expected seconds"),
         ("watch --cancel-after 0", "expected seconds, above 0"),
         ("watch --cancel 5", "unrecognized arguments"),
@@ -75,7 +76,7 @@ def test_the_version_is_the_packages():
 
 def test_the_docs_name_every_metric():
     listed = re.findall(r"`shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text())
-    assert listed == [*metrics.GAUGES, *metrics.COUNTERS, *metrics.LAUNCH_COUNTERS]
+    assert listed == list(metrics.METRICS)
 
 
 def test_the_demo_caps_real_jobs_and_leaves_nothing_behind(installation, public_path):

@@ -141,7 +141,8 @@ def test_user_names_and_gpu_types_stay_plain_text_in_tables_logs_and_metrics(cap
     assert samples["job_used_bytes", "0", "7", HOSTILE_SHOWN] == 5 * GIB
     assert samples["gpu_info", "0", "n1", HOSTILE_SHOWN, "GPU-a"] == 1
 
-    status.show(hostile, output.Screen())
+    screen = output.Screen()
+    screen.show(status.node_view(hostile, screen))
     shown = capsys.readouterr().out.split("\n")
     assert len(shown) == 4 and shown[1].startswith(f"0 {HOSTILE_SHOWN} ") and HOSTILE_SHOWN in shown[2]
 
