@@ -15,7 +15,8 @@
 /* Gives its length, or 0 where there can be none. */
 static size_t write_request(char *request, const struct step *step)
 {
-	if (!policy_identity(stpcpy(request, PROTOCOL), library_dir()))
+	/* Only at the step's start, so that a prefix on a dead file server cannot hold up its end. */
+	if (!step->has_ended && !policy_identity(stpcpy(request, PROTOCOL), library_dir()))
 		return 0;
 
 	size_t head = strlen(request) + 1;

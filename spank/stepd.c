@@ -110,7 +110,7 @@ void stepd_begin(struct step *step, spank_t spank, const char *flag)
 
 static bool has_state(const struct step *step)
 {
-	return step->has_policy && step->has_shards && !step->fault[0] && step->node_fd >= 0 && !step->has_ended;
+	return step->has_policy && step->has_shards && !step->fault[0] && step->node_fd >= 0;
 }
 
 /* The driver layer gives the ledger its size when a process first uses a GPU. */
@@ -123,42 +123,39 @@ static bool has_used_gpu(const struct step *step)
 	return fstatat(step->node_fd, ledger, &status, AT_SYMLINK_NOFOLLOW) == 0 && status.st_size > 0;
 }
 
-/* Kills the policy process, even a stopped one, and closes the descriptors that wait in the mailbox. */
-static void let_go(struct step *step)
+/* Starts shardguard/launch/ending.py. */
+static void start_ending(struct step *step, bool may_have_receipt)
 {
-	close_fd(&step->policy_fd);
-	close_fd(&step->lifeline_fd);
-	while (recv(step->mailbox[TAKE], &(char){ 0 }, 1, 0) > 0)
-		;
-}
-
-/* Runs shardguard/launch/ending.py, and gives whether it finished. If not, the agent removes what is left. */
-static bool run_ending(struct step *step)
-{
-	int first_lifeline = step->lifeline_fd; /* that process keeps a terminal open for the receipt */
-
 	step->has_ended = true;
 	step->lifeline_fd = -1;
 	close_fd(&step->policy_fd);
 	step->shared->last_words[0] = '\0';
 	FACT("ending=%s", step->has_failed || step->exited < step->tasks ? "failed" : "succeeded");
 	FACT("terminal=%.*s", (int)sizeof step->shared->terminal, step->shared->terminal);
-	/* Without a terminal, Slurm has made the first task's standard error this process's own. */
-	send_fds(step->mailbox[POST], "e", 1, (int[]){ STDERR_FILENO }, 1);
+	/* Without a terminal, this is the first task's standard error. srun waits until nobody has it open. */
+	if (may_have_receipt)
+		send_fds(step->mailbox[POST], "e", 1, (int[]){ STDERR_FILENO }, 1);
+	handoff(step, step->is_warm);
+}
 
-	bool ended = handoff(step, step->is_warm) && await_input(step->policy_fd, now_ms() + ENDING_PATIENCE_MS);
+/* Gives whether the ending finished. If not, it is killed, and the agent removes what is left. */
+static bool await_ending(struct step *step)
+{
+	bool ended = step->policy_fd >= 0 && await_input(step->policy_fd, now_ms() + ENDING_PATIENCE_MS);
 
-	close_fd(&first_lifeline);
-	let_go(step);
+	close_fd(&step->policy_fd);
+	close_fd(&step->lifeline_fd);
+	while (recv(step->mailbox[TAKE], &(char){ 0 }, 1, 0) > 0)
+		; /* which closes the descriptors that still wait there */
 	return ended && !step->shared->last_words[0];
 }
 
-/* srun waits for this hook. So a step that has nothing to tell leaves its ending to stepd_exit. */
+/* srun waits for this hook. So the ending of a step that has nothing to tell runs beside Slurm's own. */
 void stepd_task_exit(struct step *step, spank_t spank)
 {
 	int task = -1, status = -1;
 
-	if (!has_state(step))
+	if (!has_state(step) || step->has_ended)
 		return;
 	spank_get_item(spank, S_TASK_ID, &task);
 	if (step->exited && task == step->latest)
@@ -170,17 +167,21 @@ void stepd_task_exit(struct step *step, spank_t spank)
 		return;
 
 	bool may_have_receipt = has_used_gpu(step);
+	int first_lifeline = step->lifeline_fd; /* that process keeps a terminal open for the receipt */
 
-	if (!may_have_receipt && !step->has_failed)
-		let_go(step);
-	else if (!run_ending(step) && may_have_receipt)
+	start_ending(step, may_have_receipt);
+	if ((may_have_receipt || step->has_failed) && !await_ending(step) && may_have_receipt)
 		slurm_info("shardguard: job=%u step=%s has no receipt: the policy failed or took more than %d ms",
 			   step->job_id, step->name, ENDING_PATIENCE_MS);
+	close_fd(&first_lifeline);
 }
 
 /* Slurm skips stepd_task_exit for a step that never ran, and after a required plugin's task_exit has failed. */
 void stepd_exit(struct step *step)
 {
-	if (has_state(step))
-		run_ending(step);
+	if (!has_state(step))
+		return;
+	if (!step->has_ended)
+		start_ending(step, has_used_gpu(step));
+	await_ending(step);
 }
