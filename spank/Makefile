@@ -1,4 +1,4 @@
-# Called by shardguard/installer, which generates $(OUT)/paths.h, bundle.bin and bindings.c, and finds the flags.
+# Called by shardguard/installer, which generates $(OUT)/paths.h, the bundle and bindings.c, and finds the flags.
 
 CFLAGS ?= -O2 -g
 WARNINGS := -Wall -Wextra -Wshadow -Wformat=2 $(WERROR)
@@ -23,6 +23,6 @@ $(OUT)/warm-policy: warm.c $(POLICY) $(wildcard *.h) $(OUT)/paths.h
 $(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
 	$(SHARED) -Werror=implicit-function-declaration -I. $(PYTHON_CFLAGS) $(SLURM_CFLAGS) $<
 
-$(OUT)/policy.so: embed.c policy.h $(OUT)/paths.h $(OUT)/bundle.bin
+$(OUT)/policy.so: embed.c policy.h $(OUT)/paths.h $(OUT)/root.bin $(OUT)/user.bin
 	$(SHARED) $(WARNINGS) -fvisibility=hidden -include $(OUT)/paths.h -Wa,-I$(OUT) $(PYTHON_CFLAGS) $< \
 		$(PYTHON_LIBS)

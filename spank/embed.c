@@ -10,15 +10,15 @@
 
 #include "policy.h"
 
-/* write_bundle in shardguard/installer/generate.py makes this: (name, package, folder or None, code) for each module. */
+/* write_bundle in shardguard/installer/generate.py makes these: (name, package, folder or None, code) for each module. */
 __asm__(".section .rodata\n"
-	"bundle_start: .incbin \"bundle.bin\"\n"
-	"bundle_end:\n"
-	".previous\n");
-extern const char bundle_start[] __attribute__((visibility("hidden")));
-extern const char bundle_end[] __attribute__((visibility("hidden")));
+	"root_part: .incbin \"root.bin\"\n"
+	"user_part: .incbin \"user.bin\"\n"
+	"bundle_end: .previous\n");
+extern __attribute__((visibility("hidden"))) const char root_part[], user_part[], bundle_end[];
 
-static PyObject *process; /* the bundle's last module */
+static PyObject *process, *server; /* the last module of each part */
+static char packages[PATH_MAX + 8];
 static char failure[1024];
 
 static const char *python_failure(void)
@@ -40,7 +40,7 @@ static PyStatus search_in(PyConfig *config, const char *folder)
 	return wide ? PyWideStringList_Append(&config->module_search_paths, wide) : PyStatus_NoMemory();
 }
 
-static PyStatus start_interpreter(const char *packages)
+static PyStatus start_interpreter(void)
 {
 	const char *search_path[] = { PYTHON_STDLIB, PYTHON_DYNLOAD, packages };
 	PyPreConfig early;
@@ -64,15 +64,15 @@ static PyStatus start_interpreter(const char *packages)
 }
 
 /* Runs each module, and gives the last. A package gets its folder, for the modules that few launches need. */
-static PyObject *run_bundle(const char *packages)
+static PyObject *run_part(const char *start, const char *end)
 {
-	PyObject *bundle = PyMarshal_ReadObjectFromString(bundle_start, bundle_end - bundle_start), *module = NULL;
+	PyObject *bundle = PyMarshal_ReadObjectFromString(start, end - start), *module = NULL;
 
-	for (Py_ssize_t i = 0; bundle && i < PyTuple_GET_SIZE(bundle); i++) {
+	for (Py_ssize_t i = 0; bundle && i < PyList_GET_SIZE(bundle); i++) {
 		const char *name, *parent, *folder;
 		PyObject *code;
 
-		if (!PyArg_ParseTuple(PyTuple_GET_ITEM(bundle, i), "sszO", &name, &parent, &folder, &code) ||
+		if (!PyArg_ParseTuple(PyList_GET_ITEM(bundle, i), "sszO", &name, &parent, &folder, &code) ||
 		    !(module = PyImport_AddModule(name)) || PyModule_AddStringConstant(module, "__package__", parent))
 			return NULL;
 		PyObject *globals = PyModule_GetDict(module);
@@ -88,31 +88,31 @@ static PyObject *run_bundle(const char *packages)
 
 static const char *prepare(const char *library_dir)
 {
-	char packages[PATH_MAX + 8];
-
 	if (process)
 		return NULL;
 	snprintf(packages, sizeof packages, "%s/python", library_dir);
-	PyStatus status = start_interpreter(packages);
+	PyStatus status = start_interpreter();
 	if (PyStatus_Exception(status)) {
 		snprintf(failure, sizeof failure, "cannot start the Python interpreter of %s: %s; run `shardguard check`",
 			 PYTHON_STDLIB, status.err_msg ? status.err_msg : "it exited");
 		return failure;
 	}
-	return (process = run_bundle(packages)) ? NULL : python_failure();
+	return (process = run_part(root_part, user_part)) ? NULL : python_failure();
+}
+
+/* The process is a copy of slurmstepd's or the agent's memory, which the job's user must not read or trace. */
+static PyObject *as_user(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
+{
+	prctl(PR_SET_DUMPABLE, 0);
+	return (server = server ? server : run_part(user_part, bundle_end)) ? Py_BuildValue("") : NULL;
 }
 
 static const char *rehearse(const char *library_dir, bool has_slurm)
 {
 	if (prepare(library_dir))
 		return failure;
-	return PyObject_CallMethod(process, "rehearse", "si", library_dir, has_slurm) ? NULL : python_failure();
-}
-
-/* The process is a copy of slurmstepd's or the agent's memory, which the job's user must not read or trace. */
-static PyObject *hide_memory(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
-{
-	return PyLong_FromLong(prctl(PR_SET_DUMPABLE, 0));
+	server = server ? server : run_part(user_part, bundle_end);
+	return server && PyObject_CallMethod(server, "rehearse", "si", library_dir, has_slurm) ? NULL : python_failure();
 }
 
 /* reserve(fd, size) gives 0 or an errno. Python's own posix_fallocate would change the file's size. */
@@ -128,7 +128,7 @@ static PyObject *reserve(PyObject *Py_UNUSED(self), PyObject *arguments)
 /* Nothing here is freed: the process ends when this returns. */
 static const char *serve(const char *library_dir, const char *facts, size_t length, const int *channels)
 {
-	static PyMethodDef calls[] = { { "hide_memory", hide_memory, METH_NOARGS, NULL },
+	static PyMethodDef calls[] = { { "as_user", as_user, METH_NOARGS, NULL },
 				       { "reserve", reserve, METH_VARARGS, NULL } };
 
 	if (prepare(library_dir))

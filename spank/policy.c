@@ -86,5 +86,6 @@ void policy_run(const char *library, const char *facts, size_t length, const int
 			 "cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
 	else if (failure)
 		snprintf(page->last_words, sizeof page->last_words, "%s", failure);
+	close(channels[TASKS]); /* which tells slurmstepd sooner than exiting does */
 	_exit(!policy || failure);
 }

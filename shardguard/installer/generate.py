@@ -3,7 +3,7 @@
     generate.py OUT PACKAGE_FOLDER CFFI_FOLDER
 
 The bundle saves a launch from finding and checking two dozen files, and keeps the policy whole while
-an installation is being replaced.
+an installation is being replaced. Its second part loads while root's child waits for the controller.
 """
 
 import __future__
@@ -14,8 +14,10 @@ import marshal
 import sys
 import types
 from pathlib import Path
+from typing import Any
 
-ENTRY = "shardguard.launch.process"
+# Root's part of the bundle, and the part that a policy process loads once it is the job's user.
+PARTS = {"root": ["launch.process"], "user": ["sizing.receipt", "launch.server"]}
 
 DECLARATIONS = """
 enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };
@@ -70,24 +72,29 @@ def _compile(path: Path, name: str) -> types.CodeType:
     return code
 
 
+def _bundled(module: types.ModuleType, package: Path) -> tuple[str, str, object, types.CodeType]:
+    path = Path(str(module.__file__))
+    file = path.relative_to(package.parent)
+    folder = str(file.parent) if hasattr(module, "__path__") else None
+    return module.__name__, str(module.__package__), folder, _compile(path, str(file))
+
+
 def write_bundle(out: Path, package: Path) -> None:
     # The package's own __init__ is for programs that import it in a job.
     top = sys.modules["shardguard"] = types.ModuleType("shardguard")
     top.__path__ = [str(package)]
-    importlib.import_module(ENTRY)
-
-    bundle: list[tuple[str, str, object, types.CodeType]] = []
-    bundle.append(("shardguard", "shardguard", "shardguard", compile("", "shardguard", "exec")))
-    # A module moves to the end of sys.modules when it has run, so these are in an order that works.
-    for name in [name for name in sys.modules if name.startswith("shardguard.")]:
-        module = sys.modules[name]
-        path = Path(str(module.__file__))
-        file = path.relative_to(package.parent)
-        folder = str(file.parent) if hasattr(module, "__path__") else None
-        bundle.append((name, str(module.__package__), folder, _compile(path, str(file))))
-    data, target = marshal.dumps(tuple(bundle)), out / "bundle.bin"  # type: ignore[arg-type]
-    if not target.exists() or target.read_bytes() != data:
-        target.write_bytes(data)
+    # A policy process is too short-lived to gain from collecting garbage.
+    bundle: list[Any] = [("shardguard",) * 3 + (compile("import gc; gc.disable()", "shardguard", "exec"),)]
+    for part, entries in PARTS.items():
+        earlier = set(sys.modules)
+        for entry in entries:
+            importlib.import_module(f"shardguard.{entry}")
+        # A module moves to the end of sys.modules when it has run, so these are in an order that works.
+        names = [name for name in sys.modules if name.startswith("shardguard.") and name not in earlier]
+        data = marshal.dumps([*bundle, *(_bundled(sys.modules[name], package) for name in names)])
+        target, bundle = out / f"{part}.bin", []
+        if not target.exists() or target.read_bytes() != data:
+            target.write_bytes(data)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ import posix
 
 from ..errors import ShardguardError
 from ..settings import Settings
-from ..sizing import receipt
-from ..slurm.allocation import Allocation
 from ..state import job_state, ledger
 from ..state.job_state import JobState, attempt
 from . import descriptors
@@ -24,6 +22,9 @@ OUTPUT = b"e"  # the message in the mailbox that has the first task's standard e
 
 
 def _write_receipt(facts: Facts, job: Job | None, ledger_fd: int, output: int, is_whole: bool) -> None:
+    from ..sizing import receipt  # of the bundle's second part
+    from ..slurm.allocation import Allocation
+
     settings = Settings(facts.words)
     if settings.quiet or facts.request.quiet:
         return

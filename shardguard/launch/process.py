@@ -10,7 +10,7 @@ import sys
 import time
 
 from ..state.job_state import attempt
-from . import beginning, descriptors, ending, query, server
+from . import beginning, descriptors, ending, query
 from .facts import Channels, Facts
 
 TYPE_CHECKING = False
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-def _become_user(facts: Facts, channels: Channels, hide_memory: Callable[[], int]) -> None:
+def _become_user(facts: Facts, channels: Channels, as_user: Callable[[], None]) -> None:
     for fd in {channels.mailbox, channels.node_dir} - {-1}:
         posix.close(fd)
     if posix.geteuid() == 0:
         posix.setgroups(facts.groups)
         posix.setresgid(facts.gid, facts.gid, facts.gid)
     posix.setresuid(facts.uid, facts.uid, facts.uid)
-    hide_memory()
+    as_user()  # it hides this process's memory, and loads the rest of the bundle
 
 
 def _outlast(task: int) -> None:
@@ -61,24 +61,20 @@ def serve(
     library: str,
     data: bytes,
     fds: tuple[int, ...],
-    hide_memory: Callable[[], int],
+    as_user: Callable[[], None],
     reserve: Callable[[int, int], int],
 ) -> None:
     """The last two are functions of spank/embed.c."""
     facts, channels = Facts(data), Channels(*fds)
     posix.umask(0o022)
     if facts.has_ended:
-        ending.end(facts, channels, lambda: _become_user(facts, channels, hide_memory))
+        ending.end(facts, channels, lambda: _become_user(facts, channels, as_user))
         return
     query.set_alarm(facts.timeout)
     prepared = beginning.Prepared("", "", lambda: (None, ""))
     if facts.has_shards:
         prepared = beginning.prepare(facts, channels, reserve)
-    _become_user(facts, channels, hide_memory)
-    _answer_tasks(facts, channels, server.Server(library, facts, prepared).answer)
+    _become_user(facts, channels, as_user)
+    from .server import Server
 
-
-def rehearse(library: str, has_slurm: bool) -> None:
-    if has_slurm and "_shardguard_slurm" not in sys.modules:
-        query.load_bindings().lib.load_plugins()
-    server.rehearse(library)
+    _answer_tasks(facts, channels, Server(library, facts, prepared).answer)

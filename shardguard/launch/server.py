@@ -11,7 +11,7 @@ from ..layers.files import Files
 from ..settings import Settings
 from ..slurm import allocation, dmem, gres
 from ..state import launches, records
-from . import neighbours
+from . import neighbours, query
 from .beginning import Prepared
 from .facts import Facts
 from .wire import Task
@@ -126,8 +126,10 @@ class InventedTask(Task):
         return ""
 
 
-def rehearse(library: str) -> None:
+def rehearse(library: str, has_slurm: bool) -> None:
     """Takes an invented step the whole way that a real one goes. The agent does so, as root, beforehand."""
+    if has_slurm:
+        query.load_bindings().lib.load_plugins()
     job = records.decode(records.EXAMPLE)
     server = Server(library, Facts(INVENTED_FACTS), Prepared("/ledger", "", lambda: (job, "")))
     env = ["SLURM_JOB_ID=7", "SLURM_SHARDS_ON_NODE=1", "SLURM_STEP_GPUS=0"]
