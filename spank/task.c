@@ -1,6 +1,6 @@
 /*
  * A task, as its user, just before it is executed: send the environment to the policy process, and make
- * the changes that come back. shardguard/launch/wire.py describes the records.
+ * the changes that come back. shardguard/launch/wire.py describes the lines.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -21,7 +21,7 @@
 struct exchange {
 	int fd;
 	long long deadline_ms;
-	char *request, *reply; /* records, each ending in a NUL */
+	char *request, *reply; /* lines, each ending in a NUL */
 	size_t length, space;
 };
 
@@ -76,23 +76,23 @@ static bool send_request(struct exchange *exchange, spank_t spank)
 	char **env = NULL;
 	size_t length = 0;
 	int task = 0;
-	FILE *records = open_memstream(&exchange->request, &length);
+	FILE *lines = open_memstream(&exchange->request, &length);
 
-	if (!records)
+	if (!lines)
 		return false;
 	spank_get_item(spank, S_TASK_ID, &task);
 	spank_get_item(spank, S_JOB_ENV, &env);
-	fprintf(records, "%d%c", task, '\0');
+	fprintf(lines, "%d%c", task, '\0');
 	for (; env && *env; env++)
 		if (**env)
-			fwrite(*env, 1, strlen(*env) + 1, records);
-	fputc('\0', records);
+			fwrite(*env, 1, strlen(*env) + 1, lines);
+	fputc('\0', lines);
 
-	bool complete = !ferror(records);
-	return fclose(records) == 0 && complete && send_all(exchange, exchange->request, length);
+	bool complete = !ferror(lines);
+	return fclose(lines) == 0 && complete && send_all(exchange, exchange->request, length);
 }
 
-/* Reads records up to the empty one that ends a message. */
+/* Reads lines up to the empty one that ends a message. */
 static bool receive(struct exchange *exchange)
 {
 	exchange->length = 0;
@@ -176,12 +176,12 @@ static void hand_over(spank_t spank, const char *path)
 		adopt(env);
 }
 
-/* Gives each variable that the records before `end` have changed the value that the request has for it. */
+/* Gives each variable that the lines before `end` have changed the value that the request has for it. */
 static void undo(spank_t spank, const struct exchange *exchange, const char *end)
 {
-	for (const char *record = exchange->reply; record < end; record += strlen(record) + 1) {
-		size_t length = strcspn(record + 1, "=");
-		char *name = *record == '+' || *record == '-' ? strndup(record + 1, length) : NULL;
+	for (const char *line = exchange->reply; line < end; line += strlen(line) + 1) {
+		size_t length = strcspn(line + 1, "=");
+		char *name = *line == '+' || *line == '-' ? strndup(line + 1, length) : NULL;
 
 		if (!name)
 			continue;
@@ -193,28 +193,28 @@ static void undo(spank_t spank, const struct exchange *exchange, const char *end
 	}
 }
 
-/* Gives NULL, or the name of a variable that Slurm did not set. The variables come before all other records. */
+/* Gives NULL, or the name of a variable that Slurm did not set. The variables come before all other lines. */
 static const char *obey(spank_t spank, const struct exchange *exchange)
 {
-	for (char *record = exchange->reply; *record; record += strlen(record) + 1) {
-		char *text = record + 1, *equals = strchr(text, '=');
+	for (char *line = exchange->reply; *line; line += strlen(line) + 1) {
+		char *text = line + 1, *equals = strchr(text, '=');
 
-		if (*record == '+' && equals) {
+		if (*line == '+' && equals) {
 			*equals = '\0';
 			if (spank_setenv(spank, text, equals + 1, 1) != ESPANK_SUCCESS) {
-				undo(spank, exchange, record);
+				undo(spank, exchange, line);
 				return text;
 			}
 			*equals = '=';
-		} else if (*record == '-') {
+		} else if (*line == '-') {
 			spank_unsetenv(spank, text);
-		} else if (*record == 'L') {
+		} else if (*line == 'L') {
 			hand_over(spank, text);
-		} else if (*record == 'U') {
+		} else if (*line == 'U') {
 			dprintf(STDERR_FILENO, "shardguard: %s\n", text);
-		} else if (*record == 'A') {
+		} else if (*line == 'A') {
 			slurm_info("shardguard: %s", text);
-		} else if (*record == 'C') {
+		} else if (*line == 'C') {
 			count_launch(atoi(text));
 		}
 	}

@@ -17,7 +17,7 @@ from ..gpus.helper import Call
 from ..gpus.reader import CardReader, layouts
 from ..inventory import inventory
 from ..inventory.slurmd import Slurmd
-from ..state import launches, state
+from ..state import launches, writes
 from ..state.job_state import PUBLIC
 
 SLURMD_TIMEOUT = 60.0  # seconds, as are the others
@@ -95,9 +95,9 @@ class Keeper:
         node_dir = f"{self._state_dir}/{self._slurmd.node}"
         if not self._slurmd.node or os.path.exists(f"{node_dir}/{PUBLIC}") == self._shows_jobs:
             return
-        with contextlib.suppress(OSError), state.own_folder(node_dir) as folder:  # `_publish` reports it
+        with contextlib.suppress(OSError), writes.own_folder(node_dir) as folder:  # `_publish` reports it
             if self._shows_jobs:
-                state.replace_file(folder, PUBLIC, b"")
+                writes.replace_file(folder, PUBLIC, b"")
             else:
                 os.unlink(PUBLIC, dir_fd=folder)
 
@@ -109,11 +109,11 @@ class Keeper:
         stored = inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
         try:
             if not stored or inventory.encode(stored) != data:
-                with state.own_folder(node_dir) as folder:
-                    state.replace_file(folder, "inventory", data)
+                with writes.own_folder(node_dir) as folder:
+                    writes.replace_file(folder, "inventory", data)
                     with contextlib.suppress(OSError):  # it costs only counts
                         launches.reserve(folder)
-            state.sweep(node_dir)
+            writes.sweep(node_dir)
             self._say("cannot write the inventory", "")
         except OSError as error:
             self._say("cannot write the inventory", error)

@@ -11,7 +11,7 @@ import time
 
 from ..errors import SetupError
 from ..installation import Installation
-from ..state import state
+from ..state import writes
 
 SOCKET = "agent"  # as in spank/handoff.c
 START_TIMEOUT = 5.0  # seconds, as are the others
@@ -32,7 +32,7 @@ def identity(installation: Installation) -> str:
 def serves(node_dir: str, timeout: float) -> str:
     """The identity of the installation whose steps the agent takes. Only root can ask. Raises OSError."""
     with contextlib.ExitStack() as opened:
-        folder = os.open(node_dir, state.FOLDER)
+        folder = os.open(node_dir, writes.FOLDER)
         opened.callback(os.close, folder)
         agent = opened.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         agent.settimeout(timeout)
@@ -75,7 +75,7 @@ class WarmPolicy:
             return failure
         self._due, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LAST_PAUSE)
         try:
-            with state.own_folder(node_dir) as folder:
+            with writes.own_folder(node_dir) as folder:
                 self._start(f"/proc/self/fd/{folder}")
         except BaseException:
             self.stop()

@@ -12,7 +12,7 @@ from ..layers.apply import suited
 from ..settings import LAYERS, Settings
 from ..slurm.conf import SlurmConf, pairs
 from ..slurm.site import Site
-from ..state import ledger, state
+from ..state import ledger, writes
 from ..state.job_state import is_protected
 from .findings import Findings
 
@@ -100,7 +100,7 @@ def room_for_ledgers(site: Site, settings: Settings, node: str | None, findings:
     node_dir = Path(settings.state_dir, node or "")
     if node and node_dir.exists() and not is_protected(node_dir.stat(), site.daemon_uid):
         cause = f"users can write to {node_dir}"
-    elif lack := state.why_no_room(str(node_dir), JOB_BYTES, JOB_FILES, site.daemon_uid):
+    elif lack := writes.why_no_room(str(node_dir), JOB_BYTES, JOB_FILES, site.daemon_uid):
         cause = f"the filesystem of state_dir={settings.state_dir} {lack}"
     else:
         return

@@ -25,9 +25,7 @@ class Prepared:
     """What root leaves for the rest of the launch."""
 
     def __init__(self, ledger: str, ledger_error: str, record: Callable[[], tuple[Job | None, str]]) -> None:
-        self.ledger = (
-            ledger  # one without its blocks keeps its path: the driver layer joins it once there is room
-        )
+        self.ledger = ledger  # also one without its blocks: the driver layer joins it once there is room
         self.ledger_error = ledger_error  # a fault, for a task that needs the ledger
         self.record = record  # waits for the job's record; see `query.start`
 
@@ -45,22 +43,18 @@ def _is_of_this_run(job: Job, facts: Facts) -> bool:
         return False
     shards = variables.get("SLURM_SHARDS_ON_NODE", "")
     try:
-        fits = is_count(shards) and int(shards) <= sum(
-            gpu.held for gpu in gres.job_shards(job.detail).values()
-        )
+        held = sum(gpu.held for gpu in gres.job_shards(job.detail).values())
     except ShareError:
         return False
+    fits = is_count(shards) and int(shards) <= held
     return fits and variables.get("SLURM_RESTART_COUNT", "0") == str(job.restarts)
 
 
 def _stored_record(facts: Facts, state: JobState) -> Job | None:
-    if (
-        facts.step.name == "batch"
-    ):  # it begins a run of its job, so whatever is there is from before a requeue
+    if facts.step.name == "batch":  # it begins a run, so whatever is there is from before a requeue
         state.discard("record")
-    return state.record(facts.uid) or state.take_back_record(
-        facts.uid, lambda job: _is_of_this_run(job, facts)
-    )
+    job = state.record(facts.uid)
+    return job or state.take_back_record(facts.uid, lambda earlier: _is_of_this_run(earlier, facts))
 
 
 def _note_option(facts: Facts, state: JobState) -> None:
@@ -75,14 +69,10 @@ def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]
     """Every job gets a ledger: which layers a task has is decided later, as the job's user."""
     state = JobState(channels.node_dir, facts.step.job_id)
     ledger, error = f"{facts.node_dir}/{state.path}/ledger", ""
-    if (
-        posix.geteuid() != facts.daemon_uid
-    ):  # a task has started this process, in place of one that was killed
-        record, has_ledger = state.record(facts.uid), state.has("ledger")
-        return Prepared(
-            ledger if has_ledger else "", "" if has_ledger else "the policy was killed", lambda: (record, "")
-        )
-
+    if posix.geteuid() != facts.daemon_uid:  # a task has started this process, in place of a killed one
+        record = state.record(facts.uid)
+        found = (ledger, "") if state.has("ledger") else ("", "the policy was killed")
+        return Prepared(*found, lambda: (record, ""))
     try:
         if facts.node_dir_errno:
             raise OSError(facts.node_dir_errno, posix.strerror(facts.node_dir_errno))

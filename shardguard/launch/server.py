@@ -87,14 +87,10 @@ class Server:
             return task.reply(outcome.env, [], [])
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
         logged = messages.log_line(held, outcome.decision, user)
-        if not fault:
-            slots = launches.slots(outcome.decision.reason, bool(job))
-            return task.reply(outcome.env, outcome.lines, [*self._troubles(), logged], slots)
-        told = messages.without_ledger(self._step, fault)
-        slots = launches.slots(launches.RAN_AFTER_FAULT, bool(job))
-        task.reply(
-            outcome.env, [*outcome.lines, told], [*self._troubles(), f"{logged} ledger=none", told], slots
-        )
+        slots = launches.slots(launches.RAN_AFTER_FAULT if fault else outcome.decision.reason, bool(job))
+        told = [messages.without_ledger(self._step, fault)] if fault else []
+        logged += " ledger=none" if fault else ""
+        task.reply(outcome.env, [*outcome.lines, *told], [*self._troubles(), logged, *told], slots)
 
     def _troubles(self) -> list[str]:
         """Those of root's work, for slurmd's log."""

@@ -1,6 +1,6 @@
-"""The conversation with one task (spank/task.c). A message is records that end in NUL, then an empty record.
+"""The conversation with one task (spank/task.c). A message is lines that end in NUL, then an empty line.
 
-The task sends its local id, then its environment. The first byte of each record that it gets says:
+The task sends its local id, then its environment. The first byte of each line that it gets says:
 
     +NAME=value   set          Utext   tell the user      !text   a fault: change nothing
     -NAME         unset        Atext   tell the admin     ?path   answer y or n: can you read this?
@@ -41,8 +41,8 @@ class Task:
             raise BrokenPipeError
         return data
 
-    def _send(self, records: Iterable[str]) -> None:
-        data = memoryview(("\0".join(records) + "\0\0").encode("utf-8", "surrogateescape"))
+    def _send(self, lines: Iterable[str]) -> None:
+        data = memoryview(("\0".join(lines) + "\0\0").encode("utf-8", "surrogateescape"))
         while data:
             data = data[posix.write(self._fd, data) :]
 
@@ -63,9 +63,9 @@ class Task:
     def reply(
         self, env: dict[str, str], for_user: list[str], for_admin: list[str], slots: Iterable[int] = ()
     ) -> None:
-        records = ["-" + name for name in self.env if name not in env]
-        records += [f"+{name}={value}" for name, value in env.items() if self.env.get(name) != value]
+        lines = ["-" + name for name in self.env if name not in env]
+        lines += [f"+{name}={value}" for name, value in env.items() if self.env.get(name) != value]
         if library := written(env).get("LD_PRELOAD"):
-            records.append("L" + library)
-        records += ["U" + line for line in for_user] + ["A" + line for line in for_admin]
-        self._send(records + [f"C{slot}" for slot in slots])
+            lines.append("L" + library)
+        lines += ["U" + line for line in for_user] + ["A" + line for line in for_admin]
+        self._send(lines + [f"C{slot}" for slot in slots])

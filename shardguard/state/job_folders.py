@@ -21,12 +21,10 @@ class JobFolders:
         self._folder = f"{state_dir}/{node}/jobs"
         self._daemon_uid = daemon_uid
         self._jobs: set[str] = set()
-        try:
+        with contextlib.suppress(OSError):
             # The plugin records nothing in folders that others can write to.
             if self._is_roots(f"{state_dir}/{node}") and self._is_roots(self._folder):
                 self._jobs = set(os.listdir(self._folder))
-        except OSError:
-            pass
 
     def _is_roots(self, path: str) -> bool:
         return is_protected(os.stat(path), self._daemon_uid)
@@ -39,17 +37,13 @@ class JobFolders:
         """What the controller told root at the job's first step. Raises PermissionError under PrivateData."""
         if str(job_id) not in self._jobs:
             return None
+        path = f"{self._folder}/{job_id}/record"
         try:
-            fd = os.open(f"{self._folder}/{job_id}/record", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                data = os.read(fd, records.LONGEST) if is_protected(os.fstat(fd), self._daemon_uid) else b""
-            finally:
-                os.close(fd)
+            job = records.read(path) if self._is_roots(path) else None
         except PermissionError:
             raise
         except OSError:
             return None
-        job = records.decode(data.decode("utf-8", "surrogateescape"))
         if job and job.lacks_user_name:  # the launch could not wait for it
             job.user = user_name(job.uid)
         return job if job and job.id == job_id else None

@@ -89,11 +89,8 @@ class JobState:
         return posix.access(f"{self.path}/{name}", posix.F_OK, dir_fd=self._node)
 
     def write(self, name: str, text: str = "") -> None:
-        fd = self.open(name, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o644)
-        try:
-            posix.write(fd, text.encode())
-        finally:
-            posix.close(fd)
+        with open(self.open(name, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o644), "wb") as file:
+            file.write(text.encode())
 
     def discard(self, name: str) -> None:
         """Never raises."""
@@ -164,10 +161,7 @@ class JobState:
 
     def _read_record(self, path: str, uid: int) -> Job | None:
         try:
-            with open(
-                posix.open(path, posix.O_RDONLY | posix.O_NOFOLLOW, dir_fd=self._node), "rb", 0
-            ) as file:
-                job = records.decode(file.read(records.LONGEST).decode("utf-8", "surrogateescape"))
+            job = records.read(path, self._node)
         except OSError:
             return None
         return job if job and (job.id, job.uid) == (self._id, uid) else None

@@ -40,23 +40,18 @@ def slots(reason: str, has_record: bool) -> list[int]:
 def reserve(node_folder: int) -> None:
     """Gives the file its block early, so that the faults of a full `state_dir` can be counted."""
     flags = posix.O_RDWR | posix.O_CREAT | posix.O_NOFOLLOW | posix.O_NONBLOCK
-    fd = posix.open("launches", flags, 0o644, dir_fd=node_folder)
-    try:
-        posix.fchmod(fd, 0o644)
-        posix.posix_fallocate(fd, 0, FILE_SIZE)
-    finally:
-        posix.close(fd)
+    with open(posix.open("launches", flags, 0o644, dir_fd=node_folder), "rb") as file:
+        posix.fchmod(file.fileno(), 0o644)
+        posix.posix_fallocate(file.fileno(), 0, FILE_SIZE)
 
 
 def read(state_dir: str, node: str) -> dict[str, int]:
     """All are 0 before the first launch. Empty where the file cannot be read."""
     size, data = 4 * len(SLOTS), b""
     try:
-        fd = posix.open(f"{state_dir}/{node}/launches", posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK)
-        try:
-            data = posix.read(fd, size)
-        finally:
-            posix.close(fd)
+        flags = posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK
+        with open(posix.open(f"{state_dir}/{node}/launches", flags), "rb") as file:
+            data = file.read(size) or b""
     except FileNotFoundError:
         pass
     except OSError:

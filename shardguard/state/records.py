@@ -6,8 +6,13 @@ Launches read it, so it is not JSON.
 
 from __future__ import annotations
 
-from ..sizes import is_count
+import posix
+
 from ..slurm.job import Job
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 HEADER = "shardguard-job 1\n"
 LONGEST = 32768  # bytes
@@ -29,15 +34,15 @@ name=100%25 of the data
 detail=shard:a100:1(1/4,0/4)
 end
 """
-NUMBERS = ("id", "uid", "restarts", "sluid", "resized", "uniform")
+NUMBERS = ("id", "uid", "restarts", "sluid")
+FLAGS = ("resized", "uniform")
 TEXTS = ("user", "account", "qos", "partition", "name", "detail")
 
 
 def encode(job: Job) -> bytes:
-    fields = {key: str(int(getattr(job, key))) for key in (*NUMBERS, "nodes")}
-    fields.update(
-        script=str(int(job.has_script)), component=str(-1 if job.component is None else job.component)
-    )
+    fields = {key: str(int(getattr(job, key))) for key in (*NUMBERS, *FLAGS, "nodes")}
+    fields["script"] = str(int(job.has_script))
+    fields["component"] = str(-1 if job.component is None else job.component)
     for key in TEXTS:
         text = job.detail if key == "detail" else getattr(job, key)[:LONGEST_NAME]
         fields[key] = text.replace("%", "%25").replace("\n", "%0A")
@@ -50,30 +55,24 @@ def decode(text: str) -> Job | None:
     if len(text) > LONGEST or not text.startswith(HEADER) or not text.endswith("\nend\n") or "\0" in text:
         return None
     fields = dict(line.partition("=")[::2] for line in text.split("\n"))
-    numbers = [fields.get(key, "") for key in NUMBERS]
-    if not all(0 < len(number) <= 20 and not number.strip("0123456789") for number in numbers):
+    # A SLUID has up to 20 digits.
+    counts = {key: int(n) for key, n in fields.items() if 0 < len(n) <= 20 and not n.strip("0123456789")}
+    try:
+        known: dict[str, Any] = {key: counts[key] for key in NUMBERS}
+        known.update({key: bool(counts[key]) for key in FLAGS})
+        known.update({key: fields[key].replace("%0A", "\n").replace("%25", "%") for key in TEXTS})
+    except KeyError:
         return None
-    if not all(key in fields for key in TEXTS):
-        return None
-    id, uid, restarts, sluid, resized, uniform = map(int, numbers)
-    user, account, qos, partition, name, detail = (
-        fields[key].replace("%0A", "\n").replace("%25", "%") for key in TEXTS
-    )
-    nodes, component = fields.get("nodes", ""), fields.get("component", "")
+    known["user"] = known["user"] or str(known["uid"])
+    has_script = counts.get("script") == 1
     return Job(
-        id,
-        uid,
-        user or str(uid),
-        account,
-        qos,
-        partition,
-        name,
-        detail,
-        restarts=restarts,
-        sluid=sluid,
-        resized=bool(resized),
-        uniform=bool(uniform),
-        nodes=int(nodes) if is_count(nodes) else 0,
-        component=int(component) if is_count(component) else None,
-        has_script=fields.get("script") == "1",
+        **known, nodes=counts.get("nodes", 0), component=counts.get("component"), has_script=has_script
     )
+
+
+def read(path: str, dir_fd: int | None = None) -> Job | None:
+    """Raises OSError."""
+    with open(
+        posix.open(path, posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK, dir_fd=dir_fd), "rb"
+    ) as file:
+        return decode(file.read(LONGEST).decode("utf-8", "surrogateescape"))
