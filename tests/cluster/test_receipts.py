@@ -194,11 +194,11 @@ def test_each_component_of_a_heterogeneous_job_has_its_own(cluster):
     assert sorted(receipts(output)) == expected
 
 
-def test_a_job_without_shards_or_without_gpu_memory_starts_no_policy_at_its_end(cluster):
-    """A policy that cannot start is logged, which shows whether one was wanted."""
+def test_an_installation_that_goes_during_a_step_costs_at_most_its_receipt(cluster):
+    """The agent has the policy loaded. A lost receipt is logged, but only where there could be one."""
     policy = cluster.installation.prefix / "lib/shardguard/policy.so"
     hidden = policy.with_suffix(".hidden")
-    for flags, words, logged in (
+    for flags, words, due in (
         ("--gres=gpu:1", "1648", 0),
         ("--gres=shard:3", None, 0),
         ("--gres=shard:3", "1648", 1),
@@ -212,10 +212,12 @@ def test_a_job_without_shards_or_without_gpu_memory_starts_no_policy_at_its_end(
         policy.rename(hidden)
         try:
             go.touch()
-            assert (receipts(srun.communicate(timeout=60)[1]), srun.returncode) == ([], 0)
+            given = len(receipts(srun.communicate(timeout=60)[1]))
         finally:
             hidden.rename(policy)
-        assert sum("has no receipt" in line for line in cluster.logged()[before:]) == logged
+        lost = sum("has no receipt" in line for line in cluster.logged()[before:])
+        assert (given + lost, srun.returncode) == (due, 0)
+        assert not (given and cluster.embedded)
     cluster.wait_for_agents()
 
 
