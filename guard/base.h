@@ -74,18 +74,11 @@ const char *find_value(char *const env[], const char *name);
 void *map_memory(size_t size); /* NULL: there is none */
 void *keep_memory(size_t size); /* zeroed memory that is never freed, or NULL */
 
-/* symbols.c: what an object's dynamic section points to. */
-struct tables {
-	const ElfW(Sym) *symbols;
-	const char *strings;
-	const uint16_t *versions;
-	const uint32_t *gnu_hash, *sysv_hash;
-	const ElfW(Rela) *relocations[2]; /* of data, and of the PLT */
-	size_t bytes[2], relative[2]; /* so many of the first relocations name no symbol */
-};
-void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables);
-/* The index of the object's next definition of a function, after the index `after`. 0: there is none. */
-uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t after);
+/* symbols.c. An entry of an object's dynamic section, as a number or as an address. 0: it has none. */
+uintptr_t dynamic_number(const struct link_map *object, int tag);
+const void *dynamic_table(const struct link_map *object, int tag);
+/* The object's first definition of a function, or the next one after `after`. NULL: there is none. */
+const ElfW(Sym) *find_symbol(const struct link_map *object, const char *name, const ElfW(Sym) *after);
 /* The first definition in the objects that were loaded after this one, or NULL. */
 void *next_definition(const char *name);
 void *any_definition(const char *name);
@@ -98,16 +91,18 @@ const struct link_map *own_object(void);
 	X(posix_spawnp) X(system) X(popen)
 #define NEXT_INDEX(name) NEXT_##name,
 enum next { NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_getenv, STARTERS(NEXT_INDEX) NEXT_COUNT };
-#define NEXT(name) ((__typeof__(name) *)(next_functions[NEXT_##name] ?: find_next(NEXT_##name, #name)))
+#define NEXT_ADDRESS(name) (next_functions[NEXT_##name] ?: find_next(NEXT_##name, #name))
+#define NEXT(name) ((__typeof__(name) *)NEXT_ADDRESS(name))
 extern void *volatile next_functions[NEXT_COUNT];
 void *find_next(enum next function, const char *name);
 
 /* redirect.c. The first loaded object whose file's name begins so. */
 bool find_object(const char *name, struct dl_phdr_info *object);
-bool is_inside(const struct dl_phdr_info *object, const void *address);
+/* The protection that the loader has left these bytes with. 0: they are not in the object. */
+int protection(const struct dl_phdr_info *object, uintptr_t address, size_t size);
 bool is_beside(const void *address, const char *function); /* whether its object defines that function */
-/* Stores a function's address in `original`, if the object has it. Unless `replacement` is NULL, it then points the
- * object's symbol table there, for every later lookup and binding. False if that table cannot be written. */
+/* If the object has the function, stores its address in `original`, and points the symbol table to `replacement` for
+ * every later lookup and binding. Either may be NULL. False if that table cannot be written. */
 bool redirect_symbol(const struct dl_phdr_info *object, const char *name, void *replacement, void *_Atomic *original);
 /* Changes the bindings that loaded objects already have to these functions. The replacements end with NULL. */
 void redirect_bindings(void *_Atomic const *originals, void *const *replacements);

@@ -194,32 +194,19 @@ static FILE *own_popen(const char *command, const char *mode)
 	__asm__(".globl " #name "\n.type " #name ", %function\n.set " #name ", own_" #name);
 STARTERS(EXPORTED)
 
-#define STARTER(name) {#name, own_##name, NEXT_##name},
-__attribute__((used)) static const struct starter {
-	const char *name;
-	void *own;
-	enum next next;
-} starters[] = {STARTERS(STARTER)};
-#define EACH_STARTER(each) \
-	for (const struct starter *each = starters; each < starters + sizeof starters / sizeof *starters; each++)
-
 bool starts_programs(const char *function)
 {
-	EACH_STARTER(each)
-		if (!strcmp(function, each->name))
-			return true;
-	return false;
+#define OR_IS(name) || !strcmp(function, #name)
+	return false STARTERS(OR_IS);
 }
 
 /* Not where another library stands between this one and libc: its call of libc's function would come back here. */
 void exec_replace_in(const struct dl_phdr_info *libc)
 {
-	EACH_STARTER(each) {
-		void *_Atomic original = NULL;
-		void *next = next_functions[each->next] ?: find_next(each->next, each->name);
-		if (preload.own && is_inside(libc, next))
-			redirect_symbol(libc, each->name, each->own, &original);
-	}
+#define REPLACE(name)                                                          \
+	if (preload.own && protection(libc, (uintptr_t)NEXT_ADDRESS(name), 1)) \
+		redirect_symbol(libc, #name, own_##name, NULL);
+	STARTERS(REPLACE)
 }
 
 /* For the plugin, which loads the library into a task just before slurmstepd executes it. Slurm's TaskProlog and

@@ -7,69 +7,53 @@ extern struct r_debug *_dl_debug_addr __attribute__((weak));
 
 enum { OLD_VERSION = 0x8000 };
 
-EARLY void read_tables(ElfW(Addr) base, const ElfW(Dyn) *dynamic, struct tables *tables)
+EARLY uintptr_t dynamic_number(const struct link_map *object, int tag)
 {
-	for (size_t i = 0; i < sizeof *tables; i++) /* not by memset */
-		((volatile char *)tables)[i] = 0;
-	for (const ElfW(Dyn) *entry = dynamic; entry && entry->d_tag != DT_NULL; entry++) {
-		/* glibc relocates most of these in place, and musl none. */
-		uintptr_t value = entry->d_un.d_ptr;
-		const void *address = (const void *)(value < base ? value + base : value);
-		ElfW(Sxword) tag = entry->d_tag;
-		if (tag == DT_SYMTAB)
-			tables->symbols = address;
-		else if (tag == DT_STRTAB)
-			tables->strings = address;
-		else if (tag == DT_VERSYM)
-			tables->versions = address;
-		else if (tag == DT_GNU_HASH)
-			tables->gnu_hash = address;
-		else if (tag == DT_HASH)
-			tables->sysv_hash = address;
-		else if (tag == DT_RELA || tag == DT_JMPREL)
-			tables->relocations[tag == DT_JMPREL] = address;
-		else if (tag == DT_RELASZ || tag == DT_PLTRELSZ)
-			tables->bytes[tag == DT_PLTRELSZ] = value;
-		else if (tag == DT_RELACOUNT)
-			tables->relative[0] = value;
+	for (const ElfW(Dyn) *entry = object->l_ld; entry && entry->d_tag != DT_NULL; entry++)
+		if (entry->d_tag == tag)
+			return entry->d_un.d_val;
+	return 0;
+}
+
+/* glibc relocates most of these in place, and musl none. */
+EARLY const void *dynamic_table(const struct link_map *object, int tag)
+{
+	uintptr_t address = dynamic_number(object, tag);
+	return (const void *)(address && address < object->l_addr ? address + object->l_addr : address);
+}
+
+/* The indexes of the symbols that may have this name: its chain in the GNU hash table, or else all of them. */
+EARLY static void find_candidates(const struct link_map *object, const char *name, uint32_t *first, uint32_t *end)
+{
+	const uint32_t *table = dynamic_table(object, DT_GNU_HASH);
+	if (!table) {
+		table = dynamic_table(object, DT_HASH);
+		*first = 1, *end = table ? table[1] : 0;
+		return;
 	}
-}
-
-EARLY static bool defines(const struct tables *tables, uint32_t index, const char *name)
-{
-	const ElfW(Sym) *symbol = &tables->symbols[index];
-	const char *own = tables->strings + symbol->st_name;
-	while (*own && *own == *name)
-		own++, name++;
-	return *own == *name && symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC;
-}
-
-EARLY static uint32_t search_gnu(const struct tables *tables, const char *name, uint32_t after)
-{
-	uint32_t hash = 5381;
+	uint32_t hash = 5381, count = table[0], unhashed = table[1], filter_words = table[2];
 	for (const char *c = name; *c; c++)
 		hash = hash * 33 + (unsigned char)*c;
-	uint32_t count = tables->gnu_hash[0], first = tables->gnu_hash[1], filter_words = tables->gnu_hash[2];
-	const uint32_t *buckets = tables->gnu_hash + 4 + filter_words * (sizeof(ElfW(Addr)) / sizeof *buckets);
-	for (uint32_t index = count ? buckets[hash % count] : 0; index; index++) {
-		if (index > after && defines(tables, index, name))
-			return index;
-		if (buckets[count + index - first] & 1)
-			break;
-	}
-	return 0;
+	const uint32_t *buckets = table + 4 + filter_words * (sizeof(ElfW(Addr)) / sizeof *buckets);
+	*first = *end = count ? buckets[hash % count] : 0;
+	for (bool is_last = !*first; !is_last; ++*end)
+		is_last = buckets[count + *end - unhashed] & 1;
 }
 
-EARLY uint32_t find_symbol(const struct tables *tables, const char *name, uint32_t after)
+EARLY const ElfW(Sym) *find_symbol(const struct link_map *object, const char *name, const ElfW(Sym) *after)
 {
-	if (!tables->symbols || !tables->strings)
-		return 0;
-	if (tables->gnu_hash)
-		return search_gnu(tables, name, after);
-	for (uint32_t index = after + 1; tables->sysv_hash && index < tables->sysv_hash[1]; index++)
-		if (defines(tables, index, name))
-			return index;
-	return 0;
+	const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+	const char *strings = dynamic_table(object, DT_STRTAB);
+	uint32_t first, end;
+	find_candidates(object, name, &first, &end);
+	for (size_t i = after ? after - symbols + 1 : first; symbols && strings && i < end; i++) {
+		const char *own = strings + symbols[i].st_name, *wanted = name;
+		while (*own && *own == *wanted)
+			own++, wanted++;
+		if (*own == *wanted && symbols[i].st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)
+			return &symbols[i];
+	}
+	return NULL;
 }
 
 EARLY static const struct link_map *first_object(void)
@@ -89,13 +73,13 @@ EARLY const struct link_map *own_object(void)
 /* Of several versions it takes the default one, which new programs are linked to. */
 EARLY static void *definition_from(const struct link_map *object, const char *name)
 {
-	for (; object; object = object->l_next) {
-		struct tables tables;
-		read_tables(object->l_addr, object->l_ld, &tables);
-		for (uint32_t index = 0; (index = find_symbol(&tables, name, index));)
-			if (!tables.versions || !(tables.versions[index] & OLD_VERSION))
-				return (void *)(object->l_addr + tables.symbols[index].st_value);
-	}
+	for (; object; object = object->l_next)
+		for (const ElfW(Sym) *symbol = NULL; (symbol = find_symbol(object, name, symbol));) {
+			const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+			const uint16_t *versions = dynamic_table(object, DT_VERSYM);
+			if (!versions || !(versions[symbol - symbols] & OLD_VERSION))
+				return (void *)(object->l_addr + symbol->st_value);
+		}
 	return NULL;
 }
 
