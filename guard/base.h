@@ -24,11 +24,6 @@
 
 enum { GPU_PAGE = 2 << 20 };
 
-struct span {
-	const char *start;
-	size_t length;
-};
-
 static inline uint64_t least(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;

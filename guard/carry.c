@@ -14,12 +14,6 @@ struct cargo {
 	enum treatment library, hook;
 };
 
-static const struct search_path *path_of(const char *variable, const char **value)
-{
-	const struct search_path *path = *variable == 'L' ? &preload : &python_path;
-	return (*value = value_in(variable, path->name)) ? path : NULL;
-}
-
 static size_t room_for(char *const env[])
 {
 	size_t room = room_for_own(&preload, NULL) + room_for_own(&python_path, NULL), count = count_variables(env);
@@ -31,24 +25,30 @@ static size_t room_for(char *const env[])
 	return room + (count + ADDED + 1) * sizeof *env;
 }
 
+/* Gives the variable, and moves `text` past it. */
+static char *append_path(char **text, const struct search_path *path, const char *value, enum treatment treatment)
+{
+	char *variable = *text;
+	write_path(variable, path, value, treatment == PUT_FIRST);
+	*text += strlen(variable) + 1;
+	return variable;
+}
+
 /* The variables that were missing follow the given ones. A ledger goes with its own plan alone. */
-static char **fill(char **list, char *const env[], struct cargo cargo)
+static void fill(char **list, char *const env[], struct cargo cargo)
 {
 	size_t count = count_variables(env);
 	char *text = (char *)(list + count + ADDED + 1), **end = list + count;
+	const char *value;
 	for (size_t i = 0; i < count; i++) {
-		const char *value;
 		const struct search_path *path = path_of(env[i], &value);
 		enum treatment treatment = !path ? AS_GIVEN : path == &preload ? cargo.library : cargo.hook;
-		list[i] = treatment == AS_GIVEN ? fraction_as_given(env[i]) : text;
-		if (treatment != AS_GIVEN)
-			(treatment == PUT_FIRST ? write_with_own : write_without_own)(text, path, value);
-		text += list[i] == text ? strlen(text) + 1 : 0;
+		list[i] = treatment == AS_GIVEN ? fraction_as_given(env[i]) : append_path(&text, path, value, treatment);
 	}
 	if (cargo.library == PUT_FIRST && !find_variable(env, preload.name))
-		text = write_with_own(*end++ = text, &preload, NULL);
+		*end++ = append_path(&text, &preload, NULL, PUT_FIRST);
 	if (cargo.hook == PUT_FIRST && !find_variable(env, python_path.name))
-		write_with_own(*end++ = text, &python_path, NULL);
+		*end++ = append_path(&text, &python_path, NULL, PUT_FIRST);
 	char **given = find_variable(env, PLAN_VARIABLE);
 	if ((cargo.library == PUT_FIRST || cargo.hook == PUT_FIRST) && (!given || !strcmp(*given, inherited[0]))) {
 		if (!given)
@@ -58,20 +58,18 @@ static char **fill(char **list, char *const env[], struct cargo cargo)
 	}
 	*end = NULL;
 	/* Python's setproctitle finds the arguments just before the first variable, so that must not be one to copy. */
-	const char *value;
 	char **plain = list;
 	while (*plain && (path_of(*plain, &value) || value_in(*plain, "SHARDGUARD_FRACTION")))
 		plain++;
 	char *first = *plain ?: *list;
 	memmove(list + 1, list, *plain ? (size_t)(plain - list) * sizeof *list : 0);
 	*list = first;
-	return list;
 }
 
 /* Whether the kernel would take it. It allows a quarter of the stack's limit, within bounds. */
 static bool has_room(const struct launch *launch, char *const env[])
 {
-	size_t total = strlen(launch->program.path) + 1;
+	size_t total = strlen(launch->path) + 1;
 	char *const *lists[] = {launch->argv, env};
 	for (int i = 0; i < 2; i++)
 		for (char *const *string = lists[i]; string && *string; string++) {
@@ -85,10 +83,13 @@ static bool has_room(const struct launch *launch, char *const env[])
 	       total <= least(stack.rlim_cur / 4, 6 << 20);
 }
 
-/* It looks first, since an old glibc's posix_spawn does not report the kernel's error. */
-static int start_if_room(const struct launch *launch, char *const env[])
+/* It looks for room first, since an old glibc's posix_spawn does not report the kernel's error. */
+static int start_in(char **list, const struct launch *launch, struct cargo cargo)
 {
-	return !has_room(launch, env) && has_room(launch, launch->env) ? E2BIG : launch->start(launch, env);
+	if (!list)
+		return ENOMEM;
+	fill(list, launch->env, cargo);
+	return !has_room(launch, list) && has_room(launch, launch->env) ? E2BIG : launch->start(launch, list);
 }
 
 /* A child of vfork cannot unmap what it executes with. It leaves that to its parent's next launch. */
@@ -100,17 +101,15 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 		long owner;
 	} left;
 	size_t size = room_for(launch->env);
-	if (size <= MOST_ON_STACK || launch->is_kept) {
-		char **list = launch->is_kept ? keep_memory(size) : __builtin_alloca(size);
-		return list ? start_if_room(launch, fill(list, launch->env, cargo)) : ENOMEM;
-	}
+	if (size <= MOST_ON_STACK || launch->is_kept)
+		return start_in(launch->is_kept ? keep_memory(size) : __builtin_alloca(size), launch, cargo);
 	struct mapping own = {map_memory(size), size, syscall(SYS_getpid)};
 	if (!own.list)
 		return ENOMEM;
 	if (left.list && left.owner != own.owner)
 		munmap(left.list, left.size);
 	left = own;
-	int error = start_if_room(launch, fill(own.list, launch->env, cargo));
+	int error = start_in(own.list, launch, cargo);
 	left.list = NULL;
 	munmap(own.list, size);
 	return error;
@@ -137,16 +136,16 @@ static struct cargo cargo_for(const struct launch *launch)
 	bool has_library = is_here(preload.own);
 	bool has_hook = python_path.own && (!record || strstr(record, "PYTHONPATH=")) &&
 			(has_library || is_here(python_path.own));
-	struct program_kind kind = kind_of(launch->program);
-	if (kind.is_setuid && has_library)
-		tell_of_setuid(launch->program.path);
-	enum treatment library = kind.is_foreign ? TAKEN_OUT : has_library ? PUT_FIRST : AS_GIVEN;
+	enum program_kind kind = kind_of(launch);
+	if (kind == SETUID && has_library)
+		tell_of_setuid(launch->path);
+	enum treatment library = kind == FOREIGN ? TAKEN_OUT : has_library ? PUT_FIRST : AS_GIVEN;
 	return (struct cargo){library, has_hook ? PUT_FIRST : AS_GIVEN};
 }
 
 int carry(const struct launch *launch)
 {
-	if (!preload.own || !launch->program.path)
+	if (!preload.own || !launch->path)
 		return launch->start(launch, launch->env);
 	struct cargo cargo = cargo_for(launch);
 	int error = start_with(launch, cargo);
@@ -155,7 +154,7 @@ int carry(const struct launch *launch)
 		if (*layers[i] != PUT_FIRST)
 			continue;
 		say("%.200s starts without the %s layer, since its arguments and environment leave no room for it",
-		    launch->program.path, i ? "driver" : "python");
+		    launch->path, i ? "driver" : "python");
 		*layers[i] = TAKEN_OUT;
 		error = start_with(launch, cargo);
 	}

@@ -11,25 +11,25 @@
 
 static bool skips_site;
 
-static const char *kept_text(const char *start, struct span text)
+/* The prefix, and at most so many bytes of the text. NULL for a text that is NULL. */
+static char *kept_text(const char *prefix, const char *text, size_t most)
 {
-	char *copy = text.start ? keep_memory(strlen(start) + text.length + 1) : NULL;
+	size_t length = text ? strnlen(text, most) : 0;
+	char *copy = text ? keep_memory(strlen(prefix) + length + 1) : NULL;
 	if (copy)
-		memcpy(stpcpy(copy, start), text.start, text.length);
+		memcpy(stpcpy(copy, prefix), text, length);
 	return copy;
 }
 
-static struct span whole(const char *text)
-{
-	return (struct span){text, strlen(text ?: "")};
-}
-
 /* A Go or static launcher may have replaced PYTHONPATH. The record of edits still has the hook's folder. */
-static struct span find_hook(char *const env[])
+static const char *find_hook(char *const env[])
 {
-	struct span own = own_entry(&python_path, find_value(env, python_path.name));
-	const char *word = own.start ? NULL : strstr(find_value(env, RECORD_VARIABLE) ?: "", " PYTHONPATH=/");
-	return word ? (struct span){strchr(word, '/'), strcspn(strchr(word, '/'), " ")} : own;
+	size_t length;
+	const char *hook = own_entry(&python_path, find_value(env, python_path.name), &length);
+	if (hook)
+		return kept_text("", hook, length);
+	const char *word = strstr(find_value(env, RECORD_VARIABLE) ?: "", " PYTHONPATH=/");
+	return word ? kept_text("", strchr(word, '/'), strcspn(strchr(word, '/'), " ")) : NULL;
 }
 
 /* All is copied, since a program may write its title over the kernel's strings. */
@@ -39,18 +39,20 @@ bool environment_read(char *const env[])
 	const char *library = own_object() ? own_object()->l_name : "";
 	if (!given.plan || !*given.plan || *library != '/')
 		return false;
-	inherited[0] = (char *)kept_text(PLAN_VARIABLE "=", whole(given.plan));
-	inherited[1] = (char *)kept_text(LEDGER_VARIABLE "=", whole(given.ledger));
-	python_path.own = kept_text("", find_hook(env));
+	inherited[0] = kept_text(PLAN_VARIABLE "=", given.plan, LONGEST_STRING);
+	inherited[1] = kept_text(LEDGER_VARIABLE "=", given.ledger, LONGEST_STRING);
+	python_path.own = find_hook(env);
 	preload.own = inherited[0] ? library : NULL;
 	return preload.own;
 }
 
-static char *without_own(char *variable, const struct search_path *path)
+/* NULL: the user's variable is unset. */
+static char *without_own(char *variable)
 {
-	const char *value = value_in(variable, path->name);
-	char *shown = own_entry(path, value).start ? keep_memory(strlen(variable) + 1) : NULL;
-	return !shown ? variable : write_without_own(shown, path, value) ? shown : NULL;
+	const char *value;
+	const struct search_path *path = path_of(variable, &value);
+	char *shown = path && strstr(value, path->ending) ? keep_memory(strlen(variable) + 1) : NULL;
+	return !shown ? variable : write_path(shown, path, value, false) ? shown : NULL;
 }
 
 /* Whether Python's options have -S, under which the hook would not run. */
@@ -72,13 +74,13 @@ void environment_hide(int argc, char **argv)
 	if (!copy)
 		return;
 	for (char **variable = environ; *variable; variable++)
-		if ((*end = without_own(*variable, **variable == 'L' ? &preload : &python_path)))
+		if ((*end = without_own(*variable)))
 			end++;
 	environ = copy;
-	fractions_start(inherited[0] + strlen(PLAN_VARIABLE "="));
+	fraction_scale = (uint64_t)plan_number(value_in(inherited[0], PLAN_VARIABLE), "scale=", 0);
 	bool is_python = any_definition(IN_PYTHON);
 	skips_site = is_python && has_option_s(argc, argv);
-	fractions_show(is_python ? ANY_PROGRAM | PYTHON_WITHOUT_HOOK : ANY_PROGRAM);
+	fractions_convert(is_python ? ANY_PROGRAM | PYTHON_WITHOUT_HOOK : ANY_PROGRAM, TO_VISIBLE_CARD);
 }
 
 /* Python asks getenv for its search path, and fills os.environ from `environ`. So it alone is told of the hook. */
@@ -87,8 +89,8 @@ static char *with_hook(char *value)
 	char *variable = keep_memory(room_for_own(&python_path, value));
 	if (!variable)
 		return value;
-	write_with_own(variable, &python_path, value);
-	fractions_restore(PYTHON_WITHOUT_HOOK);
+	write_path(variable, &python_path, value, true);
+	fractions_convert(PYTHON_WITHOUT_HOOK, TO_REAL_CARD);
 	return variable + strlen(python_path.name) + 1;
 }
 

@@ -23,18 +23,18 @@ static int fail(int error)
 
 static int start_exec(const struct launch *launch, char *const env[])
 {
-	(launch->program.is_on_path ? NEXT(execvpe) : NEXT(execve))(launch->program.path, launch->argv, env);
+	(launch->is_on_path ? NEXT(execvpe) : NEXT(execve))(launch->path, launch->argv, env);
 	return errno;
 }
 
 static int own_execve(const char *path, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, path, false}, argv, .env = env}));
+	return fail(carry(&(struct launch){start_exec, AT_FDCWD, path, false, argv, .env = env}));
 }
 
 static int own_execvpe(const char *name, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_exec, {AT_FDCWD, name, true}, argv, .env = env}));
+	return fail(carry(&(struct launch){start_exec, AT_FDCWD, name, true, argv, .env = env}));
 }
 
 static int own_execv(const char *path, char *const argv[])
@@ -46,7 +46,7 @@ static int start_by_environ(const struct launch *launch, char *const env[])
 {
 	char **given = environ;
 	environ = (char **)env;
-	NEXT(execvp)(launch->program.path, launch->argv);
+	NEXT(execvp)(launch->path, launch->argv);
 	environ = given;
 	return errno;
 }
@@ -56,7 +56,7 @@ static int own_execvp(const char *name, char *const argv[])
 {
 	if (!is_wrapped("execvp") && !is_wrapped("execvpe"))
 		return own_execvpe(name, argv, environ);
-	return fail(carry(&(struct launch){start_by_environ, {AT_FDCWD, name, true}, argv, environ, .is_kept = true}));
+	return fail(carry(&(struct launch){start_by_environ, AT_FDCWD, name, true, argv, environ, .is_kept = true}));
 }
 
 #define WITH_LIST(name, call)                                     \
@@ -83,41 +83,40 @@ WITH_LIST(execle, own_execve(path, argv, va_arg(words, char **)))
 /* Without flags it is fexecve. glibc has execveat only from 2.34 on. */
 static int start_at(const struct launch *launch, char *const env[])
 {
-	const struct program *program = &launch->program;
 	if (launch->more)
-		syscall(SYS_execveat, program->folder, program->path, launch->argv, env, *(int *)launch->more);
+		syscall(SYS_execveat, launch->folder, launch->path, launch->argv, env, *(int *)launch->more);
 	else
-		NEXT(fexecve)(program->folder, launch->argv, env);
+		NEXT(fexecve)(launch->folder, launch->argv, env);
 	return errno;
 }
 
 static int own_fexecve(int fd, char *const argv[], char *const env[])
 {
-	return fail(carry(&(struct launch){start_at, {fd, "", false}, argv, .env = env}));
+	return fail(carry(&(struct launch){start_at, fd, "", false, argv, .env = env}));
 }
 
 static int own_execveat(int folder, const char *path, char *const argv[], char *const env[], int flags)
 {
-	return fail(carry(&(struct launch){start_at, {folder, path, false}, argv, env, .more = &flags}));
+	return fail(carry(&(struct launch){start_at, folder, path, false, argv, env, .more = &flags}));
 }
 
 static int start_spawn(const struct launch *launch, char *const env[])
 {
 	void **more = launch->more;
-	__typeof__(posix_spawn) *spawn = launch->program.is_on_path ? NEXT(posix_spawnp) : NEXT(posix_spawn);
-	return spawn(more[0], launch->program.path, more[1], more[2], launch->argv, env);
+	__typeof__(posix_spawn) *spawn = launch->is_on_path ? NEXT(posix_spawnp) : NEXT(posix_spawn);
+	return spawn(more[0], launch->path, more[1], more[2], launch->argv, env);
 }
 
 static int own_posix_spawn(pid_t *pid, const char *path, void *actions, void *options, char **argv, char **env)
 {
 	return carry(&(struct launch){
-		start_spawn, {AT_FDCWD, path, false}, argv, env, .more = (void *[]){pid, actions, options}});
+		start_spawn, AT_FDCWD, path, false, argv, env, .more = (void *[]){pid, actions, options}});
 }
 
 static int own_posix_spawnp(pid_t *pid, const char *name, void *actions, void *options, char **argv, char **env)
 {
 	return carry(&(struct launch){
-		start_spawn, {AT_FDCWD, name, true}, argv, env, .more = (void *[]){pid, actions, options}});
+		start_spawn, AT_FDCWD, name, true, argv, env, .more = (void *[]){pid, actions, options}});
 }
 
 /* system and popen take no environment, and `environ` is every thread's. So the shell that they start sets the
@@ -172,7 +171,7 @@ static int start_shell(const struct launch *launch, char *const env[])
 static struct shell_call call_shell(const char *command, const char *mode)
 {
 	struct shell_call call = {command, mode, -1, NULL};
-	struct launch launch = {start_shell, {AT_FDCWD, command ? "/bin/sh" : NULL, false},
+	struct launch launch = {start_shell, AT_FDCWD, command ? "/bin/sh" : NULL, false,
 				(char *[]){(char *)command, NULL}, environ, .more = &call};
 	if (carry(&launch) == E2BIG) /* libc has its own way to fail */
 		start_shell(&launch, launch.env);

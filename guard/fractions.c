@@ -26,16 +26,10 @@ static struct fraction {
 	{"PYTORCH_CUDA_ALLOC_CONF", GETENV, IN_SETTINGS, NULL},
 	{"JULIA_CUDA_HARD_MEMORY_LIMIT", GETENV, PERCENT, NULL},
 };
-#define EACH_FRACTION(each)                                                                                            \
-	for (struct fraction *each = fractions; scale && each < fractions + sizeof fractions / sizeof *fractions;      \
-	     each++)
+#define EACH_FRACTION(each) \
+	for (struct fraction *each = fractions; fraction_scale && each < fractions + sizeof fractions / sizeof *each; each++)
 
-static uint64_t scale;
-
-void fractions_start(const char *plan_text)
-{
-	scale = (uint64_t)plan_number(plan_text, "scale=", 0);
-}
+uint64_t fraction_scale;
 
 /* Reads digits with or without a point, in billionths. Gives their end. */
 static const char *read_decimal(const char *text, uint64_t *billionths)
@@ -85,7 +79,7 @@ static const struct conversion *convert(const struct fraction *fraction, const c
 	size_t size = strlen(variable) + 1;
 	struct conversion *made = keep_memory(sizeof *made + 2 * size + NUMBER_SIZE);
 	if (made) {
-		unsigned __int128 shown = ((unsigned __int128)given * scale + MILLION - 1) / MILLION;
+		unsigned __int128 shown = ((unsigned __int128)given * fraction_scale + MILLION - 1) / MILLION;
 		made->given = memcpy(made + 1, variable, size);
 		made->shown = made->given + size;
 		char *end = mempcpy(made->shown, variable, (size_t)(number - variable));
@@ -115,31 +109,20 @@ char *fraction_as_given(char *variable)
 	return variable;
 }
 
-void fractions_show(enum reader readers)
+void fractions_convert(enum reader readers, enum direction direction)
 {
 	EACH_FRACTION(each) {
 		char **place = each->reader & readers ? find_variable(environ, each->name) : NULL;
 		if (place)
-			*place = as_shown(each, *place);
-	}
-}
-
-void fractions_restore(enum reader readers)
-{
-	EACH_FRACTION(each) {
-		char **place = each->reader & readers ? find_variable(environ, each->name) : NULL;
-		if (place)
-			*place = fraction_as_given(*place);
+			*place = direction == TO_VISIBLE_CARD ? as_shown(each, *place) : fraction_as_given(*place);
 	}
 }
 
 char *fraction_for_getenv(const char *name, char *value)
 {
-	EACH_FRACTION(each) {
-		char **place =
-			each->reader == GETENV && !strcmp(name, each->name) ? find_variable(environ, name) : NULL;
-		if (place)
+	char **place;
+	EACH_FRACTION(each)
+		if (each->reader == GETENV && !strcmp(name, each->name) && (place = find_variable(environ, name)))
 			return as_shown(each, *place) + strlen(name) + 1;
-	}
 	return value;
 }

@@ -88,7 +88,7 @@ ROUTE void *dlopen_route(const char *name, int mode)
 	if (mode & RTLD_DEEPBIND)
 		replace_in_libc();
 	if (name && preload.own && strstr(name, "libpython")) /* as in a frozen program */
-		fractions_show(PYTHON_WITHOUT_HOOK);
+		fractions_convert(PYTHON_WITHOUT_HOOK, TO_VISIBLE_CARD);
 	has_opened = true;
 	return NEXT(dlopen);
 }

@@ -14,69 +14,51 @@ uint64_t digest(const void *bytes, size_t length)
 	return hash;
 }
 
-static bool is(struct span span, const char *text)
+/* What follows the key in the first word that begins with it, or NULL. */
+static const char *find_word(const char *text, const char *key)
 {
-	return span.length == strlen(text) && !memcmp(span.start, text, span.length);
-}
-
-/* Takes what stands before the separator, and the separator, off the front of `rest`. */
-static struct span cut(struct span *rest, char separator)
-{
-	const char *end = memchr(rest->start, separator, rest->length);
-	struct span front = {rest->start, end ? (size_t)(end - rest->start) : rest->length};
-	size_t taken = front.length + (end != NULL);
-	*rest = (struct span){rest->start + taken, rest->length - taken};
-	return front;
-}
-
-static bool read_count(struct span digits, uint64_t *count)
-{
-	*count = 0;
-	if (!digits.length || digits.length > LONGEST_COUNT)
-		return false;
-	for (size_t i = 0; i < digits.length; i++) {
-		if (digits.start[i] < '0' || digits.start[i] > '9')
-			return false;
-		*count = *count * 10 + (uint64_t)(digits.start[i] - '0');
-	}
-	return true;
-}
-
-/* One that is too long for any GPU's names none. */
-static void read_name(struct span text, char name[NAME_SIZE])
-{
-	size_t length = text.length < NAME_SIZE ? text.length : 0;
-	memcpy(name, text.start, length);
-	name[length] = '\0';
-}
-
-static const char *read_share(struct span fields, struct share *share)
-{
-	read_name(cut(&fields, ','), share->id);
-	read_name(cut(&fields, ','), share->uuid);
-	uint64_t *counts[] = {&share->memory, &share->total, &share->job, &share->step, &share->procs};
-	for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
-		if (!read_count(cut(&fields, ','), counts[i]))
-			return "a gpu= is not ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS";
-	if (!share->job || !share->step || !share->procs || share->job > share->total || share->step > share->total)
-		return "a gpu= has impossible counts";
+	for (; *(text += strspn(text, SPACES)); text += strcspn(text, SPACES))
+		if (!strncmp(text, key, strlen(key)))
+			return text + strlen(key);
 	return NULL;
 }
 
-int64_t step_number(const char *name, size_t length)
+int64_t read_count(const char *text, const char *ends)
 {
-	uint64_t number;
-	return read_count((struct span){name, length}, &number) && number <= UINT32_MAX ? (int64_t)number : -1;
+	uint64_t count = 0;
+	size_t length = 0;
+	for (; length < LONGEST_COUNT && text[length] >= '0' && text[length] <= '9'; length++)
+		count = count * 10 + (uint64_t)(text[length] - '0');
+	return length && strchr(ends, text[length]) ? (int64_t)least(count, INT64_MAX) : -1;
 }
 
 int64_t plan_number(const char *text, const char *key, int64_t otherwise)
 {
-	uint64_t number;
-	for (; *(text += strspn(text, SPACES)); text += strcspn(text, SPACES))
-		if (!strncmp(text, key, strlen(key)) &&
-		    read_count((struct span){text + strlen(key), strcspn(text, SPACES) - strlen(key)}, &number))
-			return (int64_t)least(number, INT64_MAX);
-	return otherwise;
+	int64_t number = read_count(find_word(text, key) ?: "", SPACES);
+	return number < 0 ? otherwise : number;
+}
+
+/* Copies a word's field, and gives the next one. A field that is too long for any GPU's name is left empty. */
+static const char *read_field(const char *text, char field[NAME_SIZE])
+{
+	size_t length = strcspn(text, "," SPACES);
+	*(char *)mempcpy(field, text, length < NAME_SIZE ? length : 0) = '\0';
+	return text + length + (text[length] == ',');
+}
+
+static const char *read_share(const char *text, struct share *share)
+{
+	text = read_field(read_field(text, share->id), share->uuid);
+	uint64_t *counts[] = {&share->memory, &share->total, &share->job, &share->step, &share->procs};
+	for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+		char digits[NAME_SIZE];
+		text = read_field(text, digits);
+		if ((*counts[i] = (uint64_t)read_count(digits, "")) > INT64_MAX)
+			return "a gpu= is not ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS";
+	}
+	if (!share->job || !share->step || !share->procs || share->job > share->total || share->step > share->total)
+		return "a gpu= has impossible counts";
+	return NULL;
 }
 
 static bool has_uuid(const struct share *share)
@@ -86,25 +68,18 @@ static bool has_uuid(const struct share *share)
 
 const char *plan_parse(const char *text, struct plan *plan)
 {
-	*plan = (struct plan){.step = digest("", 0), .reserve = (uint64_t)plan_number(text, "reserve=", 0)};
+	const char *step = find_word(text, "step=") ?: "", *gres = find_word(text, "gres=shard");
+	*plan = (struct plan){.step = digest(step, strcspn(step, SPACES)), .view = plan_number(text, "view=", 0) == 1};
+	plan->reserve = (uint64_t)plan_number(text, "reserve=", 0);
 	plan->headroom = (uint64_t)plan_number(text, "headroom=", 0);
-	while (*(text += strspn(text, SPACES))) {
-		struct span value = {text, strcspn(text, SPACES)};
-		text += value.length;
-		struct span key = cut(&value, '=');
-		if (is(key, "step")) {
-			plan->step = digest(value.start, value.length);
-		} else if (is(key, "view")) {
-			plan->view = is(value, "1");
-		} else if (is(key, "gres") && !strncmp(value.start, "shard", strlen("shard"))) {
-			read_name(value, plan->gres);
-		} else if (is(key, "gpu")) {
-			const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs"
-								    : read_share(value, &plan->shares[plan->count++]);
-			if (fault)
-				return fault;
-			plan->lacks_uuid |= !has_uuid(&plan->shares[plan->count - 1]);
-		}
+	read_field(gres ? gres - strlen("shard") : "", plan->gres);
+	for (; (text = find_word(text, "gpu=")); text += strcspn(text, SPACES)) {
+		struct share *share = &plan->shares[plan->count];
+		const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs" : read_share(text, share);
+		if (fault)
+			return fault;
+		plan->lacks_uuid |= !has_uuid(share);
+		plan->count++;
 	}
 	return plan->count ? NULL : "it names no GPU";
 }
@@ -145,12 +120,10 @@ static const struct share *own_share(const struct plan *plan, const struct devic
 	for (const struct share *share = plan->shares; share < plan->shares + plan->count; share++) {
 		if (spells(share, device->uuid))
 			return share;
-		uint64_t index;
-		if (!read_count((struct span){share->id, strlen(share->id)}, &index))
-			continue;
-		if (!*share->uuid && !by_index && device->count && index == (uint64_t)device->index)
+		int64_t index = read_count(share->id, "");
+		if (!*share->uuid && !by_index && device->count && index == device->index)
 			by_index = share;
-		by_order &= index >= (uint64_t)device->count || index == (uint64_t)(share - plan->shares);
+		by_order &= index < 0 || index >= device->count || index == share - plan->shares;
 	}
 	return !by_order ? by_index : has_uuid(&plan->shares[device->index]) ? NULL : &plan->shares[device->index];
 }

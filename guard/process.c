@@ -20,9 +20,9 @@ struct job_variables find_plan(char *const env[])
 	for (char *const *variable = env; found.plan && *found.plan && *variable; variable++) {
 		if (**variable != 'S' || strncmp(*variable, PLAN_VARIABLE "_", strlen(PLAN_VARIABLE "_")))
 			continue;
-		const char *suffix = *variable + strlen(PLAN_VARIABLE "_"), *equals = strchr(suffix, '=');
-		int64_t step = equals && equals[1] ? step_number(suffix, (size_t)(equals - suffix)) : -1;
-		if (step > latest) {
+		int64_t step = read_count(*variable + strlen(PLAN_VARIABLE "_"), "=");
+		const char *equals = strchr(*variable, '=');
+		if (step > latest && step <= UINT32_MAX && equals && equals[1]) {
 			char ledger[64];
 			snprintf(ledger, sizeof ledger, LEDGER_VARIABLE "_%lld", (long long)(latest = step));
 			found = (struct job_variables){equals + 1, find_value(env, ledger)};

@@ -8,11 +8,7 @@
 
 #include "carrying.h"
 
-#if defined(__x86_64__)
-enum { OWN_MACHINE = EM_X86_64 };
-#else
-enum { OWN_MACHINE = EM_AARCH64 };
-#endif
+extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden"))); /* this library's header */
 
 struct beginning {
 	union {
@@ -56,20 +52,21 @@ static void search(const char *name, struct beginning *beginning)
 	} while (*folder++);
 }
 
-COLD struct program_kind kind_of(struct program program)
+COLD enum program_kind kind_of(const struct launch *launch)
 {
 	struct beginning beginning = {.text = ""}, script;
-	if (program.is_on_path && *program.path && !strchr(program.path, '/'))
-		search(program.path, &beginning);
+	if (launch->is_on_path && *launch->path && !strchr(launch->path, '/'))
+		search(launch->path, &beginning);
 	else
-		read_beginning(program.folder, program.path, &beginning);
+		read_beginning(launch->folder, launch->path, &beginning);
 	if (!memcmp(beginning.text, "#!", 2)) {
 		script = beginning;
 		char *interpreter = script.text + 2 + strspn(script.text + 2, " \t");
 		interpreter[strcspn(interpreter, " \t\n")] = '\0';
 		read_beginning(AT_FDCWD, interpreter, &beginning);
 	}
-	bool is_foreign = !memcmp(beginning.elf.e_ident, ELFMAG, SELFMAG) &&
-			  (beginning.elf.e_ident[EI_CLASS] != ELFCLASS64 || beginning.elf.e_machine != OWN_MACHINE);
-	return (struct program_kind){is_foreign, beginning.status.st_mode & S_ISUID};
+	if (!memcmp(beginning.elf.e_ident, ELFMAG, SELFMAG) &&
+	    (beginning.elf.e_ident[EI_CLASS] != ELFCLASS64 || beginning.elf.e_machine != __ehdr_start.e_machine))
+		return FOREIGN;
+	return beginning.status.st_mode & S_ISUID ? SETUID : ORDINARY;
 }
