@@ -138,6 +138,7 @@ struct record {
 	uint32_t class, parent, device; /* of an object */
 };
 typedef bool record_test(const struct record *record, const void *how);
+record_test has_same_owner; /* as another record */
 
 extern _Atomic uint64_t records_mark;
 LOCKED void records_add(enum kind kind, uint64_t key, struct record record);

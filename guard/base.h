@@ -45,6 +45,15 @@ static inline uint64_t round_up(uint64_t bytes, uint64_t step)
 	return plus(bytes, (step - bytes % step) % step);
 }
 
+/* Gives the figure afterwards. */
+static inline uint64_t raise_to(_Atomic uint64_t *figure, uint64_t value)
+{
+	uint64_t seen = *figure;
+	while (seen < value && !atomic_compare_exchange_weak(figure, &seen, value))
+		;
+	return seen < value ? value : seen;
+}
+
 /* lock.c: the one lock over this process's books. It is never held across a call to the driver, and no other
  * process ever waits for it. */
 bool try_lock(void);

@@ -57,7 +57,7 @@ static void find_size(const struct call *call, struct kernel_object subdevice, s
 }
 
 /* Only NVIDIA's driver answers with a UUID, so no other device's handles ever come on record. */
-static void open_subdevice(const struct call *call, struct kernel_object object)
+COLD void open_subdevice(const struct call *call, struct kernel_object object)
 {
 	struct kernel_gpu_uuid answer = {.flags = UUID_AS_BYTES};
 	struct device card = {0};
@@ -95,7 +95,7 @@ static void leave_instance(const struct record *instance)
 		device->gpu = instance->gpu;
 }
 
-static void enter_instance(const struct call *call, struct kernel_object object, uint32_t class)
+COLD void enter_instance(const struct call *call, struct kernel_object object, uint32_t class)
 {
 	lock();
 	const struct record *parent = records_find(OBJECTS, OBJECT_KEY(object.client, object.parent));
@@ -115,12 +115,4 @@ static void enter_instance(const struct call *call, struct kernel_object object,
 		records_add(OBJECTS, OBJECT_KEY(object.client, object.handle), record);
 	}
 	unlock();
-}
-
-COLD void device_opened(const struct call *call, struct kernel_object object, uint32_t class)
-{
-	if (class == CLASS_SUBDEVICE)
-		open_subdevice(call, object);
-	else
-		enter_instance(call, object, class);
 }

@@ -21,7 +21,8 @@ uint32_t *kernel_status(const struct call *call, unsigned size); /* of an ESC_AL
 
 /* devices.c */
 #define OBJECT_KEY(client, handle) ((uint64_t)(client) << 32 | (handle))
-void device_opened(const struct call *call, struct kernel_object object, uint32_t class);
+void open_subdevice(const struct call *call, struct kernel_object object);
+void enter_instance(const struct call *call, struct kernel_object object, uint32_t class); /* of MIG */
 LOCKED struct record *device_of(uint32_t client, uint32_t handle); /* which the object is, or is under */
 struct record copy_of_device(uint32_t client, uint32_t handle); /* all 0 if there is none */
 

@@ -62,10 +62,11 @@ static bool backed(const struct ledger *ledger, size_t offset)
 	return !syscall(SYS_futex, word, FUTEX_WAIT_HERE, 0x5ca1ab1e, &(struct timespec){0}) || errno != EFAULT;
 }
 
-static bool ask_lock(int fd, int command, struct flock *byte, uint32_t index)
+/* Gives the lock's type after the command, or -1. */
+static int ask_lock(int fd, int command, uint32_t index)
 {
-	*byte = (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
-	return syscall(SYS_fcntl, fd, command, byte) == 0;
+	struct flock byte = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
+	return syscall(SYS_fcntl, fd, command, &byte) ? -1 : byte.l_type;
 }
 
 /* Takes no lock, so a process that is stopped here holds nothing up. */
@@ -73,8 +74,7 @@ static void strike_out_ended(struct ledger *ledger, int fd)
 {
 	for (uint32_t i = 0; i < extent(ledger); i++) {
 		uint64_t turn = ledger->slots[i].turn;
-		struct flock byte;
-		if (turn % 2 && ask_lock(fd, F_OFD_GETLK, &byte, i) && byte.l_type == F_UNLCK)
+		if (turn % 2 && ask_lock(fd, F_OFD_GETLK, i) == F_UNLCK)
 			atomic_compare_exchange_strong(&ledger->slots[i].turn, &turn, turn + 1);
 	}
 }
@@ -85,10 +85,9 @@ static const char *take_slot(struct ledger_entry *entry, struct ledger *ledger, 
 	strike_out_ended(ledger, fd);
 	for (uint32_t i = 0; i < SLOTS; i++) {
 		struct slot *slot = &ledger->slots[i];
-		struct flock byte;
 		if (slot->turn % 2 && i < extent(ledger))
 			continue;
-		if (!ask_lock(fd, F_OFD_SETLK, &byte, i)) {
+		if (ask_lock(fd, F_OFD_SETLK, i) < 0) {
 			if (errno != EAGAIN && errno != EACCES)
 				return strerror(errno);
 			continue;
@@ -97,9 +96,7 @@ static const char *take_slot(struct ledger_entry *entry, struct ledger *ledger, 
 		slot->gpu = entry->gpu;
 		slot->step = entry->step;
 		slot->turn = entry->turn = (slot->turn | 1) + 2;
-		for (uint64_t seen = ledger->extent; seen <= i;)
-			if (atomic_compare_exchange_weak(&ledger->extent, &seen, i + 1))
-				break;
+		raise_to(&ledger->extent, i + 1);
 		slot->held = entry->held;
 		entry->index = i;
 		return NULL;

@@ -83,7 +83,7 @@ CUresult memory_info(cuda_fn *real, size_t *available, size_t *total);
 CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e);
 
 /* managed.c */
-CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word flags);
+CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);
 CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);
 CUresult managed_free(cuda_fn *real, word address, word stream);
 CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream);

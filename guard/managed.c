@@ -48,11 +48,11 @@ static CUresult take_managed(struct record memory, cuda_fn *real, word *address,
 	return result;
 }
 
-CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word flags)
+CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d)
 {
 	struct record memory = {.gpu = current_gpu()};
 	DRIVER(cuCtxGetCurrent, &memory.owner);
-	return take_managed(memory, real, address, bytes, flags, 0);
+	return take_managed(memory, real, address, bytes, c, d);
 }
 
 /* Where the kernel driver's requests are not recognised, the calls that frameworks allocate by are counted in the
@@ -62,13 +62,11 @@ CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word
 	struct gpu *gpu = LIKELY(has_counted) ? NULL : current_gpu();
 	if (!gpu)
 		return CALL(real, address, bytes, c, d);
-	struct record memory = {.gpu = gpu};
-	DRIVER(cuCtxGetCurrent, &memory.owner);
 	lock();
 	if (!gpu->context)
 		budget_exchange(gpu, 0, gpu->context = least(plan.headroom, gpu->limits.step / 2));
 	unlock();
-	return take_managed(memory, real, address, bytes, c, d);
+	return managed_allocate(real, address, bytes, c, d);
 }
 
 /* A pool's memory outlives contexts. Without a location, it is charged to the current GPU or to the first. */
@@ -106,14 +104,14 @@ CUresult managed_free(cuda_fn *real, word address, word stream)
 CUresult pool_trim(cuda_fn *real, word handle, size_t wanted)
 {
 	CUresult result = CALL(real, handle, wanted);
+	if (result != CUDA_SUCCESS || !has_managed)
+		return result;
 	uint64_t reserved = 0, used = 0;
-	if (result == CUDA_SUCCESS && has_managed) {
-		DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
-		DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
-	}
+	DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
+	DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
 	uint64_t kept = minus(reserved, used);
 	lock();
-	struct record *pool = result == CUDA_SUCCESS ? records_find(POOLS, handle) : NULL;
+	struct record *pool = records_find(POOLS, handle);
 	if (pool && pool->bytes > kept) {
 		budget_exchange(pool->gpu, pool->bytes - kept, 0);
 		pool->bytes = kept;
@@ -163,17 +161,12 @@ CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int 
 	return is_known ? result : note_pool(result, pool, location, type);
 }
 
-static bool in_context(const struct record *memory, const void *context)
-{
-	return memory->owner == (word)context;
-}
-
 /* A context takes its managed memory with it. */
 static void end_context(word context, uint64_t mark)
 {
 	lock();
 	if (context)
-		records_sweep(MANAGED, mark, in_context, (const void *)context);
+		records_sweep(MANAGED, mark, has_same_owner, &(struct record){.owner = context});
 	unlock();
 }
 

@@ -99,14 +99,14 @@ COLD static int open_object(const struct call *call, const struct kernel_alloc *
 {
 	uint32_t class = request->class;
 	int result = pass_on(call);
-	bool opens = class == CLASS_SUBDEVICE || class == CLASS_GPU_INSTANCE || class == CLASS_COMPUTE_INSTANCE;
-	if (result || (!opens && class != CLASS_VIDEO_MEMORY))
+	bool is_instance = class == CLASS_GPU_INSTANCE || class == CLASS_COMPUTE_INSTANCE;
+	if (result || !(is_instance || class == CLASS_SUBDEVICE || class == CLASS_VIDEO_MEMORY))
 		return result;
 	const uint32_t *status = kernel_status(call, size);
-	if (opens && status && !*status)
-		device_opened(call, request->object, class);
-	else if (!opens && !(status && *status))
+	if (class == CLASS_VIDEO_MEMORY && !(status && *status))
 		report_uncounted();
+	else if (status && !*status)
+		is_instance ? enter_instance(call, request->object, class) : open_subdevice(call, request->object);
 	return result;
 }
 
@@ -174,14 +174,9 @@ int kernel_frees(const struct call *call, struct kernel_object object, const uin
 	return result;
 }
 
-static bool is_twin(const struct record *record, const void *other)
-{
-	return record != other && record->owner == ((const struct record *)other)->owner;
-}
-
 static void end_twin(const struct record *record)
 {
-	budget_exchange(record->gpu, records_search(OBJECTS, is_twin, record, NULL) ? 0 : record->bytes, 0);
+	budget_exchange(record->gpu, records_search(OBJECTS, has_same_owner, record, NULL) ? 0 : record->bytes, 0);
 }
 
 /* Memory of another process stays that process's charge. */

@@ -1,14 +1,6 @@
 /* Keeps the ledger's summary of the job: its peaks, in whole GPU pages, and what makes them a poor guide. */
 #include "accounts.h"
 
-static uint64_t raise_to(_Atomic uint64_t *figure, uint64_t value)
-{
-	uint64_t seen = *figure;
-	while (seen < value && !atomic_compare_exchange_weak(figure, &seen, value))
-		;
-	return seen < value ? value : seen;
-}
-
 static struct ledger_summary *open_summary(struct gpu *gpu)
 {
 	struct ledger_summary *summary = ledger_summary(&gpu->entry);
@@ -25,7 +17,7 @@ static struct ledger_summary *open_summary(struct gpu *gpu)
 }
 
 /* Counts no process that has ended. */
-COLD static void record_peak(struct gpu *gpu)
+COLD static void raise_peaks(struct gpu *gpu)
 {
 	struct ledger_entry *entry = &gpu->entry;
 	ledger_reap(entry);
@@ -44,7 +36,7 @@ void peak_check(struct gpu *gpu)
 {
 	const struct ledger_entry *entry = &gpu->entry;
 	if (!LIKELY(entry->held <= entry->own_peak && entry->held + gpu->others.job <= entry->job_peak))
-		record_peak(gpu);
+		raise_peaks(gpu);
 }
 
 COLD void peak_flag(struct gpu *gpu, unsigned flags)

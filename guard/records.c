@@ -3,19 +3,18 @@
 
 #include "accounts.h"
 
-enum { FIRST_BITS = 8 };
+enum { FIRST_CAPACITY = 256 };
 
 static struct table {
 	struct record *places;
-	size_t capacity, count;
-	int bits;
+	size_t capacity, count; /* the capacity is a power of two */
 } tables[KINDS];
 
 _Atomic uint64_t records_mark;
 
 static size_t home(const struct table *table, uint64_t key)
 {
-	return key * 0x9e3779b97f4a7c15u >> (64 - table->bits);
+	return key * 0x9e3779b97f4a7c15u >> (64 - __builtin_ctzl(table->capacity));
 }
 
 /* The key's record, or the vacant place where it would go. */
@@ -29,11 +28,9 @@ static struct record *place_for(const struct table *table, uint64_t key)
 
 COLD static bool grow(struct table *table)
 {
-	struct table larger = {.bits = table->bits ? table->bits + 1 : FIRST_BITS, .count = table->count};
-	larger.capacity = (size_t)1 << larger.bits;
-	larger.places = mmap(NULL, larger.capacity * sizeof *larger.places, PROT_READ | PROT_WRITE,
-			     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	if (larger.places == MAP_FAILED)
+	size_t capacity = table->capacity * 2 ?: FIRST_CAPACITY;
+	struct table larger = {map_memory(capacity * sizeof *table->places), capacity, table->count};
+	if (!larger.places)
 		return false;
 	for (size_t i = 0; i < table->capacity; i++)
 		if (table->places[i].serial)
@@ -92,6 +89,11 @@ void records_drop(enum kind kind, struct record *record, uint64_t mark)
 	}
 	table->places[hole].serial = 0;
 	table->count--;
+}
+
+bool has_same_owner(const struct record *record, const void *other)
+{
+	return record != other && record->owner == ((const struct record *)other)->owner;
 }
 
 COLD struct record *records_search(enum kind kind, record_test *chosen, const void *how, struct record *from)

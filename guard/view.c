@@ -35,8 +35,7 @@ int kernel_controls(const struct call *call, const struct kernel_control *reques
 		return result;
 	struct record device = copy_of_device(request->client, request->handle);
 	if (!device.serial) { /* a child goes on using its parent's NVML */
-		device_opened(call, (struct kernel_object){request->client, request->handle, request->handle},
-			      CLASS_SUBDEVICE);
+		open_subdevice(call, (struct kernel_object){request->client, request->handle, request->handle});
 		device = copy_of_device(request->client, request->handle);
 	}
 	/* NVML also opens the cards of other jobs. A GPU with unified memory reports sizes of 0. */
