@@ -122,31 +122,31 @@ uint64_t budget_left(struct gpu *gpu, uint64_t free_on_card); /* the second is t
 LOCKED void peak_check(struct gpu *gpu);
 void peak_flag(struct gpu *gpu, unsigned flags);
 
-/* records.c: what the process holds, by the handle or address that the driver has for it.
+/* holdings.c: what the process holds, by the handle or address that the driver has for it.
  *
- * A record goes only after the driver has freed its object, and by then another thread may have used the same key
- * for a new one. So a thread reads `records_mark` before it calls the driver, and then ends no record made since.
- * A new record ends any old one with its key. Adding or ending a record may move the others. */
+ * A holding goes only after the driver has freed its object, and by then another thread may have used the same key
+ * for a new one. So a thread reads `holdings_mark` before it calls the driver, and then ends no holding made since.
+ * A new holding ends any old one with its key. Adding or ending a holding may move the others. */
 enum kind { OBJECTS, MANAGED, POOLS, KINDS }; /* the kernel driver's objects; CUDA's managed memory, and its pools */
 
-struct record {
+struct holding {
 	uint64_t key, serial; /* a serial of 0: a vacant place */
 	struct gpu *gpu;
 	uint64_t bytes;
-	void (*end)(const struct record *); /* settles its account. NULL: a credit of its bytes */
+	void (*end)(const struct holding *); /* settles its account. NULL: a credit of its bytes */
 	uint64_t owner; /* managed memory's context or pool, or a number that all handles of one object share. May be 0 */
 	uint32_t class, parent, device; /* of an object */
 };
-typedef bool record_test(const struct record *record, const void *how);
-record_test has_same_owner; /* as another record */
+typedef bool holding_test(const struct holding *holding, const void *how);
+holding_test has_same_owner; /* as another holding */
 
-extern _Atomic uint64_t records_mark;
-LOCKED void records_add(enum kind kind, uint64_t key, struct record record);
-LOCKED struct record *records_find(enum kind kind, uint64_t key);
-LOCKED struct record *records_search(enum kind kind, record_test *chosen, const void *how, struct record *from);
-LOCKED void records_drop(enum kind kind, struct record *record, uint64_t mark); /* which may be NULL */
-LOCKED void records_sweep(enum kind kind, uint64_t mark, record_test *chosen, const void *how);
-LOCKED void records_forget(void);
+extern _Atomic uint64_t holdings_mark;
+LOCKED void holdings_add(enum kind kind, uint64_t key, struct holding holding);
+LOCKED struct holding *holdings_find(enum kind kind, uint64_t key);
+LOCKED struct holding *holdings_search(enum kind kind, holding_test *chosen, const void *how, struct holding *from);
+LOCKED void holdings_drop(enum kind kind, struct holding *holding, uint64_t mark); /* which may be NULL */
+LOCKED void holdings_sweep(enum kind kind, uint64_t mark, holding_test *chosen, const void *how);
+LOCKED void holdings_forget(void);
 
 /* refusal.c. A refusal that stands is marked for the job's receipt, and told if it is the process's first.
  * libcuda asks the kernel twice, and may free its pools' spare memory in between. So one that is not final stands

@@ -42,8 +42,8 @@ static void fill(char **list, char *const env[], struct cargo cargo)
 	const char *value;
 	for (size_t i = 0; i < count; i++) {
 		const struct search_path *path = path_of(env[i], &value);
-		enum treatment treatment = !path ? AS_GIVEN : path == &preload ? cargo.library : cargo.hook;
-		list[i] = treatment == AS_GIVEN ? fraction_as_given(env[i]) : append_path(&text, path, value, treatment);
+		enum treatment edit = !path ? AS_GIVEN : path == &preload ? cargo.library : cargo.hook;
+		list[i] = edit == AS_GIVEN ? fraction_as_given(env[i]) : append_path(&text, path, value, edit);
 	}
 	if (cargo.library == PUT_FIRST && !find_variable(env, preload.name))
 		*end++ = append_path(&text, &preload, NULL, PUT_FIRST);

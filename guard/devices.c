@@ -9,16 +9,16 @@
 
 #define ASK(object, command, answer) kernel_control(call, object, command, &answer, sizeof answer)
 
-struct record *device_of(uint32_t client, uint32_t handle)
+struct holding *device_of(uint32_t client, uint32_t handle)
 {
-	struct record *record = records_find(OBJECTS, OBJECT_KEY(client, handle));
-	return record && record->device != handle ? records_find(OBJECTS, OBJECT_KEY(client, record->device)) : record;
+	struct holding *found = holdings_find(OBJECTS, OBJECT_KEY(client, handle));
+	return found && found->device != handle ? holdings_find(OBJECTS, OBJECT_KEY(client, found->device)) : found;
 }
 
-struct record copy_of_device(uint32_t client, uint32_t handle)
+struct holding copy_of_device(uint32_t client, uint32_t handle)
 {
 	lock();
-	const struct record *found = device_of(client, handle), copy = found ? *found : (struct record){0};
+	const struct holding *found = device_of(client, handle), copy = found ? *found : (struct holding){0};
 	unlock();
 	return copy;
 }
@@ -56,7 +56,7 @@ static void find_size(const struct call *call, struct kernel_object subdevice, s
 	device->memory = device->is_unified ? (uint64_t)host.totalram * host.mem_unit : (uint64_t)list[1].value << 10;
 }
 
-/* Only NVIDIA's driver answers with a UUID, so no other device's handles ever come on record. */
+/* Only NVIDIA's driver answers with a UUID, so no other device's handles ever become holdings. */
 COLD void open_subdevice(const struct call *call, struct kernel_object object)
 {
 	struct kernel_gpu_uuid answer = {.flags = UUID_AS_BYTES};
@@ -68,9 +68,9 @@ COLD void open_subdevice(const struct call *call, struct kernel_object object)
 	if (plan.lacks_uuid)
 		find_index(call, object, &card);
 	lock();
-	struct record record = {.gpu = gpu_enter(&card), .class = CLASS_SUBDEVICE, .device = object.parent};
-	records_add(OBJECTS, OBJECT_KEY(object.client, object.handle), record);
-	records_add(OBJECTS, OBJECT_KEY(object.client, object.parent), record);
+	struct holding holding = {.gpu = gpu_enter(&card), .class = CLASS_SUBDEVICE, .device = object.parent};
+	holdings_add(OBJECTS, OBJECT_KEY(object.client, object.handle), holding);
+	holdings_add(OBJECTS, OBJECT_KEY(object.client, object.parent), holding);
 	unlock();
 }
 
@@ -87,10 +87,10 @@ static bool name_instance(const struct call *call, struct kernel_object object, 
 	return false;
 }
 
-/* A GPU instance's record has its card, which the device is again afterwards. */
-static void leave_instance(const struct record *instance)
+/* A GPU instance's holding has its card, which the device is again afterwards. */
+static void leave_instance(const struct holding *instance)
 {
-	struct record *device = device_of((uint32_t)(instance->key >> 32), instance->device);
+	struct holding *device = device_of((uint32_t)(instance->key >> 32), instance->device);
 	if (device && instance->class == CLASS_GPU_INSTANCE)
 		device->gpu = instance->gpu;
 }
@@ -98,7 +98,7 @@ static void leave_instance(const struct record *instance)
 COLD void enter_instance(const struct call *call, struct kernel_object object, uint32_t class)
 {
 	lock();
-	const struct record *parent = records_find(OBJECTS, OBJECT_KEY(object.client, object.parent));
+	const struct holding *parent = holdings_find(OBJECTS, OBJECT_KEY(object.client, object.parent));
 	uint32_t subdevice = !parent ? 0 : class == CLASS_GPU_INSTANCE ? object.parent : parent->parent;
 	unlock();
 	struct device instance = {0};
@@ -106,13 +106,13 @@ COLD void enter_instance(const struct call *call, struct kernel_object object, u
 	if (is_named)
 		find_size(call, (struct kernel_object){object.client, 0, subdevice}, &instance);
 	lock();
-	struct record *device = device_of(object.client, object.parent);
+	struct holding *device = device_of(object.client, object.parent);
 	if (device) {
-		struct record record = {.gpu = device->gpu, .end = leave_instance, .class = class,
+		struct holding holding = {.gpu = device->gpu, .end = leave_instance, .class = class,
 					.parent = object.parent, .device = device->device};
 		if (is_named)
 			device->gpu = gpu_enter(&instance);
-		records_add(OBJECTS, OBJECT_KEY(object.client, object.handle), record);
+		holdings_add(OBJECTS, OBJECT_KEY(object.client, object.handle), holding);
 	}
 	unlock();
 }

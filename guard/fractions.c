@@ -26,8 +26,8 @@ static struct fraction {
 	{"PYTORCH_CUDA_ALLOC_CONF", GETENV, IN_SETTINGS, NULL},
 	{"JULIA_CUDA_HARD_MEMORY_LIMIT", GETENV, PERCENT, NULL},
 };
-#define EACH_FRACTION(each) \
-	for (struct fraction *each = fractions; fraction_scale && each < fractions + sizeof fractions / sizeof *each; each++)
+enum { FRACTIONS = sizeof fractions / sizeof *fractions };
+#define EACH_FRACTION(each) for (struct fraction *each = fractions; fraction_scale && each < fractions + FRACTIONS; each++)
 
 uint64_t fraction_scale;
 

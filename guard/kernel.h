@@ -23,8 +23,8 @@ uint32_t *kernel_status(const struct call *call, unsigned size); /* of an ESC_AL
 #define OBJECT_KEY(client, handle) ((uint64_t)(client) << 32 | (handle))
 void open_subdevice(const struct call *call, struct kernel_object object);
 void enter_instance(const struct call *call, struct kernel_object object, uint32_t class); /* of MIG */
-LOCKED struct record *device_of(uint32_t client, uint32_t handle); /* which the object is, or is under */
-struct record copy_of_device(uint32_t client, uint32_t handle); /* all 0 if there is none */
+LOCKED struct holding *device_of(uint32_t client, uint32_t handle); /* which the object is, or is under */
+struct holding copy_of_device(uint32_t client, uint32_t handle); /* all 0 if there is none */
 
 /* memory.c and view.c. Each makes the program's call, or refuses it. */
 int kernel_allocates(const struct call *call, struct kernel_alloc *request, unsigned size);

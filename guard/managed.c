@@ -4,27 +4,27 @@
 
 enum { SMALL_BLOCK = 512 };
 
-static _Atomic bool has_managed; /* until then, a free needs no look at the records */
+static _Atomic bool has_managed; /* until then, a free needs no look at the holdings */
 static _Atomic word primaries[MAX_GPUS];
 
-/* A pool keeps freed memory up to its release threshold. Its own record has that charge, until it hands the memory
+/* A pool keeps freed memory up to its release threshold. Its own holding has that charge, until it hands the memory
  * out again, is trimmed or ends. The rest goes at the next synchronisation, and is credited at once. */
-LOCKED static void release_to_pool(struct record *memory, uint64_t threshold)
+LOCKED static void release_to_pool(struct holding *memory, uint64_t threshold)
 {
-	struct record *pool = records_find(POOLS, memory->owner);
+	struct holding *pool = holdings_find(POOLS, memory->owner);
 	uint64_t kept = pool && memory->gpu == (pool->gpu ?: memory->gpu) ? minus(threshold, pool->bytes) : 0;
 	if ((kept = least(kept, memory->bytes)))
 		pool->gpu = memory->gpu, pool->bytes += kept, memory->bytes -= kept;
 }
 
 /* Without a GPU nothing is counted, and the driver gives its own answer. It packs small allocations together. */
-static CUresult take_managed(struct record memory, cuda_fn *real, word *address, size_t bytes, word c, word d)
+static CUresult take_managed(struct holding memory, cuda_fn *real, word *address, size_t bytes, word c, word d)
 {
 	if (!memory.gpu)
 		return CALL(real, address, bytes, c, d);
 	uint64_t size = bytes > GPU_PAGE / 2 ? round_up(bytes, GPU_PAGE) : round_up(bytes, SMALL_BLOCK);
 	lock();
-	struct record *pool = records_find(POOLS, memory.owner);
+	struct holding *pool = holdings_find(POOLS, memory.owner);
 	uint64_t reused = pool ? least(pool->bytes, size) : 0;
 	if (pool)
 		pool->bytes -= reused;
@@ -37,10 +37,10 @@ static CUresult take_managed(struct record memory, cuda_fn *real, word *address,
 	lock();
 	if (result == CUDA_SUCCESS) {
 		has_managed = true;
-		records_add(MANAGED, *address, memory);
+		holdings_add(MANAGED, *address, memory);
 		peak_check(memory.gpu);
 	} else {
-		pool = records_find(POOLS, memory.owner);
+		pool = holdings_find(POOLS, memory.owner);
 		release_to_pool(&memory, pool ? pool->bytes + reused : 0);
 		budget_exchange(memory.gpu, memory.bytes, 0);
 	}
@@ -50,7 +50,7 @@ static CUresult take_managed(struct record memory, cuda_fn *real, word *address,
 
 CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d)
 {
-	struct record memory = {.gpu = current_gpu()};
+	struct holding memory = {.gpu = current_gpu()};
 	DRIVER(cuCtxGetCurrent, &memory.owner);
 	return take_managed(memory, real, address, bytes, c, d);
 }
@@ -73,29 +73,29 @@ CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word
 CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream)
 {
 	lock();
-	const struct record *managed = records_find(POOLS, pool);
+	const struct holding *managed = holdings_find(POOLS, pool);
 	struct gpu *gpu = managed ? managed->gpu : NULL;
 	unlock();
-	struct record memory = {.gpu = managed ? gpu ?: current_gpu() ?: gpu_of(0) : NULL, .owner = pool};
+	struct holding memory = {.gpu = managed ? gpu ?: current_gpu() ?: gpu_of(0) : NULL, .owner = pool};
 	return take_managed(memory, real, address, bytes, pool, stream);
 }
 
 CUresult managed_free(cuda_fn *real, word address, word stream)
 {
-	uint64_t mark = records_mark, threshold = 0;
+	uint64_t mark = holdings_mark, threshold = 0;
 	CUresult result = CALL(real, address, stream);
 	if (result != CUDA_SUCCESS || !has_managed)
 		return result;
 	lock();
-	struct record *memory = records_find(MANAGED, address);
-	word pool = memory && records_find(POOLS, memory->owner) ? memory->owner : 0;
+	struct holding *memory = holdings_find(MANAGED, address);
+	word pool = memory && holdings_find(POOLS, memory->owner) ? memory->owner : 0;
 	unlock();
 	if (pool)
 		DRIVER(cuMemPoolGetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
 	lock();
-	if ((memory = records_find(MANAGED, address)) && memory->serial <= mark)
+	if ((memory = holdings_find(MANAGED, address)) && memory->serial <= mark)
 		release_to_pool(memory, threshold);
-	records_drop(MANAGED, memory, mark);
+	holdings_drop(MANAGED, memory, mark);
 	unlock();
 	return result;
 }
@@ -111,7 +111,7 @@ CUresult pool_trim(cuda_fn *real, word handle, size_t wanted)
 	DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
 	uint64_t kept = minus(reserved, used);
 	lock();
-	struct record *pool = records_find(POOLS, handle);
+	struct holding *pool = holdings_find(POOLS, handle);
 	if (pool && pool->bytes > kept) {
 		budget_exchange(pool->gpu, pool->bytes - kept, 0);
 		pool->bytes = kept;
@@ -122,11 +122,11 @@ CUresult pool_trim(cuda_fn *real, word handle, size_t wanted)
 
 CUresult pool_destroy(cuda_fn *real, word pool)
 {
-	uint64_t mark = records_mark;
+	uint64_t mark = holdings_mark;
 	CUresult result = CALL(real, pool);
 	lock();
 	if (result == CUDA_SUCCESS)
-		records_drop(POOLS, records_find(POOLS, pool), mark);
+		holdings_drop(POOLS, holdings_find(POOLS, pool), mark);
 	unlock();
 	return result;
 }
@@ -137,10 +137,10 @@ static CUresult note_pool(CUresult result, const word *pool, const CUmemLocation
 	int place = result == CUDA_SUCCESS && location ? location->type : CU_MEM_LOCATION_TYPE_NONE;
 	bool on_gpu = place == CU_MEM_LOCATION_TYPE_DEVICE || place == LOCALITY_DOMAIN_LOCATION;
 	if (result == CUDA_SUCCESS && type == CU_MEM_ALLOCATION_TYPE_MANAGED && (on_gpu || !place)) {
-		struct record record = {.gpu = on_gpu ? gpu_of(location->id & 0xff) : NULL};
+		struct holding holding = {.gpu = on_gpu ? gpu_of(location->id & 0xff) : NULL};
 		lock();
 		has_managed = true;
-		records_add(POOLS, *pool, record);
+		holdings_add(POOLS, *pool, holding);
 		unlock();
 	}
 	return result;
@@ -156,7 +156,7 @@ CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int 
 {
 	CUresult result = CALL(real, pool, location, type);
 	lock();
-	bool is_known = result == CUDA_SUCCESS && records_find(POOLS, *pool);
+	bool is_known = result == CUDA_SUCCESS && holdings_find(POOLS, *pool);
 	unlock();
 	return is_known ? result : note_pool(result, pool, location, type);
 }
@@ -166,14 +166,14 @@ static void end_context(word context, uint64_t mark)
 {
 	lock();
 	if (context)
-		records_sweep(MANAGED, mark, has_same_owner, &(struct record){.owner = context});
+		holdings_sweep(MANAGED, mark, has_same_owner, &(struct holding){.owner = context});
 	unlock();
 }
 
 /* After cuCtxDetach, a context that has other users is still current. */
 CUresult context_destroy(cuda_fn *real, word context)
 {
-	word mark = records_mark, current = 0;
+	word mark = holdings_mark, current = 0;
 	CUresult result = CALL(real, context);
 	DRIVER(cuCtxGetCurrent, &current);
 	if (result == CUDA_SUCCESS && current != context)
@@ -192,7 +192,7 @@ CUresult primary_retain(cuda_fn *real, word *context, int device)
 
 CUresult primary_reset(cuda_fn *real, int device)
 {
-	uint64_t mark = records_mark;
+	uint64_t mark = holdings_mark;
 	CUresult result = CALL(real, device);
 	if (result == CUDA_SUCCESS && gpu_of(device))
 		end_context(primaries[device], mark);
@@ -202,7 +202,7 @@ CUresult primary_reset(cuda_fn *real, int device)
 /* Only the driver knows who else has retained the context. */
 CUresult primary_release(cuda_fn *real, int device)
 {
-	uint64_t mark = records_mark;
+	uint64_t mark = holdings_mark;
 	CUresult result = CALL(real, device);
 	int flags, is_active = true;
 	if (result == CUDA_SUCCESS && has_managed && gpu_of(device))

@@ -23,23 +23,23 @@ static uint64_t in_pages(uint64_t size, uint32_t attributes)
 	return huge ? round_up(size, GPU_PAGE) : round_up(size, SMALL_PAGE);
 }
 
-static void close_channels(const struct record *group)
+static void close_channels(const struct holding *group)
 {
 	budget_exchange(group->gpu, --group->gpu->channel_groups ? 0 : CHANNELS_BYTES, 0);
 }
 
-static void keep(const struct order *order, struct record record)
+static void keep(const struct order *order, struct holding holding)
 {
 	lock();
 	if (order->class == CLASS_CHANNEL_GROUP) {
-		budget_exchange(record.gpu, record.bytes, record.gpu->channel_groups++ ? 0 : CHANNELS_BYTES);
-		record.end = close_channels;
+		budget_exchange(holding.gpu, holding.bytes, holding.gpu->channel_groups++ ? 0 : CHANNELS_BYTES);
+		holding.end = close_channels;
 	} else {
 		atomic_store_explicit(&has_counted, true, memory_order_relaxed);
 	}
-	records_add(OBJECTS, OBJECT_KEY(order->client, *order->handle), record);
-	peak_check(record.gpu);
-	note_grant(record.bytes);
+	holdings_add(OBJECTS, OBJECT_KEY(order->client, *order->handle), holding);
+	peak_check(holding.gpu);
+	note_grant(holding.bytes);
 	unlock();
 }
 
@@ -64,13 +64,13 @@ COLD static bool correct(const struct call *call, const struct order *order, str
 static int allocate(const struct call *call, struct order order)
 {
 	lock();
-	const struct record *device = device_of(order.client, order.parent);
+	const struct holding *device = device_of(order.client, order.parent);
 	struct gpu *gpu = device ? device->gpu : NULL;
 	if (gpu && order.class == CLASS_SYSTEM_MEMORY && !gpu->device.is_unified)
 		gpu = NULL;
 	if (gpu && order.class == CLASS_CHANNEL_GROUP && !gpu->channel_groups)
 		order.foreseen = CHANNELS_BYTES;
-	struct record record = {.gpu = gpu, .parent = order.parent, .device = gpu ? device->device : 0};
+	struct holding holding = {.gpu = gpu, .parent = order.parent, .device = gpu ? device->device : 0};
 	bool is_charged = !gpu || budget_charge_quickly(gpu, order.foreseen);
 	unlock();
 	if (!is_charged && !budget_charge(gpu, order.foreseen))
@@ -87,10 +87,10 @@ static int allocate(const struct call *call, struct order order)
 	}
 	if (!gpu || !is_made)
 		return result;
-	record.bytes = order.granted ? *order.granted : order.foreseen;
-	if (record.bytes != order.foreseen && !correct(call, &order, gpu, record.bytes))
-		return refuse(&order, gpu, record.bytes);
-	keep(&order, record);
+	holding.bytes = order.granted ? *order.granted : order.foreseen;
+	if (holding.bytes != order.foreseen && !correct(call, &order, gpu, holding.bytes))
+		return refuse(&order, gpu, holding.bytes);
+	keep(&order, holding);
 	return result;
 }
 
@@ -150,33 +150,33 @@ COLD int kernel_uses_heap(const struct call *call, struct kernel_heap *request)
 					     &request->status, is_sized ? in_pages(*size, attributes) : 0, size});
 }
 
-static bool goes_with(const struct record *record, const void *freed)
+static bool goes_with(const struct holding *holding, const void *freed)
 {
 	const struct kernel_object *object = freed;
-	return record->key >> 32 == object->client &&
-	       (object->handle == object->client || object->handle == record->parent ||
-		object->handle == record->device);
+	return holding->key >> 32 == object->client &&
+	       (object->handle == object->client || object->handle == holding->parent ||
+		object->handle == holding->device);
 }
 
 int kernel_frees(const struct call *call, struct kernel_object object, const uint32_t *status)
 {
-	uint64_t mark = records_mark;
+	uint64_t mark = holdings_mark;
 	int result = pass_on(call);
 	if (result || *status)
 		return result;
 	lock();
-	struct record *record = records_find(OBJECTS, OBJECT_KEY(object.client, object.handle));
-	bool has_children = object.handle == object.client || (record && record->class);
-	records_drop(OBJECTS, record, mark);
+	struct holding *holding = holdings_find(OBJECTS, OBJECT_KEY(object.client, object.handle));
+	bool has_children = object.handle == object.client || (holding && holding->class);
+	holdings_drop(OBJECTS, holding, mark);
 	if (has_children)
-		records_sweep(OBJECTS, mark, goes_with, &object);
+		holdings_sweep(OBJECTS, mark, goes_with, &object);
 	unlock();
 	return result;
 }
 
-static void end_twin(const struct record *record)
+static void end_twin(const struct holding *holding)
 {
-	budget_exchange(record->gpu, records_search(OBJECTS, has_same_owner, record, NULL) ? 0 : record->bytes, 0);
+	budget_exchange(holding->gpu, holdings_search(OBJECTS, has_same_owner, holding, NULL) ? 0 : holding->bytes, 0);
 }
 
 /* Memory of another process stays that process's charge. */
@@ -185,15 +185,15 @@ COLD int kernel_duplicates(const struct call *call, const struct kernel_duplicat
 	struct kernel_object object = request->object;
 	int result = pass_on(call);
 	lock();
-	struct record *source = records_find(OBJECTS, OBJECT_KEY(request->source_client, request->source));
+	struct holding *source = holdings_find(OBJECTS, OBJECT_KEY(request->source_client, request->source));
 	if (!result && !request->status && source && !source->class && source->end != close_channels) {
-		const struct record *device = device_of(object.client, object.parent);
+		const struct holding *device = device_of(object.client, object.parent);
 		source->owner = source->owner ?: source->serial;
 		source->end = end_twin;
-		struct record twin = *source;
+		struct holding twin = *source;
 		twin.parent = object.parent;
 		twin.device = device ? device->device : object.parent;
-		records_add(OBJECTS, OBJECT_KEY(object.client, request->object.handle), twin);
+		holdings_add(OBJECTS, OBJECT_KEY(object.client, request->object.handle), twin);
 	}
 	unlock();
 	return result;

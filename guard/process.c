@@ -51,7 +51,7 @@ static bool read_plan(void)
  * for a thread that needs it. */
 static void start_child(void)
 {
-	records_forget();
+	holdings_forget();
 	refusals_forget();
 	gpu_count = 0;
 	memset(gpus_by_ordinal, 0, sizeof gpus_by_ordinal);

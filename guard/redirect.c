@@ -36,7 +36,8 @@ static struct link_map map_of(const struct dl_phdr_info *object)
 int protection(const struct dl_phdr_info *object, uintptr_t address, size_t size)
 {
 	int found = PROT_NONE;
-	for (const ElfW(Phdr) *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum; segment++) {
+	for (int i = 0; i < object->dlpi_phnum; i++) {
+		const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
 		uintptr_t start = object->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
 		if (segment->p_type == PT_GNU_RELRO && start < address + size && address + size <= end)
 			return PROT_READ;

@@ -50,7 +50,8 @@ EARLY const ElfW(Sym) *find_symbol(const struct link_map *object, const char *na
 		const char *own = strings + symbols[i].st_name, *wanted = name;
 		while (*own && *own == *wanted)
 			own++, wanted++;
-		if (*own == *wanted && symbols[i].st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)
+		if (*own == *wanted && symbols[i].st_shndx != SHN_UNDEF &&
+		    ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)
 			return &symbols[i];
 	}
 	return NULL;

@@ -33,7 +33,7 @@ int kernel_controls(const struct call *call, const struct kernel_control *reques
 	if (result || request->status || !plan.view || !(is_first || request->command == CONTROL_FIGURES_V2) ||
 	    !request->parameters || request->size < sizeof(struct kernel_figures))
 		return result;
-	struct record device = copy_of_device(request->client, request->handle);
+	struct holding device = copy_of_device(request->client, request->handle);
 	if (!device.serial) { /* a child goes on using its parent's NVML */
 		open_subdevice(call, (struct kernel_object){request->client, request->handle, request->handle});
 		device = copy_of_device(request->client, request->handle);

@@ -6,19 +6,19 @@
 enum { FIRST_CAPACITY = 256 };
 
 static struct table {
-	struct record *places;
+	struct holding *places;
 	size_t capacity, count; /* the capacity is a power of two */
 } tables[KINDS];
 
-_Atomic uint64_t records_mark;
+_Atomic uint64_t holdings_mark;
 
 static size_t home(const struct table *table, uint64_t key)
 {
 	return key * 0x9e3779b97f4a7c15u >> (64 - __builtin_ctzl(table->capacity));
 }
 
-/* The key's record, or the vacant place where it would go. */
-static struct record *place_for(const struct table *table, uint64_t key)
+/* The key's holding, or the vacant place where it would go. */
+static struct holding *place_for(const struct table *table, uint64_t key)
 {
 	size_t i = home(table, key);
 	while (table->places[i].serial && table->places[i].key != key)
@@ -41,46 +41,46 @@ COLD static bool grow(struct table *table)
 	return true;
 }
 
-static void settle(const struct record *record)
+static void settle(const struct holding *holding)
 {
-	if (record->end)
-		record->end(record);
-	else if (record->bytes)
-		budget_exchange(record->gpu, record->bytes, 0);
+	if (holding->end)
+		holding->end(holding);
+	else if (holding->bytes)
+		budget_exchange(holding->gpu, holding->bytes, 0);
 }
 
-void records_add(enum kind kind, uint64_t key, struct record record)
+void holdings_add(enum kind kind, uint64_t key, struct holding holding)
 {
 	struct table *table = &tables[kind];
-	record.key = key;
-	record.serial = records_mark + 1;
+	holding.key = key;
+	holding.serial = holdings_mark + 1;
 	if (table->count >= table->capacity / 2 && !grow(table)) {
-		settle(&record);
+		settle(&holding);
 		report_uncounted();
 		return;
 	}
-	struct record *place = place_for(table, key);
+	struct holding *place = place_for(table, key);
 	if (place->serial)
 		settle(place);
 	else
 		table->count++;
-	*place = record;
-	atomic_store_explicit(&records_mark, record.serial, memory_order_release);
+	*place = holding;
+	atomic_store_explicit(&holdings_mark, holding.serial, memory_order_release);
 }
 
-struct record *records_find(enum kind kind, uint64_t key)
+struct holding *holdings_find(enum kind kind, uint64_t key)
 {
-	struct record *record = tables[kind].count ? place_for(&tables[kind], key) : NULL;
-	return record && record->serial ? record : NULL;
+	struct holding *holding = tables[kind].count ? place_for(&tables[kind], key) : NULL;
+	return holding && holding->serial ? holding : NULL;
 }
 
-void records_drop(enum kind kind, struct record *record, uint64_t mark)
+void holdings_drop(enum kind kind, struct holding *holding, uint64_t mark)
 {
 	struct table *table = &tables[kind];
-	if (!record || record->serial > mark)
+	if (!holding || holding->serial > mark)
 		return;
-	settle(record);
-	size_t mask = table->capacity - 1, hole = (size_t)(record - table->places);
+	settle(holding);
+	size_t mask = table->capacity - 1, hole = (size_t)(holding - table->places);
 	for (size_t i = (hole + 1) & mask; table->places[i].serial; i = (i + 1) & mask) {
 		if (((i - home(table, table->places[i].key)) & mask) >= ((i - hole) & mask)) {
 			table->places[hole] = table->places[i];
@@ -91,12 +91,12 @@ void records_drop(enum kind kind, struct record *record, uint64_t mark)
 	table->count--;
 }
 
-bool has_same_owner(const struct record *record, const void *other)
+bool has_same_owner(const struct holding *holding, const void *other)
 {
-	return record != other && record->owner == ((const struct record *)other)->owner;
+	return holding != other && holding->owner == ((const struct holding *)other)->owner;
 }
 
-COLD struct record *records_search(enum kind kind, record_test *chosen, const void *how, struct record *from)
+COLD struct holding *holdings_search(enum kind kind, holding_test *chosen, const void *how, struct holding *from)
 {
 	const struct table *table = &tables[kind];
 	for (from = from ?: table->places; table->count && from < table->places + table->capacity; from++)
@@ -105,18 +105,18 @@ COLD struct record *records_search(enum kind kind, record_test *chosen, const vo
 	return NULL;
 }
 
-/* A later record may move into the place of one that has ended. */
-COLD void records_sweep(enum kind kind, uint64_t mark, record_test *chosen, const void *how)
+/* A later holding may move into the place of one that has ended. */
+COLD void holdings_sweep(enum kind kind, uint64_t mark, holding_test *chosen, const void *how)
 {
-	for (struct record *record = NULL; (record = records_search(kind, chosen, how, record));)
-		if (record->serial <= mark)
-			records_drop(kind, record, mark);
+	for (struct holding *holding = NULL; (holding = holdings_search(kind, chosen, how, holding));)
+		if (holding->serial <= mark)
+			holdings_drop(kind, holding, mark);
 		else
-			record++;
+			holding++;
 }
 
 /* The tables stay mapped: another thread may have been replacing one at the fork. */
-void records_forget(void)
+void holdings_forget(void)
 {
 	memset(tables, 0, sizeof tables);
 }
