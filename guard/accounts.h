@@ -3,8 +3,6 @@
  * rest without it. */
 #pragma once
 
-#include <time.h>
-
 #include "base.h"
 
 #define LOCKED

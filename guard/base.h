@@ -1,12 +1,18 @@
 /* What all parts of the library use. The parts import one way: carrying.h, libcuda.h, kernel.h, accounts.h, and this. */
 #pragma once
 
+#include <errno.h>
 #include <link.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 #pragma weak _r_debug /* glibc's list of loaded objects, which musl lacks */
 

@@ -1,9 +1,5 @@
 /* The environment of a new program: the one that its parent gives it, with the layers put back. */
-#include <errno.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "carrying.h"
 

@@ -1,9 +1,6 @@
 /* Which GPU stands behind a client's handles. A client opens a device, and under that a subdevice, which tells its
  * UUID. Under MIG it then enters a GPU instance and a compute instance, whose memory and sizes the device then has. */
-#include <errno.h>
-#include <stdio.h>
 #include <sys/sysinfo.h>
-#include <unistd.h>
 
 #include "kernel.h"
 

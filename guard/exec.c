@@ -1,13 +1,8 @@
 /* libc's ways to start a program. They do not call each other through the loader, so each is replaced. */
-#include <errno.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "carrying.h"
 

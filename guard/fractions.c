@@ -1,7 +1,5 @@
 /* Converts the frameworks' fractions from the real card to the visible one. The plan's `scale=` is the one total
  * over the other, in millionths. Where the hook runs, it does this itself for all that Python reads. */
-#include <unistd.h>
-
 #include "carrying.h"
 
 #define TORCH_KEY "per_process_memory_fraction:"

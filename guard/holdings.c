@@ -1,6 +1,4 @@
 /* Hash tables with linear probing. Their memory is mapped, because a program's malloc may itself call CUDA. */
-#include <sys/mman.h>
-
 #include "accounts.h"
 
 enum { FIRST_CAPACITY = 256 };

@@ -6,14 +6,10 @@
  *
  * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
  * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */
-#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "accounts.h"
 

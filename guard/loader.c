@@ -3,7 +3,6 @@
  * What RTLD_NEXT means, and where dlopen searches, depends on the caller, whom libc knows by the return address.
  * So each stub jumps to the function that its route gives, and leaves no frame of its own. */
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include "carrying.h"
 

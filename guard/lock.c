@@ -1,8 +1,4 @@
 /* Not a pthread mutex, which before glibc 2.34 needs libpthread, and costs twice as much. */
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-
 #include "base.h"
 
 enum { SPINS = 200, NAP_NANOSECONDS = 20000 };

@@ -1,6 +1,4 @@
 /* Counts the kernel driver's objects that hold GPU memory. */
-#include <errno.h>
-
 #include "kernel.h"
 
 /* The kernel keeps memory for a process's channels, which NVML charges to nobody: 8.8 MiB on an H200. Unless the

@@ -1,11 +1,6 @@
 /* Lines on the program's standard error. */
-#include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "base.h"
 

@@ -1,7 +1,4 @@
 /* The start of a process's accounts, and their new start in a child. */
-#include <stdio.h>
-#include <unistd.h>
-
 #include "accounts.h"
 
 char *inherited[3];

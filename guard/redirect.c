@@ -2,7 +2,6 @@
  * its name. An export would make a program's weak reference believe in a library that is not there, and would
  * lose to RTLD_DEEPBIND and to an earlier entry in LD_PRELOAD. No code is changed. */
 #include <sys/auxv.h>
-#include <sys/mman.h>
 
 #include "base.h"
 

@@ -1,6 +1,4 @@
 /* What the user is told of memory that the budget refuses, or that cannot be counted. */
-#include <stdio.h>
-
 #include "accounts.h"
 
 enum { LONGEST_REFUSAL = 512 };

@@ -1,6 +1,4 @@
 /* Reads environments without getenv, which a shell replaces with its own, and keeps copies without malloc. */
-#include <sys/mman.h>
-
 #include "base.h"
 
 size_t count_variables(char *const env[])
