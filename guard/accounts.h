@@ -52,7 +52,7 @@ struct limits plan_limits(const struct plan *plan, const struct device *device);
 /* Reads "GPU-" or "MIG-" and a UUID, which CUDA allows to be cut short. Gives how many digits it has, or 0. */
 int uuid_parse(const char *name, unsigned char uuid[UUID_SIZE]);
 int64_t plan_number(const char *text, const char *key, int64_t otherwise); /* a key ends in = */
-int64_t read_count(const char *text, const char *ends); /* -1, unless its digits end the text or reach one of `ends` */
+bool read_count(const char *text, const char *ends, uint64_t *count); /* digits, up to the end or to one of `ends` */
 uint64_t digest(const void *bytes, size_t length);
 
 /* ledger.c: the file in which a job's processes on a node show each other what they hold.

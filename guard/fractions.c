@@ -25,7 +25,8 @@ static struct fraction {
 	{"JULIA_CUDA_HARD_MEMORY_LIMIT", GETENV, PERCENT, NULL},
 };
 enum { FRACTIONS = sizeof fractions / sizeof *fractions };
-#define EACH_FRACTION(each) for (struct fraction *each = fractions; fraction_scale && each < fractions + FRACTIONS; each++)
+#define EACH_FRACTION(each) \
+	for (struct fraction *each = fractions; fraction_scale && each < fractions + FRACTIONS; each++)
 
 uint64_t fraction_scale;
 

@@ -23,19 +23,20 @@ static const char *find_word(const char *text, const char *key)
 	return NULL;
 }
 
-int64_t read_count(const char *text, const char *ends)
+bool read_count(const char *text, const char *ends, uint64_t *count)
 {
-	uint64_t count = 0;
 	size_t length = 0;
-	for (; length < LONGEST_COUNT && text[length] >= '0' && text[length] <= '9'; length++)
-		count = count * 10 + (uint64_t)(text[length] - '0');
-	return length && strchr(ends, text[length]) ? (int64_t)least(count, INT64_MAX) : -1;
+	for (*count = 0; length < LONGEST_COUNT && text[length] >= '0' && text[length] <= '9'; length++)
+		*count = *count * 10 + (uint64_t)(text[length] - '0');
+	return length && strchr(ends, text[length]);
 }
 
 int64_t plan_number(const char *text, const char *key, int64_t otherwise)
 {
-	int64_t number = read_count(find_word(text, key) ?: "", SPACES);
-	return number < 0 ? otherwise : number;
+	for (uint64_t number; (text = find_word(text, key)); text += strcspn(text, SPACES))
+		if (read_count(text, SPACES, &number))
+			return (int64_t)least(number, INT64_MAX);
+	return otherwise;
 }
 
 /* Copies a word's field, and gives the next one. A field that is too long for any GPU's name is left empty. */
@@ -53,7 +54,7 @@ static const char *read_share(const char *text, struct share *share)
 	for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
 		char digits[NAME_SIZE];
 		text = read_field(text, digits);
-		if ((*counts[i] = (uint64_t)read_count(digits, "")) > INT64_MAX)
+		if (!read_count(digits, "", counts[i]))
 			return "a gpu= is not ID,UUID,MEMORY,TOTAL,JOB,STEP,PROCS";
 	}
 	if (!share->job || !share->step || !share->procs || share->job > share->total || share->step > share->total)
@@ -120,10 +121,12 @@ static const struct share *own_share(const struct plan *plan, const struct devic
 	for (const struct share *share = plan->shares; share < plan->shares + plan->count; share++) {
 		if (spells(share, device->uuid))
 			return share;
-		int64_t index = read_count(share->id, "");
-		if (!*share->uuid && !by_index && device->count && index == device->index)
+		uint64_t index;
+		if (!read_count(share->id, "", &index))
+			continue;
+		if (!*share->uuid && !by_index && device->count && index == (uint64_t)device->index)
 			by_index = share;
-		by_order &= index < 0 || index >= device->count || index == share - plan->shares;
+		by_order &= index >= (uint64_t)device->count || index == (uint64_t)(share - plan->shares);
 	}
 	return !by_order ? by_index : has_uuid(&plan->shares[device->index]) ? NULL : &plan->shares[device->index];
 }

@@ -17,11 +17,12 @@ struct job_variables find_plan(char *const env[])
 	for (char *const *variable = env; found.plan && *found.plan && *variable; variable++) {
 		if (**variable != 'S' || strncmp(*variable, PLAN_VARIABLE "_", strlen(PLAN_VARIABLE "_")))
 			continue;
-		int64_t step = read_count(*variable + strlen(PLAN_VARIABLE "_"), "=");
-		const char *equals = strchr(*variable, '=');
-		if (step > latest && step <= UINT32_MAX && equals && equals[1]) {
+		const char *suffix = *variable + strlen(PLAN_VARIABLE "_"), *equals = strchr(suffix, '=');
+		uint64_t step;
+		bool is_copy = equals && equals[1] && read_count(suffix, "=", &step) && step <= UINT32_MAX;
+		if (is_copy && (int64_t)step > latest) {
 			char ledger[64];
-			snprintf(ledger, sizeof ledger, LEDGER_VARIABLE "_%lld", (long long)(latest = step));
+			snprintf(ledger, sizeof ledger, LEDGER_VARIABLE "_%lld", (long long)(latest = (int64_t)step));
 			found = (struct job_variables){equals + 1, find_value(env, ledger)};
 		}
 	}
