@@ -31,12 +31,14 @@ bool read_count(const char *text, const char *ends, uint64_t *count)
 	return length && strchr(ends, text[length]);
 }
 
+/* Of a repeated key the last number counts, as in shardguard/plan.py. */
 int64_t plan_number(const char *text, const char *key, int64_t otherwise)
 {
+	int64_t found = otherwise;
 	for (uint64_t number; (text = find_word(text, key)); text += strcspn(text, SPACES))
 		if (read_count(text, SPACES, &number))
-			return (int64_t)least(number, INT64_MAX);
-	return otherwise;
+			found = (int64_t)least(number, INT64_MAX);
+	return found;
 }
 
 /* Copies a word's field, and gives the next one. A field that is too long for any GPU's name is left empty. */

@@ -91,11 +91,10 @@ EARLY void *next_definition(const char *name)
 
 bool is_wrapped(const char *name)
 {
-	const struct link_map *object = own_object();
-	void *first = next_definition(name), *later = first;
-	while (object && later == first)
-		later = definition_from(object = object->l_next, name);
-	return later && later != first;
+	int definitions = 0;
+	for (const struct link_map *object = own_object(); object && (object = object->l_next);)
+		definitions += find_symbol(object, name, NULL) != NULL;
+	return definitions > 1;
 }
 
 void *any_definition(const char *name)
