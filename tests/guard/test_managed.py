@@ -74,7 +74,7 @@ def test_its_memory_outlives_the_context_and_the_pool(job):
 
 
 @pytest.mark.parametrize("free", ["cuMemFree_v2", "cuMemFreeAsync"])
-def test_an_address_that_is_not_on_record_is_freed_by_the_driver(job, gpus, free):
+def test_an_address_that_is_unknown_is_freed_by_the_driver(job, gpus, free):
     """https://github.com/Project-HAMi/HAMi-core/pull/217: an unknown address is not freed."""
     process = job.start()
     ways.managed(process, 100)
@@ -86,7 +86,7 @@ def test_an_address_that_is_not_on_record_is_freed_by_the_driver(job, gpus, free
     assert gpus.used() / MIB == job.held_mib() == 128 + 100
 
 
-def test_an_address_that_comes_again_ends_the_record_of_its_earlier_use(job):
+def test_an_address_that_comes_again_ends_the_holding_of_its_earlier_use(job):
     process = job.start()
     first = process.cuMemAllocManaged(OUT, 64 * MIB, 1)
     process.call(process.unguarded("cuMemFree_v2"), first)  # as another thread does, before it settles up
