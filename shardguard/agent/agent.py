@@ -83,13 +83,10 @@ class Agent:
         """Replaces this program by that of a new installation, once that one has been seen to load."""
         new = self._installed()
         identity = warm.identity(new)
-        if identity in ("", self._identity):
-            self._retry, self._tried = Backoff(), identity
-            return
         if identity != self._tried:
             self._tried = identity
-            self._retry.now()
-        if not self._retry.take():
+            self._retry.after(0)
+        if not self._retry.take() or identity in ("", self._identity):
             return
         self._beat(LONG_PATIENCE)
         try:
@@ -120,17 +117,16 @@ class Agent:
         while self._life not in ready:
             self._beat(PATIENCE)
             self._read_shared_files()
-            must_count = self._keeper.must_count()
-            if must_count:
+            if self._keeper.counts.take():
                 self._beat(LONG_PATIENCE)
-            self._keeper.look(must_count, has_sizes=bool(ready))
+                self._keeper.count_shards()
+                self._warm.stop()  # slurm.conf may have changed, which it reads only as it starts
+            self._keeper.look(has_sizes=bool(ready))
             if self._keeper.is_needless():
                 return
-            if must_count:  # slurm.conf may have changed, which the warm policy reads only as it starts
-                self._warm.stop()
             self._tend_warm_policy()
             listing = self._keeper.listing
-            files = [self._life, listing.fileno()] if listing else [self._life]
+            files = [self._life, listing.answers.fileno()] if listing else [self._life]
             ready = select.select(files, [], [], LOOK_EVERY)[0]
         with contextlib.suppress(OSError):
             if os.read(self._life, 1):
@@ -151,8 +147,7 @@ def main() -> None:
     os.set_blocking(life, False)
     with open(os.devnull) as null:
         os.dup2(null.fileno(), 0)
-    agent = Agent(
-        Installation(Path(packages).parents[2]), state_dir, Slurmd.started_as(program, arguments), life
-    )
+    own = Installation(Path(packages).parents[2])
+    agent = Agent(own, state_dir, Slurmd.started_as(program, arguments), life)
     agent.run()
     agent.stop()

@@ -34,9 +34,6 @@ class Backoff:
         self.due = float("inf")
         self._wait = FIRST_RETRY
 
-    def now(self) -> None:
-        self.due, self._wait = 0.0, FIRST_RETRY
-
     def after(self, seconds: float) -> None:
         self.due, self._wait = time.monotonic() + seconds, FIRST_RETRY
 
@@ -59,14 +56,15 @@ class Keeper:
         self._inventory: inventory.Inventory | None = None
         self._stamps: dict[str, str] = {}  # of the configuration at the last attempt
         self._has_had_shards = False
-        self._counts, self._sizes = Backoff(), Backoff()
+        self.counts, self._sizes = Backoff(), Backoff()
         self._reader = CardReader(NVML_TIMEOUT)
         self.listing: Call[Reading] | None = None  # NVML's, while it is under way
         self._say = say
         self._shows_jobs = False
         self._layouts = layouts()
 
-    def _count_shards(self) -> None:
+    def count_shards(self) -> None:
+        """For when `counts` is due. It can take twice SLURMD_TIMEOUT."""
         self._stamps, self._shows_jobs = self._slurmd.stamps(), self._slurmd.shows_jobs()
         self._publish_privacy()  # slurmd -G may take long
         try:
@@ -75,7 +73,7 @@ class Keeper:
             devices, alike = self._slurmd.devices(SLURMD_TIMEOUT), self._slurmd.alike()
         except ShardguardError as error:
             self._say("cannot list the GPUs", error)
-            self._counts.later()
+            self.counts.later()
             return
         # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
         known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
@@ -84,7 +82,7 @@ class Keeper:
         )
         if self._inventory.has_shards():
             self._has_had_shards = True
-            self._sizes.now()
+            self._sizes.after(0)
 
     def is_needless(self) -> bool:
         """Whether the node has no shards. Slurm gives it some only when slurmd starts again."""
@@ -120,7 +118,8 @@ class Keeper:
 
     def _start_sizing(self) -> None:
         try:
-            self.listing = self._reader.start_listing(self._inventory.devices if self._inventory else ())
+            devices = self._inventory.devices if self._inventory else ()
+            self.listing = self._reader.start(devices, with_processes=False)
         except (ShardguardError, OSError) as error:
             self._say(NO_SIZE, error)
             self._sizes.later()
@@ -137,30 +136,21 @@ class Keeper:
         if reading.worth_retrying:
             self._sizes.later()
 
-    def _follow_partitions(self) -> None:
-        """Slurm keeps its list of GPUs until slurmd restarts, so only the sizes are read again."""
-        earlier, self._layouts = self._layouts, layouts()
-        if earlier != self._layouts and self._has_had_shards:
-            self._sizes.after(SETTLING)
-
     def follow_configuration(self) -> set[Path]:
         """Has the shards counted again if Slurm's files have changed. Gives the folders of those files."""
         if not self._stamps or not inventory.Inventory([], self._stamps).is_current():
             self._stamps = self._slurmd.stamps()
-            self._counts.now()
+            self.counts.after(0)
         return {Path(file).parent for file in self._stamps}
 
-    def must_count(self) -> bool:
-        """Whether the next `look` runs `slurmd -G`, which can take up to twice SLURMD_TIMEOUT."""
-        return self._counts.is_due()
-
-    def look(self, may_count: bool, has_sizes: bool) -> None:
+    def look(self, has_sizes: bool) -> None:
         """`has_sizes` says that `listing` has become readable."""
         if self.listing and (has_sizes or time.monotonic() > self.listing.deadline):
             self._take_sizes(self.listing)
-        if may_count and self._counts.take():
-            self._count_shards()
         self._publish()
-        self._follow_partitions()
+        # Slurm keeps its list of GPUs until slurmd restarts, so new partitions change only the sizes.
+        earlier, self._layouts = self._layouts, layouts()
+        if earlier != self._layouts and self._has_had_shards:
+            self._sizes.after(SETTLING)
         if not self.listing and self._sizes.take():
             self._start_sizing()

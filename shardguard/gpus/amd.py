@@ -23,12 +23,6 @@ VRAM_HEAPS = (1, 2)  # HSA_MEM_HEAP_TYPE_FB_PUBLIC and FB_PRIVATE
 UNDERFLOWN = 1 << 63  # the counter is unsigned
 
 
-class AmdCard(Card):
-    def has_file(self, path: str) -> bool:
-        minor = files.number(path, "renderD")
-        return minor == self.minor if minor is not None else files.drm_owner(path) == (AMD, self.pci or None)
-
-
 def may_be_here() -> bool:
     return KFD.exists()
 
@@ -70,7 +64,8 @@ def _card(node: Path) -> Card:
     properties = _properties(node)
     minor, unique_id = properties["drm_render_minor"], properties.get("unique_id")
     pci = files.drm_owner(f"/dev/dri/renderD{minor}")[1]
-    return AmdCard(AMD, f"GPU-{unique_id:016x}" if unique_id else "", minor, _memory(node, minor), pci)
+    uuid = f"GPU-{unique_id:016x}" if unique_id else ""
+    return Card(AMD, uuid, minor, _memory(node, minor), pci, stem="renderD")
 
 
 def _add_processes(cards: dict[int, Card]) -> None:
@@ -78,26 +73,20 @@ def _add_processes(cards: dict[int, Card]) -> None:
     held: dict[str, dict[int, int | None]] = {f"vram_{gpu_id}": {} for gpu_id in cards}
     counted = []  # for each process, whether the kernel counts its memory
     for folder in _numbered(KFD / "proc"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+        try:
             names = os.listdir(folder)
             counted.append(any(name.startswith("vram_") for name in names))
             for name in held.keys() & names:
-                if size := _size(folder / name):
+                if size := int((folder / name).read_text() or 0):
                     held[name][int(folder.name)] = size if size < UNDERFLOWN else None
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESRCH, errno.ENODEV):  # the process has ended
+                raise
     for gpu_id, card in cards.items():
         if counted and not any(counted):
             card.problem = "this kernel does not count each process's memory"
         else:
             card.processes = held[f"vram_{gpu_id}"]
-
-
-def _size(path: Path) -> int:
-    try:
-        return int(path.read_text() or 0)
-    except OSError as error:
-        if error.errno == errno.ENODEV:  # sysfs removed the file between open and read
-            return 0
-        raise
 
 
 def read(reading: Reading, with_processes: bool) -> None:

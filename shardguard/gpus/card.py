@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..inventory.device import AMD, OTHER, Device
+from . import files
 
 
 class DriverError(ShardguardError):
@@ -30,10 +31,13 @@ class Card:
     processes: dict[int, int | None] | None = None  # bytes by process id
     problem: str = ""  # why it lists no processes
     shares_memory: bool = False  # with another of the reading's cards
+    stem: str = "nvidia"  # the name of its device file, before the minor
 
     def has_file(self, path: str) -> bool:
-        """Whether gres.conf means this card by that device file. Each vendor's subclass knows."""
-        return False
+        """Whether gres.conf means this card by that device file."""
+        if (minor := files.number(path, self.stem)) is not None:
+            return minor == self.minor
+        return bool(self.pci) and files.drm_owner(path) == (self.vendor, self.pci)
 
 
 @dataclass

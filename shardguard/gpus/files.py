@@ -17,18 +17,14 @@ PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 def number(path: str, stem: str) -> int | None:
     """N, where the file or the target of that link is called STEM and N: 128 for "renderD"."""
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        if stem == "nvidia" and stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == NVIDIA_MAJOR:
+            return os.minor(status.st_rdev)  # whatever it is called
     for name in map(os.path.basename, (os.path.realpath(path), path)):
         if found := re.fullmatch(stem + r"(\d{1,5})", name):
             return int(found[1])
     return None
-
-
-def nvidia_minor(path: str) -> int | None:
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        if stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == NVIDIA_MAJOR:
-            return os.minor(status.st_rdev)
-    return number(path, "nvidia")
 
 
 def drm_owner(path: str) -> tuple[str, str]:
@@ -47,6 +43,6 @@ def drm_owner(path: str) -> tuple[str, str]:
 
 def identify(device: Device) -> Device:
     """Fills in the vendor, which a launch needs before any driver has answered."""
-    is_nvidias = device.mig or nvidia_minor(device.file) is not None
+    is_nvidias = device.mig or number(device.file, "nvidia") is not None
     device.vendor, device.pci = (NVIDIA, "") if is_nvidias else drm_owner(device.file)
     return device

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import pickle
-import select
 import signal
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
@@ -27,27 +27,22 @@ class Call(Generic[T]):
         self._name = name
         self._timeout = timeout
         self.deadline = time.monotonic() + timeout
-        self._descriptors = [os.memfd_create("output")]
-        try:
-            self._descriptors += os.pipe()
-            self._output, self._answers, writing = self._descriptors
+        self._output = open(os.memfd_create("output"), errors="surrogateescape")
+        self.answers, theirs = socket.socketpair()  # readable once the function has returned
+        with theirs:
             self.pid = os.fork()
-        except BaseException:
-            self._close()
-            raise
-        if self.pid == 0:
-            self._child(function, writing)
-        os.close(self._descriptors.pop())
+            if self.pid == 0:
+                self._child(function, theirs)
 
-    def _child(self, function: Callable[[], T], answers: int) -> NoReturn:
+    def _child(self, function: Callable[[], T], answers: socket.socket) -> NoReturn:
         try:
             gc.disable()  # a collection would copy every page that it shares with its caller
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             # A child that hangs must keep neither the metrics' port nor its caller's pipes open.
-            os.dup2(self._output, 1)
-            os.dup2(self._output, 2)
+            os.dup2(self._output.fileno(), 1)
+            os.dup2(self._output.fileno(), 2)
             for fd in map(int, os.listdir("/proc/self/fd")):
-                if fd > 2 and fd != answers:
+                if fd > 2 and fd != answers.fileno():
                     os.closerange(fd, fd + 1)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(int(self._timeout) + 2)  # in case its caller is killed first
@@ -58,22 +53,21 @@ class Call(Generic[T]):
                 answer = error
             except Exception as error:
                 answer = NoAnswer(f"{self._name} gave no answer: {type(error).__name__}: {error}")
-            with open(answers, "wb") as pipe:
-                pickle.dump(answer, pipe)
+            answers.sendall(pickle.dumps(answer))
         finally:
             os._exit(0)
 
-    def fileno(self) -> int:
-        """Readable once the function has returned."""
-        return self._answers
-
     def result(self) -> T:
         """Waits until the deadline at most. Raises the function's ShardguardError, or NoAnswer."""
+        self.answers.settimeout(max(self.deadline - time.monotonic(), 0.01))
         try:
-            answer: T | ShardguardError = pickle.loads(self._receive())
+            with self.answers.makefile("rb") as file:
+                answer: T | ShardguardError = pickle.load(file)
+        except socket.timeout:
+            raise NoAnswer(f"{self._name} did not answer within {self._timeout:g} s") from None
         except (pickle.UnpicklingError, EOFError):
-            written = os.pread(self._output, os.fstat(self._output).st_size, 0)
-            last = os.fsdecode(written).strip().rpartition("\n")[2]
+            self._output.seek(0)
+            last = self._output.read().strip().rpartition("\n")[2]
             raise NoAnswer(f"{self._name} gave no answer: {last or 'its process died'}") from None
         finally:
             self.cancel()
@@ -81,16 +75,9 @@ class Call(Generic[T]):
             raise answer
         return answer
 
-    def _receive(self) -> bytes:
-        chunks = []
-        while select.select([self], [], [], max(self.deadline - time.monotonic(), 0))[0]:
-            chunks.append(os.read(self._answers, 1 << 20))
-            if not chunks[-1]:
-                return b"".join(chunks)
-        raise NoAnswer(f"{self._name} did not answer within {self._timeout:g} s")
-
     def cancel(self) -> None:
-        self._close()
+        self._output.close()
+        self.answers.close()
         if self.has_ended():
             return  # its id is now 0, which would mean the caller's whole process group
         os.kill(self.pid, signal.SIGKILL)
@@ -104,10 +91,6 @@ class Call(Generic[T]):
         if self.pid and os.waitpid(self.pid, os.WNOHANG)[0]:
             self.pid = 0
         return not self.pid
-
-    def _close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
 
 
 class Helper:

@@ -5,36 +5,21 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..inventory.device import NVIDIA
-from . import files
 from .card import Card, DriverError, NoDriver, Reading
-
-T = TypeVar("T")
 
 VENDOR, LIBRARY, SOURCE = NVIDIA, "NVML", "nvml"
 PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
 REVISIONS = ("_v3", "_v2")  # of the calls that list processes
 NO_INSTANCE = 0xFFFFFFFF
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"  # gpu0/gi1/ci0/access 13
+MIG_STEM = "nvidia-cap"  # a compute instance's file in /dev/nvidia-caps
 MIG_FOLDERS = "/proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci*"
 LISTED_WHOLE = "MIG is on, but gres.conf names the whole card; use AutoDetect=nvml or MultipleFiles="
-
-
-class NvidiaCard(Card):
-    def has_file(self, path: str) -> bool:
-        minor = files.nvidia_minor(path)
-        return minor == self.minor if minor is not None else files.drm_owner(path) == (NVIDIA, self.pci)
-
-
-class MigInstance(Card):
-    """Its `minor` is that of the compute instance's file in /dev/nvidia-caps."""
-
-    def has_file(self, path: str) -> bool:
-        return self.minor is not None and files.number(path, "nvidia-cap") == self.minor
 
 
 def may_be_here() -> bool:
@@ -59,14 +44,10 @@ def load() -> Any:
     return pynvml
 
 
-def _if_supported(nvml: Any, call: Callable[[], T]) -> T | None:
+def _if_supported(nvml: Any, call: Callable[..., Any], *arguments: Any) -> Any:
     """None where this card or this driver has no answer. Any other error is raised."""
-    try:
-        return call()
-    except nvml.NVMLError as error:
-        if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND):
-            return None
-        raise
+    with contextlib.suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
+        return call(*arguments)
 
 
 def _memory(nvml: Any, handle: Any) -> int:
@@ -81,42 +62,35 @@ def _memory(nvml: Any, handle: Any) -> int:
 
 def _uuid(nvml: Any, handle: Any) -> str:
     """Before driver 470 an instance's is MIG-GPU-…/1/0, which no other part can read."""
-    uuid = os.fsdecode(_if_supported(nvml, lambda: nvml.nvmlDeviceGetUUID(handle)) or "")
+    uuid = os.fsdecode(_if_supported(nvml, nvml.nvmlDeviceGetUUID, handle) or "")
     return "" if "/" in uuid else uuid
 
 
 def _card(nvml: Any, handle: Any) -> Card:
-    minor = _if_supported(nvml, lambda: nvml.nvmlDeviceGetMinorNumber(handle))
+    minor = _if_supported(nvml, nvml.nvmlDeviceGetMinorNumber, handle)
     pci = ""
     with contextlib.suppress(nvml.NVMLError):
         info = nvml.nvmlDeviceGetPciInfo(handle)
         pci = f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
     with contextlib.suppress(nvml.NVMLError):
         if nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-            return NvidiaCard(NVIDIA, "", minor, 0, pci, mig=True, problem=LISTED_WHOLE)
-    return NvidiaCard(NVIDIA, _uuid(nvml, handle), minor, _memory(nvml, handle), pci)
-
-
-def _instance_handles(nvml: Any, handle: Any) -> Iterator[Any]:
-    """The indices have gaps where instances have been destroyed."""
-    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        try:
-            yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
-        except nvml.NVMLError as error:
-            if error.value != nvml.NVML_ERROR_NOT_FOUND:
-                raise
+            return Card(NVIDIA, "", minor, 0, pci, mig=True, problem=LISTED_WHOLE)
+    return Card(NVIDIA, _uuid(nvml, handle), minor, _memory(nvml, handle), pci)
 
 
 def _instances(nvml: Any, card: Card, handle: Any) -> list[tuple[Card, Any]]:
-    handles = list(_instance_handles(nvml, handle))
+    handles = []
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(nvml.NVMLError_NotFound):  # the gap that a destroyed instance has left
+            handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
     words = Path(MIG_MINORS).read_text().split() if handles else []
     minors = dict(zip(words[::2], map(int, words[1::2])))
     gpu_instances = [nvml.nvmlDeviceGetGpuInstanceId(own) for own in handles]
     found: list[tuple[Card, Any]] = []
     for own, gpu_instance in zip(handles, gpu_instances):
         name = f"gpu{card.minor}/gi{gpu_instance}/ci{nvml.nvmlDeviceGetComputeInstanceId(own)}/access"
-        instance = MigInstance(NVIDIA, _uuid(nvml, own), minors.get(name), _memory(nvml, own), mig=True)
-        instance.shares_memory = gpu_instances.count(gpu_instance) > 1
+        uuid, memory, shares = _uuid(nvml, own), _memory(nvml, own), gpu_instances.count(gpu_instance) > 1
+        instance = Card(NVIDIA, uuid, minors.get(name), memory, mig=True, shares_memory=shares, stem=MIG_STEM)
         found.append((instance, own))
     return found
 
@@ -125,13 +99,9 @@ def _list(nvml: Any, kind: str, handle: Any) -> list[Any]:
     """By the newest revision that the driver has. pynvml's call without one tries only the newest."""
     for revision in REVISIONS:
         # The package wraps some revisions, to turn FUNCTION_NOT_FOUND into an error of another class.
-        call = getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses{revision}", None)
-        try:
-            if call:
+        if call := getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses{revision}", None):
+            with contextlib.suppress(nvml.NVMLError_FunctionNotFound):
                 return list(getattr(call, "__wrapped__", call)(handle))
-        except nvml.NVMLError as error:
-            if error.value != nvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-                raise
     raise nvml.NVMLError(nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
@@ -139,7 +109,7 @@ def _processes(nvml: Any, card: Card, handle: Any) -> dict[int, int | None]:
     """A process may be on several lists, each time with all of its memory."""
     listed = _list(nvml, PROCESS_LISTS[0], handle)
     for kind in PROCESS_LISTS[1:]:
-        listed += _if_supported(nvml, lambda: _list(nvml, kind, handle)) or []  # noqa: B023 (called at once)
+        listed += _if_supported(nvml, _list, nvml, kind, handle) or []
     if card.shares_memory:
         own = (nvml.nvmlDeviceGetComputeInstanceId(handle), NO_INSTANCE)
         listed = [process for process in listed if process.computeInstanceId in own]

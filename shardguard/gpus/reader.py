@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Protocol
+from types import ModuleType
 
 from .. import plan
 from ..inventory.device import Device
@@ -13,24 +13,12 @@ from . import amd, nvidia
 from .card import DriverError, NoDriver, Reading
 from .helper import Call, Helper
 
-
-class Vendor(Protocol):
-    """A module. `load` and `read` raise NoDriver where the driver is absent."""
-
-    VENDOR: str  # as in `Device.vendor`
-    LIBRARY: str  # in messages
-    SOURCE: str  # in metrics and JSON
-
-    def may_be_here(self) -> bool: ...
-    def layout(self) -> object: ...
-    def load(self) -> object: ...
-    def read(self, reading: Reading, with_processes: bool) -> None: ...
+# Each has VENDOR (as in `Device.vendor`), LIBRARY (for messages), SOURCE (for metrics and JSON), and the
+# functions may_be_here, layout, load and read. The last two raise NoDriver where the driver is absent.
+VENDORS = (nvidia, amd)
 
 
-VENDORS: tuple[Vendor, ...] = (nvidia, amd)
-
-
-def vendors_of(devices: Sequence[Device]) -> list[Vendor]:
+def vendors_of(devices: Sequence[Device]) -> list[ModuleType]:
     """Those of Slurm's GPUs, and so not that of a processor's own graphics. If in doubt, all that may be."""
     named = {device.vendor for device in devices}
     in_doubt = "" in named or not any(vendor.VENDOR in named for vendor in VENDORS)
@@ -63,7 +51,7 @@ class CardReader:
     def __init__(self, timeout: float) -> None:
         self._helper = Helper("", timeout)
 
-    def _start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
+    def start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
         self._helper.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
         return self._helper.start(lambda: _read(devices, with_processes))
 
@@ -72,8 +60,4 @@ class CardReader:
         for vendor in vendors_of(devices):
             with contextlib.suppress(NoDriver):
                 vendor.load()  # once, and not in the helper of every poll
-        return self._start(devices, with_processes=True).result()
-
-    def start_listing(self, devices: Sequence[Device] = ()) -> Call[Reading]:
-        """The cards alone, for a caller that cannot wait."""
-        return self._start(devices, with_processes=False)
+        return self.start(devices, with_processes=True).result()

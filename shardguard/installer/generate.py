@@ -46,8 +46,6 @@ uint64_t sluid_of(const job_info_t *);
 int slurm_kill_job2(const char *, uint16_t, uint16_t, const char *);
 void slurm_init_job_desc_msg(job_desc_msg_t *);
 int slurm_update_job2(job_desc_msg_t *, job_array_resp_msg_t **);
-void slurm_free_job_array_resp(job_array_resp_msg_t *);
-void slurm_free_job_info_msg(job_info_msg_t *);
 char *slurm_strerror(int);
 """
 

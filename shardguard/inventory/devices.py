@@ -31,7 +31,8 @@ def for_launch(state_dir: str, node: str, owner: int, stepd: str, deadline: floa
     cause = "a device cgroup hides some GPUs from this step"
     if slurmd.sees_every_gpu():
         try:
-            devices = slurmd.Slurmd.beside(stepd, node).devices(deadline - time.monotonic())
+            program = stepd.rpartition("/")[0] + "/slurmd"
+            devices = slurmd.Slurmd(program, node).devices(deadline - time.monotonic())
             known = load(state_dir, node, owner) or Inventory([], {})
             return Inventory(with_cards(devices, known.devices), {}, known.alike)
         except ShardguardError as error:

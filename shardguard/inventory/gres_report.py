@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ..errors import SlurmError
-from ..slurm.gres import MOST_GPUS
+from ..slurm import gres, hostlist
 from ..text import quote
 from .device import Device
 
@@ -14,22 +14,13 @@ from .device import Device
 # Gres Name=shard Type=a100 Count=4 Index=2 ID=3518875764 File=/dev/nvidia2 Links=(null) Flags=HAS_FILE
 LINE = re.compile(r"Gres Name=(gpu|shard) Type=(\S*) Count=(\d{1,18}) (?:Index=\S+ )?ID=\d+(?: File=(\S+))?")
 OWN_FILES = ("nvidia-cap", "nvidia", "renderD")
-ENTRY = re.compile(r"([^,\[]+)(?:\[([\d,-]+)\])?")
 
 
 def _files(text: str) -> tuple[str, ...]:
     """'/dev/nvidia[0,2-3],/dev/dri/card1' is four files."""
-    files: list[str] = []
-    for stem, ranges in ENTRY.findall(text):
-        if not ranges:
-            files.append(stem)
-        for first, _, last in (span.partition("-") for span in ranges.split(",") if ranges):
-            if (
-                not (0 < len(first) < 5 and len(last) < 5 and (last or first).isdigit())
-                or len(files) > MOST_GPUS
-            ):
-                raise SlurmError(f"cannot read the device files {quote(text)} that slurmd -G lists")
-            files += [f"{stem}{n:0{len(first)}d}" for n in range(int(first), int(last or first) + 1)]
+    files = hostlist.expand(text)
+    if text and not 0 < len(files) <= gres.MOST_GPUS:
+        raise SlurmError(f"cannot read the device files {quote(text)} that slurmd -G lists")
     return tuple(files)
 
 

@@ -19,7 +19,7 @@ from ..errors import SlurmError
 from ..gpus.files import identify
 from ..slurm import conf, hostlist, listing
 from ..text import quote
-from . import gres_report, inventory, isolation
+from . import gres_report, isolation
 from .device import Device
 
 VERSION_TIMEOUT = 2  # seconds
@@ -32,9 +32,8 @@ def _is_hidden(path: str) -> bool:
     except OSError:
         return False
     by_group = status.st_mode & stat.S_IRGRP and status.st_gid in (os.getegid(), *os.getgroups())
-    return bool(by_group or status.st_mode & stat.S_IROTH or not os.geteuid()) and not os.access(
-        path, os.R_OK
-    )
+    by_mode = by_group or status.st_mode & stat.S_IROTH or not os.geteuid()
+    return bool(by_mode) and not os.access(path, os.R_OK)
 
 
 def sees_every_gpu() -> bool:
@@ -44,31 +43,15 @@ def sees_every_gpu() -> bool:
     return not any(map(_is_hidden, glob.glob("/dev/nvidia-caps/*") + glob.glob("/dev/dri/renderD*")))
 
 
-class _StampedFiles(conf.ConfFiles):
-    """Notes each file's state before reading it, so that an edit during the read counts as a change."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.stamps: dict[str, str] = {}
-
-    def read(self, path: Path) -> str | None:
-        self.stamps.setdefault(str(path), inventory.stamp(str(path)))
-        return super().read(path)
-
-
 class Slurmd:
     """How to run this node's slurmd."""
 
-    def __init__(self, program: str, node: str, dynamic_conf: str | None = None) -> None:
+    def __init__(self, program: str, node: str, dynamic: str | None = None, is_future: bool = False) -> None:
         self.program = program.removesuffix(" (deleted)")  # as /proc has it after an upgrade
         self.node = node  # "" until `find_name` has found it
-        self.is_future = False
-        self.dynamic_conf = dynamic_conf  # a dynamic node's --conf; None for a node that slurm.conf lists
+        self.is_future = is_future
+        self.dynamic_conf = dynamic  # a dynamic node's --conf; None for a node that slurm.conf lists
         self.conf = Path(os.environ.get("SLURM_CONF", conf.USUAL[0]))
-
-    @classmethod
-    def beside(cls, stepd: str, node: str) -> Slurmd:
-        return cls(os.path.join(os.path.dirname(stepd), "slurmd"), node)
 
     @classmethod
     def started_as(cls, program: str, arguments: list[str]) -> Slurmd:
@@ -83,14 +66,12 @@ class Slurmd:
                 flags.update(getopt.gnu_getopt(words, "bcCd:Df:FGhL:Mn:N:svVZ", ["conf="])[0])
         if "-Z" in flags:  # such a node has the host's full name, even where slurm.conf lists the host
             return cls(program, flags.get("-N", socket.gethostname()), flags.get("--conf", ""))
-        slurmd = cls(program, "" if "-F" in flags else flags.get("-N", ""))
-        slurmd.is_future = "-F" in flags
-        return slurmd
+        return cls(program, "", is_future=True) if "-F" in flags else cls(program, flags.get("-N", ""))
 
     def _node_lines(self) -> list[dict[str, str]]:
         """The settings of each NodeName line of slurm.conf, with the defaults that hold for it."""
         defined, default = [], {}
-        for line in self._read(conf.ConfFiles()).lines:
+        for line in self._read().lines:
             pairs = dict(conf.pairs(line))
             if pairs.get("nodename", "").upper() == "DEFAULT":
                 default.update(pairs)
@@ -132,21 +113,19 @@ class Slurmd:
             return int(major), int(minor)
         return None
 
-    def _read(self, files: conf.ConfFiles) -> conf.SlurmConf:
-        return conf.SlurmConf(self.conf, files, self._release)
+    def _read(self) -> conf.SlurmConf:
+        return conf.SlurmConf(self.conf, conf.ConfFiles(), self._release)
 
     def stamps(self) -> dict[str, str]:
-        """The state of the files that decide the answer."""
-        files = _StampedFiles()
+        """The state of the files that decide the answer. An edit during the read counts as a change."""
+        files = conf.ConfFiles()
         with contextlib.suppress(SlurmError):  # `devices` reports it
-            self._read(files).lines_of("gres.conf")
+            conf.SlurmConf(self.conf, files, self._release).lines_of("gres.conf")
         return files.stamps
 
     def shows_jobs(self) -> bool:
         """Whether slurm.conf is known to let every user see every job."""
-        with contextlib.suppress(SlurmError):  # `devices` reports it
-            return not self._read(conf.ConfFiles()).may_hide_jobs
-        return False
+        return not conf.may_hide_jobs(self.conf, conf.ConfFiles(), self._release)
 
     def alike(self) -> str:
         """The nodes that slurm.conf gives the same GPUs as this one, as a host list.
@@ -161,9 +140,7 @@ class Slurmd:
 
     def _cgroup_plugins(self) -> tuple[str, ...]:
         """Those to try."""
-        if self._release is None:
-            return ("disabled", "cgroup/v1")
-        return (conf.idle_cgroup_plugin(self._release),)
+        return (conf.idle_cgroup_plugin(self._release),) if self._release else ("disabled", "cgroup/v1")
 
     def devices(self, timeout: float) -> list[Device]:
         deadline = time.monotonic() + timeout
@@ -181,7 +158,7 @@ class Slurmd:
         raise SlurmError(f"slurmd -G failed: {quote(failure.partition('fatal: ')[2] or failure)}")
 
     def _run(self, cgroup_plugin: str, timeout: float) -> subprocess.CompletedProcess[str]:
-        site = self._read(conf.ConfFiles())
+        site = self._read()
         dynamic_line = "" if self.dynamic_conf is None else f"NodeName={self.node} {self.dynamic_conf}"
         with tempfile.TemporaryDirectory(prefix="shardguard-gres-") as folder:
             own = isolation.write_configuration(Path(folder), site, dynamic_line, cgroup_plugin)
@@ -194,7 +171,6 @@ class Slurmd:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                text=True,
                 errors="replace",
                 timeout=max(timeout, 0),
             )

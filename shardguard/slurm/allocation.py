@@ -87,15 +87,14 @@ def _surrounded(gpus: list[HeldGpu], job: Job | None, vendor: str, regions: Sequ
     The region of a card in MIG mode is all of its instances', so its limit says nothing of a share of one.
     """
     count = len(gres.job_shards(job.detail) if job and regions else gpus)
-
-    def surround(gpu: HeldGpu) -> HeldGpu:
+    surrounded = []
+    for gpu in gpus:
         device, pci = gpu.device, gpu.device.pci
         is_named = any(dmem.is_of(region, pci) for region in regions) if pci else len(regions) >= count
         if vendor and not device.vendor:
             device = Device(**{**vars(device), "vendor": vendor})
-        return gpu.changed(device=device, is_limited=is_named and not device.mig)
-
-    return list(map(surround, gpus))
+        surrounded.append(gpu.changed(device=device, is_limited=is_named and not device.mig))
+    return surrounded
 
 
 def of_job(

@@ -25,7 +25,10 @@ def user_name(uid: int) -> str:
 
 
 class Api:
-    """Every call is one request to the controller, and blocks for up to its MessageTimeout and retries."""
+    """Every call is one request to the controller, and blocks for up to its MessageTimeout and retries.
+
+    So it is used only in a child that exits after its requests, and it does not free the answers.
+    """
 
     def __init__(self, bindings: Any, node: str, name_of: Callable[[int], str] = user_name) -> None:
         self._ffi = bindings.ffi
@@ -40,41 +43,34 @@ class Api:
             raise SlurmError(f"the controller does not list job {job_id} on this node")
         return job
 
-    def _records(self, answer: Any) -> list[Any]:
-        """An array's or a heterogeneous job's first id brings the other parts' records along."""
-        return [answer.job_array + index for index in range(answer.record_count)]
-
-    def find(self, job_id: int, sluid: int = 0) -> Job | None:
-        """By the SLUID, if one is given. None unless the job holds this node."""
+    def _load(self, action: str, job_id: int, sluid: int = 0) -> Any:
+        """By the SLUID, if one is given. None for a job that the controller does not know."""
         lib, answer = self._lib, self._ffi.new("job_info_msg_t **")
         result = lib.load_job_by_sluid(answer, sluid) if sluid else lib.load_job(answer, job_id)
         if result != 0 and self._ffi.errno == lib.ESLURM_INVALID_JOB_ID:
             return None
-        self._check(result, f"load job {job_id or sluid}")
-        try:
-            for record in self._records(answer[0]):
-                is_wanted = lib.sluid_of(record) == sluid if sluid else lib.id_of(record) == job_id
-                if is_wanted and record.job_state & lib.JOB_STATE_BASE in (
-                    lib.JOB_RUNNING,
-                    lib.JOB_SUSPENDED,
-                ):
-                    nodes = hostlist.expand(self._text(record.nodes))  # in the order of gres_detail_str
-                    return self._job(record, nodes.index(self._node)) if self._node in nodes else None
+        self._check(result, action)
+        # An array's or a heterogeneous job's first id brings the other parts' records along.
+        records = (answer[0].job_array + index for index in range(answer[0].record_count))
+        key = lib.sluid_of if sluid else lib.id_of
+        return next((record for record in records if key(record) == (sluid or job_id)), None)
+
+    def find(self, job_id: int, sluid: int = 0) -> Job | None:
+        """None unless the job holds this node."""
+        lib, record = self._lib, self._load(f"load job {job_id or sluid}", job_id, sluid)
+        if not record or record.job_state & lib.JOB_STATE_BASE not in (lib.JOB_RUNNING, lib.JOB_SUSPENDED):
             return None
-        finally:
-            lib.slurm_free_job_info_msg(answer[0])
+        nodes = hostlist.expand(self._text(record.nodes))  # in the order of gres_detail_str
+        return self._job(record, nodes.index(self._node)) if self._node in nodes else None
 
     def _exact_name(self, job_id: int, action: str, by_component: bool) -> bytes:
         """One element of an array has the whole job's id, as has a heterogeneous job's first component."""
-        lib, answer, name = self._lib, self._ffi.new("job_info_msg_t **"), str(job_id)
-        self._check(lib.load_job(answer, job_id), action)
-        for record in self._records(answer[0]):
-            if lib.id_of(record) == job_id and record.array_task_id != lib.NO_VAL:
-                name = f"{record.array_job_id}_{record.array_task_id}"
-            elif lib.id_of(record) == job_id and record.het_job_id and by_component:
-                name = f"{record.het_job_id}+{record.het_job_offset}"
-        lib.slurm_free_job_info_msg(answer[0])
-        return name.encode()
+        record = self._load(action, job_id)
+        if record and record.array_task_id != self._lib.NO_VAL:
+            return b"%d_%d" % (record.array_job_id, record.array_task_id)
+        if record and record.het_job_id and by_component:
+            return b"%d+%d" % (record.het_job_id, record.het_job_offset)
+        return b"%d" % job_id
 
     def notify(self, job_id: int, message: str) -> None:
         """Shows `message` on the job's terminal or in its output file."""
@@ -95,10 +91,8 @@ class Api:
         lib.slurm_init_job_desc_msg(update)
         update.job_id_str, update.admin_comment = name, comment
         self._check(lib.slurm_update_job2(update, parts), action)
-        if parts[0]:  # for an element of an array, a refusal comes as a list of one code
-            refusal = parts[0].error_code[0] if parts[0].job_array_count else 0
-            lib.slurm_free_job_array_resp(parts[0])
-            ffi.errno = refusal
+        if parts[0] and parts[0].job_array_count:  # an array element's refusal comes as a list of one code
+            ffi.errno = refusal = parts[0].error_code[0]
             self._check(refusal, action)
 
     def _check(self, result: int, action: str) -> None:

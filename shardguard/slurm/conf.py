@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import SlurmError
+from ..inventory.inventory import stamp
 
 # The usual compiled-in default, and the cache of a configless slurmd.
 USUAL = (Path("/etc/slurm/slurm.conf"), Path("/run/slurm/conf/slurm.conf"))
@@ -37,11 +38,13 @@ class ConfFiles:
 
     def __init__(self, fetched: Mapping[str, bytes] | None = None) -> None:
         self._fetched = {FETCHED / name: data for name, data in (fetched or {}).items()}
+        self.stamps: dict[str, str] = {}  # each file's state before its first read
 
     def read(self, path: Path) -> str | None:
         """None for a file that does not exist."""
         if FETCHED in path.parents:
             return os.fsdecode(self._fetched[path]) if path in self._fetched else None
+        self.stamps.setdefault(str(path), stamp(str(path)))
         try:
             with open(path, "rb") as file:
                 return os.fsdecode(file.read(LARGEST))
@@ -77,12 +80,9 @@ class SlurmConf:
         for line in self._expand(text, (path,)):  # one by one, as an include may use the cluster's name
             self.lines.append(line)
             self._pairs += pairs(line)
-        self.flaws = self._flaws()  # why Slurm cannot use it
-
-    def _flaws(self) -> list[str]:
-        missing = [f"{self.path} includes {path}, which does not exist" for path in self.missing]
-        empty = [] if self._pairs else [f"{self.path} has no settings; restore it, or correct SLURM_CONF"]
-        return [*self._garbled, *missing] or empty
+        missing = [f"{path} includes {file}, which does not exist" for file in self.missing]
+        empty = [] if self._pairs else [f"{path} has no settings; restore it, or correct SLURM_CONF"]
+        self.flaws = [*self._garbled, *missing] or empty  # why Slurm cannot use it
 
     def lines_of(self, name: str) -> list[str] | None:
         """The lines of another of Slurm's files, such as gres.conf. None where it does not exist."""
@@ -129,11 +129,6 @@ class SlurmConf:
         return any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 
     @property
-    def may_hide_jobs(self) -> bool:
-        """PrivateData could be in the part that is missing or garbled."""
-        return self.hides_jobs or bool(self.flaws)
-
-    @property
     def daemon_uid(self) -> int:
         """Whose slurmd is, and so whose the files in `state_dir` are. Root's, outside a sandbox."""
         name = self.get("SlurmdUser").partition("(")[0]  # scontrol prints root(0)
@@ -141,3 +136,12 @@ class SlurmConf:
             return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
         except (KeyError, ValueError):
             return 0
+
+
+def may_hide_jobs(path: Path, files: ConfFiles, release: tuple[int, int] | None = None) -> bool:
+    """By slurm.conf as it is now. PrivateData could be in a part that is missing or garbled."""
+    try:
+        now = SlurmConf(path, files, release)
+    except SlurmError:
+        return True
+    return now.hides_jobs or bool(now.flaws)

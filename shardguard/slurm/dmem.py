@@ -38,16 +38,11 @@ def limited_regions(cgroups: Callable[[], str] = lambda: _read("/proc/self/cgrou
     return []
 
 
-def _address(text: str) -> tuple[int, ...]:
+def _address(text: str) -> str:
     """NVIDIA's regions leave out the function, and a domain has four digits or eight."""
-    slot, _, function = text.partition(".")
-    try:
-        numbers = tuple(int(digits, 16) for digits in (*slot.split(":"), function or "0"))
-    except ValueError:
-        return ()
-    return numbers if len(numbers) == 4 else ()
+    return text.lower().removesuffix(".0").lstrip("0")
 
 
 def is_of(region: str, pci: str) -> bool:
     """Whether a region's name has that PCI address in it."""
-    return bool(_address(pci)) and _address(pci) in map(_address, region.split("/"))
+    return _address(pci) in map(_address, region.split("/"))

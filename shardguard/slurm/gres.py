@@ -6,6 +6,7 @@ from ..errors import ShareError
 from ..inventory.device import Device
 from ..sizes import is_count
 from ..text import quote
+from . import hostlist
 
 MOST_GPUS = 1024
 
@@ -21,16 +22,12 @@ class Shards:
 
 def _entries(text: str, name: str) -> list[tuple[list[str], str]]:
     """The fields and the bracket of each entry of a name: 'shard:t4:2(S:0,1)' is (['t4', '2'], 'S:0,1')."""
-    entries: list[list[str]] = []
-    in_bracket = False
-    for piece in text.replace("(null)", "").split(","):
-        if in_bracket:
-            entries[-1].append(piece)
-        else:
-            entries.append([piece])
-        in_bracket = (in_bracket or "(" in piece) and ")" not in piece
-    parts = [",".join(pieces).partition("(") for pieces in entries]
-    return [(head.split(":")[1:], tail.rstrip(")")) for head, _, tail in parts if head.split(":")[0] == name]
+    entries = []
+    for piece in text.replace("(null)", "").split(")"):
+        before, _, bracket = piece.partition("(")
+        *plain, last = before.split(",")
+        entries += [(head, "") for head in plain] + [(last, bracket)]
+    return [(head.split(":")[1:], bracket) for head, bracket in entries if head.split(":")[0] == name]
 
 
 def _count(text: str) -> int:
@@ -46,17 +43,6 @@ def _type(fields: list[str]) -> str:
     return fields[0] if len(fields) > 1 else ""
 
 
-def _indices(ranges: str) -> list[int]:
-    """'0,2-3' is [0, 2, 3]."""
-    indices: list[int] = []
-    for span in filter(None, ranges.split(",")):
-        first, _, last = span.partition("-")
-        if max(len(indices), _count(last or first)) >= MOST_GPUS:
-            raise ValueError(span)
-        indices += range(_count(first), _count(last or first) + 1)
-    return indices
-
-
 def job_shards(detail: str) -> dict[int, Shards]:
     """A job's shards on one node, by Slurm's GPU index. Empty for a job without any.
 
@@ -67,7 +53,8 @@ def job_shards(detail: str) -> dict[int, Shards]:
     try:
         for fields, bracket in _entries(detail, "shard"):
             if bracket.startswith("IDX:"):
-                counts = [(index, _count(fields[-1]), 0) for index in _indices(bracket[4:])]
+                indices = hostlist.numbers(bracket[4:]) if bracket[4:] else []
+                counts = [(int(index), _count(fields[-1]), 0) for index in indices]
             else:
                 pairs = [pair.partition("/") for pair in bracket.split(",")]
                 counts = [(index, _count(k), _count(n)) for index, (k, _, n) in enumerate(pairs)]

@@ -8,16 +8,16 @@ MOST = 65536  # Slurm's own limit on nodes
 LONGEST_NAME = 255
 
 
-def _numbers(ranges: str) -> list[str]:
-    """'08-10,3' is 08, 09, 10 and 3."""
-    numbers: list[str] = []
+def numbers(ranges: str) -> list[str]:
+    """'08-10,3' is 08, 09, 10 and 3. Raises ValueError."""
+    found: list[str] = []
     for span in ranges.split(","):
         first, _, last = span.partition("-")
         last = last or first
-        if not (is_count(first) and is_count(last)) or len(numbers) + int(last) - int(first) >= MOST:
+        if not (is_count(first) and is_count(last)) or len(found) + int(last) - int(first) >= MOST:
             raise ValueError(span)
-        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
-    return numbers
+        found += [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
+    return found
 
 
 def expand(text: str) -> list[str]:
@@ -34,10 +34,10 @@ def expand(text: str) -> list[str]:
             if others:
                 done += growing + others[:-1]
                 growing = others[-1:]
-            numbers = _numbers(ranges) if ranges else [""]
-            if not numbers or len(done) + len(growing) * len(numbers) > MOST + 1:
+            endings = numbers(ranges) if ranges else [""]
+            if not endings or len(done) + len(growing) * len(endings) > MOST + 1:
                 return []
-            growing = [name + number for name in growing for number in numbers]
+            growing = [name + ending for name in growing for ending in endings]
     except ValueError:
         return []
     return done if all(done) and growing == [""] else []

@@ -34,9 +34,7 @@ def built_for(installation: Installation) -> dict[str, str]:
 
 def _start(library: str) -> None:
     try:
-        ctypes.CDLL(library, os.RTLD_GLOBAL).slurm_init(
-            None
-        )  # Slurm's plugins and our module need its symbols
+        ctypes.CDLL(library, os.RTLD_GLOBAL).slurm_init(None)  # Slurm's plugins and ours need its symbols
     except OSError as error:
         raise SetupError(f"cannot load Slurm's library: {error}; {REBUILD}") from None
 

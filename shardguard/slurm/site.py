@@ -59,12 +59,7 @@ class Site:
         self.plugstack = Plugstack(self.plugstack.path, self._files)
 
     def hides_jobs(self) -> bool:
-        """By slurm.conf as it is now. While that cannot be read, the answer is yes."""
-        try:
-            now = self.conf and conf.SlurmConf(self.conf.path, self._files)
-        except SlurmError:
-            return True
-        return bool(now and now.may_hide_jobs)
+        return self.conf is not None and conf.may_hide_jobs(self.conf.path, self._files)
 
     def line(self) -> Line:
         for line in self.plugstack.ours:

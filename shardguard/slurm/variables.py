@@ -34,15 +34,13 @@ class StepVariables:
         self.has_shards = SHARDS in env
         self.shards = _number(env.get(SHARDS))
         self.gpu_count = _number(env.get("SLURM_GPUS_ON_NODE"))
-        self.shards_per_task = (
-            0 if step.is_whole_job else gres.shards_per_task(env.get("SLURMD_TRES_BIND", ""))
-        )
+        binding = "" if step.is_whole_job else env.get("SLURMD_TRES_BIND", "")
+        self.shards_per_task = gres.shards_per_task(binding)
         # The PCI addresses in "0000:01:00.0=3002M,…"
         self.limited = [entry.partition("=")[0] for entry in env.get(SLURM_LIMIT, "").split(",") if entry]
         # The other of Slurm's two variables may be left over from an outer step.
-        named = env.get("SLURM_JOB_GPUS" if step.is_whole_job else "SLURM_STEP_GPUS", "").split(
-            ",", gres.MOST_GPUS
-        )
+        variable = "SLURM_JOB_GPUS" if step.is_whole_job else "SLURM_STEP_GPUS"
+        named = env.get(variable, "").split(",", gres.MOST_GPUS)
         self.indices = list(map(int, named)) if all(map(is_count, named)) else []
         self.cuda_entries = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
         self.rocr_entries = env.get("ROCR_VISIBLE_DEVICES", "").split(",")
