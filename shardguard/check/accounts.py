@@ -14,13 +14,14 @@ from ..text import quote
 from .findings import Findings
 
 MOST_SHOWN = 20
+WITHOUT_SLURMDBD = {"exempt_accounts": "any user can name any account", "exempt_qos": "no job has a QOS"}
 
 
 def _unlisted(key: str, given: Sequence[str], known: Collection[str], findings: Findings) -> None:
     for name in given:
         if name.lower() not in known:
             nearest = difflib.get_close_matches(name.lower()[:80], known, 1)
-            hidden = "; if PrivateData may hide it, run this as root" * bool(os.geteuid())
+            hidden = "; if PrivateData may hide it, run this as root" if os.geteuid() else ""
             advice = f"; did you mean {nearest[0]}?" if nearest else hidden
             findings.warn("settings", f"{key}= names {quote(name)}, which Slurm's accounting lacks{advice}")
 
@@ -31,7 +32,7 @@ def _accounts(site: Site, cluster: str, given: Sequence[str], findings: Findings
     exempt = dict.fromkeys(map(str.lower, given))
     for name in exempt:
         if capped := [child for child in accounts.below(name, parents) if child not in exempt]:
-            more = f" and {len(capped) - MOST_SHOWN} more" * (len(capped) > MOST_SHOWN)
+            more = f" and {len(capped) - MOST_SHOWN} more" if len(capped) > MOST_SHOWN else ""
             findings.warn(
                 "settings",
                 f"exempt_accounts= names {quote(name)}, but not its sub-accounts, whose jobs are capped; "
@@ -40,13 +41,12 @@ def _accounts(site: Site, cluster: str, given: Sequence[str], findings: Findings
 
 
 def examine(site: Site, settings: Settings, findings: Findings) -> None:
-    keys = " and ".join(f"{key}=" for key in ("exempt_accounts", "exempt_qos") if getattr(settings, key))
+    effects = {f"{key}=": effect for key, effect in WITHOUT_SLURMDBD.items() if getattr(settings, key)}
+    keys = " and ".join(effects)
     if not keys or not site.conf:
         return
     if "slurmdbd" not in site.conf.get("AccountingStorageType"):
-        effects = ["any user can name any account"] * bool(settings.exempt_accounts)
-        effects += ["no job has a QOS"] * bool(settings.exempt_qos)
-        findings.warn("settings", f"{keys} cannot work without slurmdbd: {', and '.join(effects)}")
+        findings.warn("settings", f"{keys} cannot work without slurmdbd: {', and '.join(effects.values())}")
         return
     try:
         if settings.exempt_accounts:

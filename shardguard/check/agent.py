@@ -31,11 +31,10 @@ def is_supervised(site: Site, settings: Settings, node: str, findings: Findings)
 
 def _problem(node_dir: str, installation: Installation) -> str:
     try:
-        return (
-            "" if warm.serves(node_dir, 1) == warm.identity(installation) else "it runs another installation"
-        )
+        is_current = warm.serves(node_dir, 1) == warm.identity(installation)
     except OSError as error:
         return error.strerror or "it does not answer"
+    return "" if is_current else "it runs another installation"
 
 
 def examine(site: Site, settings: Settings, node: str, findings: Findings) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ..errors import ShardguardError
 
 FINE, WARNING, FAULT = "ok", "warning", "fault"
-STYLES = {FINE: "green", WARNING: "yellow", FAULT: "bold red"}
 
 
 class Finding(NamedTuple):
@@ -18,18 +17,15 @@ class Finding(NamedTuple):
     message: str
 
 
-class Findings:
-    def __init__(self) -> None:
-        self.all: list[Finding] = []
-
+class Findings(list[Finding]):
     def ok(self, topic: str, message: str) -> None:
-        self.all.append(Finding(FINE, topic, message))
+        self.append(Finding(FINE, topic, message))
 
     def warn(self, topic: str, message: str) -> None:
-        self.all.append(Finding(WARNING, topic, message))
+        self.append(Finding(WARNING, topic, message))
 
     def fault(self, topic: str, message: str) -> None:
-        self.all.append(Finding(FAULT, topic, message))
+        self.append(Finding(FAULT, topic, message))
 
     @contextlib.contextmanager
     def about(self, topic: str, level: str = FAULT) -> Iterator[None]:
@@ -37,4 +33,4 @@ class Findings:
         try:
             yield
         except (ShardguardError, OSError) as error:
-            self.all.append(Finding(level, topic, str(error)))
+            self.append(Finding(level, topic, str(error)))

@@ -21,8 +21,7 @@ from ..slurm import allocation, gres, listing
 from ..slurm.site import Site
 from ..state.job_state import is_protected
 from ..text import quote
-from . import agent as check_agent
-from . import order as check_order
+from . import agent, order
 from .findings import WARNING, Findings
 
 CONTEXT = Settings().headroom  # about what a CUDA context takes
@@ -33,7 +32,7 @@ UNKNOWN = (
 SIZE_SLACK = 0.05  # an "80G" card has a little less
 
 
-@dataclass
+@dataclass(frozen=True)
 class OneShard:
     """What one shard of a GPU gives."""
 
@@ -46,12 +45,14 @@ class OneShard:
     fraction: float
     monitored: bool | None
 
-    @classmethod
-    def of(cls, index: int | None, name: str, memory: int, shards: int, settings: Settings) -> OneShard:
-        plan = Plan.of_shards(memory, shards, 1, settings.headroom)
-        cap, budget = plan.smallest_cap(), plan.gpus[0].job_budget
-        size, fraction = (cap.size, cap.fraction) if shards > 1 else (None, 1.0)
-        return cls(index, name, memory or None, shards, budget or None, size, fraction, None)
+
+def _one_shard(
+    index: int | None, name: str, memory: int, shards: int, settings: Settings, monitored: bool | None = None
+) -> OneShard:
+    plan = Plan.of_shards(memory, shards, 1, settings.headroom)
+    cap, budget = plan.smallest_cap(), plan.gpus[0].job_budget
+    size, fraction = (cap.size, cap.fraction) if shards > 1 else (None, 1.0)
+    return OneShard(index, name, memory or None, shards, budget or None, size, fraction, monitored)
 
 
 def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) -> None:
@@ -70,18 +71,14 @@ def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) ->
     ):
         for name in [name for name in given if nodes and name not in known]:
             choices = ", ".join(sorted(filter(None, known))) or "none"
-            findings.warn(
-                "settings", f"{key}= names {quote(name)}, which Slurm does not list; it has {choices}"
-            )
+            unlisted = f"{key}= names {quote(name)}, which Slurm does not list"
+            findings.warn("settings", f"{unlisted}; it has {choices}")
 
 
 def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, findings: Findings) -> None:
     for folder in map(Path, (settings.state_dir, f"{settings.state_dir}/{node}")):
         if folder.exists() and not is_protected(folder.stat(), site.daemon_uid):
-            findings.fault(
-                "inventory", f"users can write to {folder}, so it is not used; give it to root, 755"
-            )
-            return
+            raise ShardguardError(f"users can write to {folder}, so it is not used; give it to root, 755")
     if not kept:
         findings.warn("inventory", f"{settings.state_dir} has none for the node {quote(node)}, {UNKNOWN}")
     elif kept.has_shards() and not kept.is_current():  # without shards, no agent renews it
@@ -92,18 +89,13 @@ def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, fi
 
 def _uncountable(settings: Settings, devices: list[Device], findings: Findings) -> None:
     indices = [str(index) for index, gpu in enumerate(devices) if gpu.shards and not gpu.is_countable]
-    kept, which = (
-        suited(settings.layers, [False]),
-        f"GPU {','.join(indices)} is not run by NVIDIA's Linux driver",
-    )
+    which = f"GPU {','.join(indices)} is not run by NVIDIA's Linux driver"
+    kept = ", ".join(suited(settings.layers, [False]))
     if indices and not kept:
         findings.warn("layers", f"{which}, so nothing is capped there; add env,python to layers=")
     elif indices:
-        findings.ok(
-            "layers",
-            f"{which}, so only {', '.join(kept)} can hold there: each process of a known framework has its "
-            "cap, and `watch` finds the rest",
-        )
+        effect = "each process of a known framework has its cap, and `watch` finds the rest"
+        findings.ok("layers", f"{which}, so only {kept} can hold there: {effect}")
 
 
 def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Findings) -> list[OneShard]:
@@ -112,22 +104,20 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
     if any(device.shards for device in devices):
         with findings.about("monitor", WARNING):
             reading = CardReader(site.timeout).read(devices)
-    for failure in reading.failures.values() if reading else ():
-        findings.warn("monitor", failure)
+            for failure in reading.failures.values():
+                findings.warn("monitor", failure)
     if reading and site.conf:
         with findings.about("gpus", WARNING):
-            check_order.examine(site.conf, devices, reading, findings)
+            order.examine(site.conf, devices, reading, findings)
     found = []
     for index, device in enumerate(devices):
         if not device.shards:
             continue
         gpu = allocation.held_gpu(index, None, devices, settings)
-        found.append(OneShard.of(index, gpu.type, gpu.memory, gpu.total, settings))
         card = reading.card_of(device) if reading else None
-        found[-1].monitored = bool(
-            card and card.processes is not None and None not in card.processes.values()
-        )
-        if reading and not found[-1].monitored:
+        is_monitored = bool(card and card.processes is not None and None not in card.processes.values())
+        found.append(_one_shard(index, gpu.type, gpu.memory, gpu.total, settings, is_monitored))
+        if reading and not is_monitored:
             cause = why_unmonitored(device, reading) or "the driver does not give its processes' memory"
             findings.warn("monitor", f"cannot monitor GPU {index}: {cause}")
         if card and card.shares_memory:
@@ -180,13 +170,14 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
     with findings.about("gpus"):
         kept = site.inventory(node, settings) if node else None
         if node:
-            _state(site, settings, node, kept, findings)
+            with findings.about("inventory"):
+                _state(site, settings, node, kept, findings)
         if node and kept:
-            check_agent.examine(site, settings, node, findings)
+            agent.examine(site, settings, node, findings)
             gpus = _on_node(site, settings, kept.devices, findings)
         else:
             found = kinds(site, settings, [listed for listed in nodes if node in (None, listed.name)])
-            gpus = [OneShard.of(None, kind.type, kind.memory, kind.shards, settings) for kind in found]
+            gpus = [_one_shard(None, kind.type, kind.memory, kind.shards, settings) for kind in found]
         if not gpus and (kept or nodes):
             findings.warn("gpus", f"{node or 'the cluster'} has no shards, so there is nothing to cap")
     _judge(gpus, settings, findings)

@@ -30,11 +30,9 @@ JOB_FILES, JOB_BYTES = 9, ledger.SIZE + 2 * 4096
 def _missing(settings: Settings, findings: Findings) -> None:
     """Not a warning: a line without these is the site's choice."""
     effects = [f"without {name}, {effect}" for name, effect in WITHOUT.items() if name not in settings.layers]
-    used = ", ".join(settings.layers)
-    if effects:
-        findings.ok("layers", f"only {used}: {'; '.join(effects)}. Remove layers= to have them all")
-    else:
-        findings.ok("layers", used if len(settings.layers) == len(LAYERS) else f"only {used}")
+    used = ("" if len(settings.layers) == len(LAYERS) else "only ") + ", ".join(settings.layers)
+    advice = f": {'; '.join(effects)}. Remove layers= to have them all" if effects else ""
+    findings.ok("layers", used + advice)
 
 
 def _has_enroot_hook(enroot: str | None) -> bool:

@@ -42,9 +42,8 @@ def examine(conf: SlurmConf, devices: Sequence[Device], reading: Reading, findin
     }
     moved = [f"its GPU {index} is {runtime}'s {place}" for index, place in places.items() if index != place]
     sizes = [card.memory for card in reading.cards]
-    is_mixed = len({device.type for device in devices}) > 1 or (
-        min(sizes, default=0) < (1 - SAME_MODEL) * max(sizes, default=0)
-    )
+    has_two_sizes = min(sizes, default=0) < (1 - SAME_MODEL) * max(sizes, default=0)
+    is_mixed = len(sizes) > 1 and (has_two_sizes or len({device.type for device in devices}) > 1)
     effect = "so a job can land on a card of which it holds no shard"
     if moved:
         findings.warn(
@@ -52,9 +51,7 @@ def examine(conf: SlurmConf, devices: Sequence[Device], reading: Reading, findin
             f"Slurm numbers the cards in another order than {runtime} ({', '.join(moved)}), {effect}; "
             f"{REMEDY}. Slurm follows gres.conf, but keeps the GPUs of one type together",
         )
-    elif (
-        is_mixed and len(sizes) > 1 and AMD not in vendors and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    ):
+    elif is_mixed and AMD not in vendors and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         findings.warn(
             "gpus",
             f"the node has several models, and CUDA numbers the fastest first, {effect}; {REMEDY}, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import pwd
@@ -22,17 +23,8 @@ from ..slurm.site import Site
 from .findings import Findings
 
 # They enter the container in their own task_init, after which the host's files are gone.
-CONTAINERS = re.compile(
-    "pyxis|enroot|singularity|apptainer|shifter|sarus|skybox|podman|charliecloud|container"
-)
-
-# What the commands need, in an interpreter of the same Python.
-TRY_POLICY = """
-import ctypes, sys
-sys.path.insert(0, sys.argv[1])
-ctypes.CDLL(sys.argv[2])
-import _cffi_backend, shardguard.launch.process
-"""
+CONTAINERS = "pyxis|enroot|singularity|apptainer|shifter|sarus|skybox|podman|charliecloud|container"
+IMPORT_CFFI = "import sys; sys.path.insert(0, sys.argv[1]); import _cffi_backend"
 
 
 def stack(site: Site, findings: Findings) -> None:
@@ -47,8 +39,9 @@ def stack(site: Site, findings: Findings) -> None:
         danger = "after a Slurm upgrade, `required` fails every job and drains nodes"
         findings.warn("plugstack", f"{danger}; write `optional`, with on_error=fail if need be")
 
-    containers = [other for other in plugstack.lines if CONTAINERS.search(Path(other.plugin).name.lower())]
-    earlier = [other for other in containers if plugstack.lines.index(other) < plugstack.lines.index(line)]
+    lines = plugstack.lines
+    containers = [other for other in lines if re.search(CONTAINERS, Path(other.plugin).name.lower())]
+    earlier = [other for other in containers if lines.index(other) < lines.index(line)]
     for other in earlier:
         findings.fault("order", f"{other.where} lists {other.plugin} first; move shardguard's line before it")
     if containers and not earlier:
@@ -83,12 +76,6 @@ def fits_release(site: Site, programs: list[str], findings: Findings) -> bool:
     return True
 
 
-def _srun_loads_it(site: Site, findings: Findings) -> None:
-    if "--shardguard" not in command.run(site.timeout, "srun", "--help"):
-        raise SetupError("srun does not load it; `srun -vv true` tells why")
-    findings.ok("plugin", "srun loads it")
-
-
 def _files(site: Site, installation: Installation, built: dict[str, str], findings: Findings) -> None:
     parts = (installation.policy, installation.warm_policy, installation.bindings, installation.guard)
     hook = installation.packages / "shardguard/hook/site/sitecustomize.py"
@@ -111,43 +98,30 @@ def _files(site: Site, installation: Installation, built: dict[str, str], findin
             break
 
 
-def _as_a_user() -> dict[str, Any]:
+def _try_as_a_user(site: Site, python: str, *arguments: str | Path) -> None:
+    options: dict[str, Any] = {"cwd": "/", "env": {}, "timeout": site.timeout}
+    if os.geteuid() == 0:
+        with contextlib.suppress(KeyError):
+            options.update(user="nobody", group=pwd.getpwnam("nobody").pw_gid, extra_groups=[])
     try:
-        nobody = pwd.getpwnam("nobody")
-    except KeyError:
-        return {}
-    return {} if os.geteuid() else {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
-
-def _try_policy(site: Site, python: str, *arguments: str | Path) -> None:
-    try:
-        result = subprocess.run(
-            arguments,
-            capture_output=True,
-            errors="replace",
-            timeout=site.timeout,
-            cwd="/",
-            env={},
-            **_as_a_user(),
-        )
+        result = subprocess.run(arguments, capture_output=True, errors="replace", **options)
     except subprocess.TimeoutExpired:
         raise SetupError(f"{python} did not load the policy within {site.timeout:g} s") from None
     if result.returncode:
-        cause = (result.stdout or result.stderr).strip().rpartition("\n")[
-            2
-        ] or f"it ended with {result.returncode}"
-        raise SetupError(f"{python} cannot load the policy: {cause}; {REBUILD}")
+        said = (result.stdout or result.stderr).strip() or f"it ended with {result.returncode}"
+        raise SetupError(f"{python} cannot load the policy: {said.splitlines()[-1]}; {REBUILD}")
 
 
-def loads(site: Site, installation: Installation, findings: Findings, with_cffi: bool) -> None:
+def loads(site: Site, installation: Installation, findings: Findings, with_cffi: bool = False) -> None:
+    """A step is capped without cffi too, so the health check does not ask for it."""
     built = library.built_for(installation)
     python = built["python"]
     with findings.about("python"):
         _files(site, installation, built, findings)
-        if with_cffi:
-            _try_policy(site, python, python, "-IBc", TRY_POLICY, installation.packages, installation.policy)
         # This takes an invented step through the compiled policy.
-        _try_policy(site, python, installation.warm_policy, installation.library, "--try")
+        _try_as_a_user(site, python, installation.warm_policy, installation.library, "--try")
+        if with_cffi:
+            _try_as_a_user(site, python, python, "-IBc", IMPORT_CFFI, installation.packages)
         findings.ok("python", f"users can run {python}, and it loads the policy")
 
 
@@ -162,11 +136,10 @@ def settings(site: Site, findings: Findings) -> Settings:
 
 def installed(site: Site, findings: Findings) -> None:
     installation = site.installation()
-    # sinfo -V reads slurm.conf first, on some releases.
-    programs = [
-        name for name in ("slurmd", "sinfo") if command.program(name) and (site.conf or name != "sinfo")
-    ]
-    if fits_release(site, programs, findings) and not site.is_draft:
+    names = ("slurmd", "sinfo") if site.conf else ("slurmd",)  # some releases' sinfo -V reads slurm.conf
+    if fits_release(site, list(filter(command.program, names)), findings) and not site.is_draft:
         with findings.about("plugin"):
-            _srun_loads_it(site, findings)
+            if "--shardguard" not in command.run(site.timeout, "srun", "--help"):
+                raise SetupError("srun does not load it; `srun -vv true` tells why")
+            findings.ok("plugin", "srun loads it")
     loads(site, installation, findings, with_cffi=True)

@@ -8,8 +8,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
 from ..budget import REASONS
 from ..errors import ShardguardError
@@ -17,22 +16,15 @@ from ..plan import MIB, VARIABLE, Plan
 from ..sizes import describe, is_count
 from ..slurm.decided import Decided
 from ..text import quote
+from .findings import FAULT, FINE, WARNING, Finding
 from .job import Failed, Hung, NotChecked, ProbeJob, counted
 
-MARK = "shardguard-result "  # a task prolog may print too
-PASSED, FAILED, SKIPPED, ABOUT, STOPPED, DONE = "passed", "failed", "skipped", "about", "stopped", "done"
+MARK = "shardguard-finding "  # a task prolog may print too
 
 PAGE = 2 * MIB
 CHANNELS = 10 * MIB  # what the library adds to NVML's figure for a process with a context
 BLOCK = 16 * MIB
 ROOM = 8 * BLOCK  # what a trial budget has beyond its contexts
-
-
-class Result(NamedTuple):
-    outcome: str
-    message: str = ""
-    topic: str = "job"
-    layer: str = ""
 
 
 def _compare(program: str, shown: int, expected: int) -> str:
@@ -112,21 +104,16 @@ def _fill(job: ProbeJob, processes: int) -> str:
     return f"refused at {amounts}"
 
 
-class Check(NamedTuple):
-    topic: str
-    layer: str
-    run: Callable[[ProbeJob], str]
-
-
-CHECKS = (
-    Check("total memory", "view", total_memory),
-    Check("nvidia-smi", "view", nvidia_smi),
-    Check("free memory", "driver", free_memory),
-    Check("env -i", "driver", lambda job: free_memory(job, is_cleared=True)),
-    Check("count", "driver", count),
-    Check("one process", "driver", lambda job: _fill(job, 1)),
-    Check("two processes", "driver", lambda job: _fill(job, 2)),
-)
+# By topic: the layer that it tests, and the check.
+CHECKS: dict[str, tuple[str, Callable[[ProbeJob], str]]] = {
+    "total memory": ("view", total_memory),
+    "nvidia-smi": ("view", nvidia_smi),
+    "free memory": ("driver", free_memory),
+    "env -i": ("driver", lambda job: free_memory(job, is_cleared=True)),
+    "count": ("driver", count),
+    "one process": ("driver", lambda job: _fill(job, 1)),
+    "two processes": ("driver", lambda job: _fill(job, 2)),
+}
 
 
 def require_cap(reason: str) -> None:
@@ -134,18 +121,11 @@ def require_cap(reason: str) -> None:
         raise NotChecked(f"the job is not capped, because {REASONS.get(reason, reason)}")
 
 
-def _make(check: Check, job: ProbeJob, layers: Collection[str]) -> tuple[str, str]:
-    try:
-        if check.layer not in layers:
-            raise NotChecked(f"the job does not have the {check.layer} layer")
-        return PASSED, check.run(job)
-    except NotChecked as error:
-        return SKIPPED, str(error)
-    except Failed as error:
-        return FAILED, str(error)
+def _tell(level: str, topic: str, message: str) -> None:
+    print(MARK + json.dumps(Finding(level, topic, message)), flush=True)
 
 
-def results(timeout: float) -> Iterator[Result]:
+def _examine(place: str, timeout: float) -> None:
     decided = Decided(os.environ)
     if decided.job is None:
         raise NotChecked("the plugin did not act on the job; run `shardguard check` on its node")
@@ -156,22 +136,23 @@ def results(timeout: float) -> Iterator[Result]:
     job = ProbeJob(plan, timeout)
     version = job.witness.ask("nvml_card", job.uuid)[0] or "unknown"
     share = f"{job.gpu.step} of {job.gpu.total} shards, a budget of {job.budget // MIB} MiB"
-    yield Result(ABOUT, f"{job.card}, driver {version}; {share}")
-    for check in CHECKS:
-        yield Result(*_make(check, job, decided.layers), check.topic, check.layer)
+    _tell(FINE, "job", f"{place}: {job.card}, driver {version}; {share}")
+    for topic, (layer, check) in CHECKS.items():
+        try:
+            if layer not in decided.layers:
+                raise NotChecked(f"the job does not have the {layer} layer")
+            _tell(FINE, topic, check(job))
+        except NotChecked as error:
+            _tell(WARNING, topic, f"not checked: {error}")
+        except Failed as error:
+            _tell(FAULT, topic, f"the {layer} layer does not hold: {error}")
     job.witness.end()
 
 
 def main() -> None:
-    place = f"job {os.environ.get('SLURM_JOB_ID')} on {os.environ.get('SLURMD_NODENAME')}: "
-
-    def tell(result: Result) -> None:
-        message = result.message if result.layer else place + result.message
-        print(MARK + json.dumps(result._replace(message=message)), flush=True)
-
+    """Prints a finding for each of CHECKS, unless a fault of the topic "job" stops it first."""
+    place = f"job {os.environ.get('SLURM_JOB_ID')} on {os.environ.get('SLURMD_NODENAME')}"
     try:
-        for result in results(float(sys.argv[1])):
-            tell(result)
-        tell(Result(DONE))
+        _examine(place, float(sys.argv[1]))
     except (ShardguardError, OSError, ValueError) as error:
-        tell(Result(STOPPED, str(error)))
+        _tell(FAULT, "job", f"{place}: {error}")

@@ -1,4 +1,4 @@
-"""`shardguard check --job`: submits the probe in check/, and turns its results into findings."""
+"""`shardguard check --job`: submits the probe, and collects its findings."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ import re
 import shlex
 import sys
 
-from ..errors import SetupError, ShareError, SlurmError
+from ..errors import SetupError, ShareError
 from ..option import TWIN
 from ..settings import NEEDED_LAYER, WITHOUT_LIBRARY, Settings
-from ..slurm import gres, listing, new_job
+from ..slurm import gres, library, listing, new_job
 from ..slurm.site import Site
 from ..text import plain
 from . import job, probe
-from .findings import Findings
-from .probe import Result
+from .findings import FAULT, FINE, Finding, Findings
 
 QUEUED = re.compile(r"srun: job (\d+) queued")
 
@@ -38,7 +37,7 @@ def _flags(args: argparse.Namespace, settings: Settings) -> list[str]:
         for partition in node.partitions
     }
     if not offered:
-        which = f" of the type {wanted}" * bool(wanted) + f" on {args.node}" * bool(args.node)
+        which = (f" of the type {wanted}" if wanted else "") + (f" on {args.node}" if args.node else "")
         raise ShareError(f"Slurm lists no shards{which}; `sinfo -N -o '%N %G'` shows what it has")
     capped = offered.intersection(settings.partitions) or offered
     partitions = args.partition or ([default] if default in capped else sorted(capped))
@@ -46,29 +45,23 @@ def _flags(args: argparse.Namespace, settings: Settings) -> list[str]:
     return [*flags, f"--nodelist={args.node}"] if args.node else flags
 
 
-def _run(site: Site, flags: list[str]) -> list[Result]:
+def _run(site: Site, flags: list[str], findings: Findings) -> str:
+    """Adds the probe's findings, and gives the last of what else srun and the job have printed."""
     installation = site.installation()
-    try:
-        python = json.loads(installation.manifest.read_text())["python"]
-    except (ValueError, KeyError):
-        raise SetupError(f"{installation.manifest} is damaged; run `shardguard build`") from None
+    python = library.built_for(installation)["python"]
     program = [*job.command(python, installation.packages, "probe"), str(site.timeout)]
-    results, said = [], []
+    said = []
     _say(f"running a job to test the layers: srun {shlex.join(flags)}")
     # The option's variable replaces the caller's own opt-out, and works where srun has not loaded the plugin.
     with new_job.output("shardguard-check", [*flags, *program], {TWIN: "quiet"}, site.timeout) as lines:
         for line in lines:
             if probe.MARK in line:
-                results.append(Result(*json.loads(line.partition(probe.MARK)[2])))
+                findings.append(Finding(*json.loads(line.partition(probe.MARK)[2])))
             elif queued := QUEUED.match(line):
                 _say(f"job {queued[1]} is waiting in the queue; Ctrl-C cancels it")
             elif line.strip():
                 said.append(line.strip()[:200])
-    if not results:
-        raise SlurmError(f"the job gave no result: {'; '.join(said[-3:])}")
-    if results[-1].outcome not in (probe.DONE, probe.STOPPED):
-        results.append(Result(probe.STOPPED, f"the job ended early: {'; '.join(said[-3:])}"))
-    return results
+    return "; ".join(said[-3:])
 
 
 def _line_without(site: Site, broken: set[str]) -> str:
@@ -80,26 +73,19 @@ def _line_without(site: Site, broken: set[str]) -> str:
 
 
 def examine(args: argparse.Namespace, findings: Findings) -> None:
-    results: list[Result] = []
-    with findings.about("job"):
-        site = Site(None, args.timeout)
-        settings = site.settings()
-        probe.require_cap("report_mode" if settings.mode == "report" else "")
-        if "driver" not in settings.layers:
-            raise SetupError(f"{site.line().where} does not have the driver layer, which is what this tests")
-        results = _run(site, _flags(args, settings))
-    for outcome, message, topic, layer in results:
-        if outcome in (probe.PASSED, probe.ABOUT):
-            findings.ok(topic, message)
-        elif outcome == probe.SKIPPED:
-            findings.warn(topic, f"not checked: {message}")
-        elif outcome != probe.DONE:
-            findings.fault(topic, f"the {layer} layer does not hold: {message}" if layer else message)
-    if broken := {result.layer for result in results if result.outcome == probe.FAILED}:
-        findings.warn(
-            "plugstack", f"meanwhile, use this in {site.line().where}: {_line_without(site, broken)}"
-        )
-    elif findings.all[-1].topic != "job" and not any(
-        (result.outcome, result.layer) == (probe.PASSED, "driver") for result in results
-    ):
+    site = Site(None, args.timeout)
+    settings, where = site.settings(), site.line().where
+    probe.require_cap("report_mode" if settings.mode == "report" else "")
+    if "driver" not in settings.layers:
+        raise SetupError(f"{where} does not have the driver layer, which is what this tests")
+    said = _run(site, _flags(args, settings), findings)
+    levels = {found.topic: found.level for found in findings}
+    outcomes = {(layer, levels.get(topic)) for topic, (layer, _) in probe.CHECKS.items()}
+    has_stopped = levels.get("job") == FAULT  # and has said why
+    broken = {layer for layer, level in outcomes if level == FAULT}
+    if not has_stopped and not levels.keys() >= probe.CHECKS.keys():
+        findings.fault("job", f"the job ended early: {said}")
+    elif not has_stopped and not broken and ("driver", FINE) not in outcomes:
         findings.fault("job", "no check of the driver layer could be made")
+    if broken:
+        findings.warn("plugstack", f"meanwhile, use this in {where}: {_line_without(site, broken)}")

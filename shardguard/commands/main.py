@@ -32,9 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
     try:
-        # The health check has a module of its own, which spares it the imports of the tables and of NVML.
-        module = "..check.health" if getattr(args, "health", False) else f".{args.command}"
-        status: int = importlib.import_module(module, __package__).run(args)
+        status: int = importlib.import_module(f".{args.command}", __package__).run(args)
         sys.stdout.flush()
         return status
     except ShardguardError as error:

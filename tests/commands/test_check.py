@@ -108,7 +108,10 @@ def build_for_another_release(installation):
         (build_for_another_release, "it was built for Slurm 21.08, but slurmd is"),
         (lambda at: at.plugin.write_text("not a library"), "Slurm cannot load the plugin"),
         (lambda at: at.policy.unlink(), "policy.so is missing; run `shardguard build`"),
-        (lambda at: at.policy.write_text("not a library"), "cannot load the policy: OSError"),
+        (
+            lambda at: at.policy.write_text("not a library"),
+            "policy.so: file too short; run `shardguard build`",
+        ),
         (lambda at: at.manifest.write_text("[]"), "build.json is damaged"),
         (lambda at: at.bindings.write_text("not a library"), "cannot load the bindings to Slurm"),
         (lambda at: at.packages.chmod(0o700), "python is closed to other users"),
