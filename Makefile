@@ -16,17 +16,17 @@ INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --pac
 .PHONY: all install uninstall demo lint test test-compat test-gpu bench clean
 
 all:
-	$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
+	$(INSTALLER) install --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
 
 install:
 ifeq ($(if $(SUDO_USER),$(origin BUILD)),file)  # so as to leave nothing of root's in a user's checkout
 	@work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && $(MAKE) -s install BUILD="$$work"
 else
-	@$(INSTALLER) --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+	@$(INSTALLER) install --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
 endif
 
 uninstall:
-	@$(INSTALLER) --uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
+	@$(INSTALLER) uninstall --prefix '$(PREFIX)' --destdir '$(DESTDIR)'
 
 .venv/ready: pyproject.toml
 	@tools/setup.sh
@@ -44,7 +44,7 @@ lint: .venv/ready
 	$(VENV)/mypy
 	$(VENV)/lint-imports --no-cache
 	$(VENV)/python tools/generate.py --check
-	$(INSTALLER) --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
+	$(INSTALLER) install --strict --prefix '$(PREFIX)' --destdir '$(BUILD)/root' >/dev/null
 
 # tools/test.sh lists the suites and their variables.
 test: .venv/ready

@@ -9,7 +9,7 @@ need() { command -v "$1" >/dev/null || fail "$1 is missing; install $2"; }
 
 # Sets release (22.05) and next (22.06), from the headers that the plugin will be compiled against.
 find_slurm_release() {
-	release=$("$PYTHON" -B -m shardguard.installer --slurm-release --slurm-prefix "$SLURM_PREFIX")
+	release=$("$PYTHON" -B -m shardguard.installer slurm-release --slurm-prefix "$SLURM_PREFIX")
 	next=$(echo "$release" | awk -F. '{ printf "%d.%02d", $1, $2 + 1 }')
 }
 

@@ -24,8 +24,8 @@ deb rpm:
 
 # For the Ansible role. The first prints all that a build depends on, but for the sources.
 build-key:
-	@release=$$($(INSTALLER) --slurm-release) && python=$$($(SYSTEM_PYTHON) -V) && \
+	@release=$$($(INSTALLER) slurm-release) && python=$$($(SYSTEM_PYTHON) -V) && \
 		echo "Slurm $$release, $${python%.*} of $(SYSTEM_PYTHON), $(PACKAGES) packages, in $(PREFIX)"
 
 check-settings:
-	@$(INSTALLER) --check-settings --prefix '$(PREFIX)'
+	@$(INSTALLER) check-settings

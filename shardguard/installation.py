@@ -19,6 +19,7 @@ class Installation:
         self.simulator = self.library / "simulator"  # compiled, in a deb or an rpm only
         self.packages = self.library / "python"
         self.bindings = self.packages / "_shardguard_slurm.abi3.so"
+        self.loaded = (self.bindings, self.guard, self.warm_policy, self.policy)  # what the plugin needs
 
     def plugstack_line(self, settings: str = "") -> str:
         return f"optional {self.plugin} {settings}".strip()

@@ -77,9 +77,9 @@ def fits_release(site: Site, programs: list[str], findings: Findings) -> bool:
 
 
 def _files(site: Site, installation: Installation, built: dict[str, str], findings: Findings) -> None:
-    parts = (installation.policy, installation.warm_policy, installation.bindings, installation.guard)
     hook = installation.packages / "shardguard/hook/site/sitecustomize.py"
-    needed = [site.plugin(), *parts, hook, *(Path(built[key]) for key in ("python", "libpython", "stdlib"))]
+    python = [Path(built[key]) for key in ("python", "libpython", "stdlib")]
+    needed = [site.plugin(), *installation.loaded, hook, *python]
     for path in needed:
         if closed := hidden_from_users(path):
             raise SetupError(

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..errors import SetupError
 from ..installation import Installation
 from ..installer import recipe, toolchain
-from ..sandbox.cluster import public_folder
+from ..sandbox.cluster import temporary_root
+from ..slurm.library import built_for
 from .exits import OK
 
 DEFAULT_PREFIX = Path("/usr/local")
@@ -30,36 +30,21 @@ def own_installation() -> Installation | None:
 def _as_before(installation: Installation, args: argparse.Namespace) -> None:
     """A rebuild keeps the choices of the build that it replaces."""
     try:
-        before = json.loads(installation.manifest.read_text())
-        python, slurm_prefix = before["python"], before.get("slurm_prefix")
-    except (OSError, ValueError, LookupError, TypeError):
+        before = built_for(installation)
+    except SetupError:
         return
-    if not args.python and os.path.exists(python):
-        args.python = python
-    if not args.slurm_prefix and slurm_prefix:
-        args.slurm_prefix = Path(slurm_prefix)
+    if not args.python and os.path.exists(before["python"]):
+        args.python = before["python"]
+    if not args.slurm_prefix and before["slurm_prefix"]:
+        args.slurm_prefix = Path(before["slurm_prefix"])
     if not args.packages and not any(installation.packages.glob("_cffi_backend*")):
         args.packages = "system"
 
 
 def _install(args: argparse.Namespace, prefix: Path, destdir: Path | None = None) -> Installation:
-    work = public_folder("shardguard-build-")
-    try:
-        options = recipe.Options(
-            prefix, work, destdir, args.python, args.slurm_prefix, system_packages=args.packages == "system"
-        )
-        return recipe.install(options)
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
-
-
-def _system_has(python: str | None, modules: str) -> bool:
-    program = toolchain.Interpreter.find(python).program
-    try:
-        toolchain.run([program, "-I", "-c", f"import {modules}"], "missing")
-    except SetupError:
-        return False
-    return True
+    options = recipe.Options(prefix, destdir, args.python, args.slurm_prefix, args.packages)
+    with TemporaryDirectory(prefix="shardguard-build-", dir=temporary_root()) as work:
+        return recipe.install(options, Path(work))
 
 
 @contextlib.contextmanager
@@ -71,21 +56,16 @@ def for_sandbox(args: argparse.Namespace, modules: str) -> Iterator[Installation
         yield own
         return
     print("Building the plugin for this machine's Slurm, in a temporary folder...", file=sys.stderr)
-    if not args.packages and _system_has(args.python, modules):
+    if not args.packages and toolchain.Interpreter.find(args.python).has(modules):
         args.packages = "system"
-    prefix = public_folder("shardguard-prefix-")
-    try:
-        yield _install(args, prefix)
-    finally:
-        shutil.rmtree(prefix, ignore_errors=True)
+    with TemporaryDirectory(prefix="shardguard-prefix-", dir=temporary_root()) as prefix:
+        os.chmod(prefix, 0o755)
+        yield _install(args, Path(prefix))
 
 
 def run(args: argparse.Namespace) -> int:
     own = own_installation()
     prefix = args.prefix or (own.prefix if own else DEFAULT_PREFIX)
     _as_before(Installation(prefix), args)
-    installed = _install(args, prefix, args.destdir)
-    release = json.loads(installed.manifest.read_text())["slurm"]
-    print(f"Installed under {installed.prefix}, for Slurm {release}. This line in plugstack.conf enables it:")
-    print("    " + installed.conf.read_text().strip())
+    print(recipe.summary(_install(args, prefix, args.destdir)))
     return OK

@@ -10,8 +10,7 @@ from .exits import OK
 
 
 def run(args: argparse.Namespace) -> int:
-    for program in ("munged", "slurmctld", "slurmd", "srun"):  # before the build, which takes a while
-        cluster.find_program(program)
+    cluster.find_programs()  # before the build, which takes a while
     with build.for_sandbox(args, "cffi") as installation:
         demo.show(installation)
     return OK

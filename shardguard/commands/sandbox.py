@@ -9,6 +9,7 @@ import pwd
 import shutil
 import signal
 import sys
+from typing import Any
 
 from ..errors import SetupError
 from ..sandbox import config, supervisor
@@ -41,11 +42,6 @@ def _check_user(name: str) -> None:
         raise SetupError("only root can open the sandbox as another user; leave out --user")
 
 
-def _shell() -> list[str]:
-    """Without the start-up files, which may point Slurm's commands at the real cluster."""
-    return ["bash", "--norc", "--noprofile"] if shutil.which("bash") else ["sh"]
-
-
 def run(args: argparse.Namespace) -> int:
     gpus = args.gpu or TWO_A100
     if len(gpus) > config.STAND_INS:
@@ -65,24 +61,19 @@ def run(args: argparse.Namespace) -> int:
         options = {"auth": args.auth, "configless": args.configless, "simulated_mib": sizes}
         cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts, **options))
         if not args.program:
-            kind, program = (
-                ("simulated", "take-gpu-memory") if args.simulate else ("stand-ins", "shardguard explain")
-            )
+            kind = "simulated" if args.simulate else "stand-ins"
+            example = "take-gpu-memory" if args.simulate else "shardguard explain"
             print(
                 f"A throwaway cluster is up, with the partitions gpu and other. Its GPUs are {kind}.\n"
                 f"The line is in {cluster.etc}/plugstack.conf; the logs are in {cluster.folder}/log.\n"
-                f"Try `srun --gres=shard:1 {program}`. `exit` ends the cluster.",
+                f"Try `srun --gres=shard:1 {example}`. `exit` ends the cluster.",
                 file=sys.stderr,
             )
         # Ctrl-C is for the program. It would inherit SIG_IGN, but not a handler.
         signal.signal(signal.SIGINT, lambda *_: None)
-        status = cluster.popen(
-            *(args.program or _shell()),
-            env={"PS1": "sandbox$ ", "ENV": ""},
-            user=args.user,
-            stdin=None,
-            stdout=None,
-            stderr=None,
-            start_new_session=False,
-        ).wait()
+        # Without the start-up files, which may point Slurm's commands at the real cluster.
+        shell = ["bash", "--norc", "--noprofile"] if shutil.which("bash") else ["sh"]
+        terminal: dict[str, Any] = {"stdin": None, "stdout": None, "stderr": None, "start_new_session": False}
+        env = {"PS1": "sandbox$ ", "ENV": ""}
+        status = cluster.popen(*(args.program or shell), env=env, user=args.user, **terminal).wait()
     return status if status >= 0 else 128 - status

@@ -6,7 +6,6 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from ..errors import SetupError
 from .toolchain import Interpreter, run
 
 # Where an installation has its packages, if this code is part of one.
@@ -14,15 +13,10 @@ BESIDE = Path(__file__).resolve().parents[2]
 
 
 def _pip(python: Interpreter, work: Path) -> list[str | Path]:
-    try:
-        run([python.program, "-I", "-m", "pip", "--version"], "no pip")
+    if python.has("pip"):
         return [python.program, "-I", "-m", "pip"]
-    except SetupError:
-        run(
-            [python.program, "-I", "-m", "venv", "--clear", work / "pip"],
-            "install python3-venv or python3-pip",
-        )
-        return [work / "pip/bin/python", "-I", "-m", "pip"]
+    run([python.program, "-I", "-m", "venv", "--clear", work / "pip"], "install python3-venv or python3-pip")
+    return [work / "pip/bin/python", "-I", "-m", "pip"]
 
 
 def fetch(python: Interpreter, pins: Path, work: Path) -> Path:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..installation import Installation
+from ..slurm.library import built_for
 from . import handover, packages, resources, tree
 from .toolchain import Interpreter, Slurm, run
 
@@ -38,39 +38,17 @@ sys.exit(main())
 @dataclass(frozen=True)
 class Options:
     prefix: Path
-    work: Path  # for intermediate files; a later build reuses them
-    destdir: Path | None = None
-    python: str | None = None
-    slurm_prefix: Path | None = None
-    system_packages: bool = False
-    strict: bool = False  # warnings are errors
+    destdir: Path | None
+    python: str | None
+    slurm_prefix: Path | None
+    packages: str | None  # "system", or else pip's
 
 
-def _write(path: Path, text: str, mode: int = 0o644) -> Path:
-    """Leaves a file that is already right untouched, for make's sake."""
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
-    path.chmod(mode)
-    return path
-
-
-def _drop_stale_objects(out: Path) -> None:
-    """make goes by dates, but new sources can be older than the objects: an sdist has one fixed date."""
-    digest = hashlib.sha256()
-    for folder in ("spank", "guard"):
-        for path in tree.files_in(SOURCES / folder).values():
-            digest.update(path.read_bytes())
-    stamp = out / f"sources-{digest.hexdigest()}"
-    if not stamp.exists():
-        shutil.rmtree(out, ignore_errors=True)
-        out.mkdir()
-        stamp.touch()
-
-
-def _compile(options: Options, python: Interpreter, slurm: Slurm, cffi: Path, out: Path) -> None:
+def _compile(
+    at: Installation, python: Interpreter, slurm: Slurm, cffi: Path, out: Path, strict: bool
+) -> None:
     paths = {
-        "LIBRARY_DIR": str(Installation(options.prefix).library),
-        "BUILT_FOR_SLURM": slurm.version,  # so that an upgrade of Slurm rebuilds everything
+        "LIBRARY_DIR": str(at.library),
         "PYTHON": python.program,
         "PYTHON_HOME": python.home,
         "PYTHON_STDLIB": python.stdlib,
@@ -78,55 +56,58 @@ def _compile(options: Options, python: Interpreter, slurm: Slurm, cffi: Path, ou
         "LIBSLURM": slurm.library,
     }
     defines = (f"#define {name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in paths.items())
-    _write(out / "paths.h", "".join(defines))
+    tree.write(out / "paths.h", os.fsencode("".join(defines)))
     generate = [python.program, "-I", "-B", str(PACKAGE / "installer/generate.py"), str(out), str(PACKAGE)]
     run([*generate, str(cffi)], "cannot generate the bindings")
 
     library = Path(python.library)
     run_path = "" if python.home == "/usr" else f" -Wl,-rpath,{library.parent}"
-    make = ["make", "--silent", "-j2", f"OUT={out}", "WERROR=-Werror" if options.strict else "WERROR="]
-    flags = [f"SLURM_CFLAGS={slurm.cflags}", f"PYTHON_CFLAGS=-isystem {python.include}"]
-    run(
-        [*make, "-C", SOURCES / "spank", *flags, f"PYTHON_LIBS={library}{run_path}"],
-        "cannot build the plugin",
-    )
+    make = ["make", "--silent", "-j2", f"OUT={out}", "WERROR=-Werror" if strict else "WERROR="]
+    flags = [f"PYTHON_CFLAGS=-isystem {python.include}", f"PYTHON_LIBS={library}{run_path}"]
+    run([*make, "-C", SOURCES / "spank", f"SLURM_CFLAGS={slurm.cflags}", *flags], "cannot build the plugin")
     run([*make, "-C", SOURCES / "guard"], "cannot build the driver layer")
 
 
-def _own_package(options: Options, python: Interpreter, copy: Path) -> None:
-    """A copy of this package with byte code for the embedded Python, since jobs cannot write any."""
-    shutil.rmtree(copy, ignore_errors=True)
-    shutil.copytree(PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__", "sources"))
-    final = Installation(options.prefix).packages / "shardguard"
-    run([python.program, "-I", "-m", "compileall", "-q", "-d", final, copy], "cannot compile the package")
-    for name in SOURCE_FOLDERS:  # for `shardguard build` after a Slurm upgrade
-        shutil.copytree(SOURCES / name, copy / "sources" / name, ignore=shutil.ignore_patterns("__pycache__"))
-
-
-def _files(options: Options, own: Path) -> dict[Path, Path]:
-    """Builds each file, and gives it by the place where it will be used. The plugin comes last."""
+def _build(options: Options, work: Path, strict: bool) -> Installation:
+    """Makes every file anew, and lays them out in `work` as they will lie under the prefix."""
     python, slurm = Interpreter.find(options.python), Slurm.find(options.slurm_prefix)
-    out, at = options.work / "objects", Installation(options.prefix)
-    _drop_stale_objects(out)
-    system = options.system_packages
-    cffi = packages.system_cffi(python) if system else packages.fetch(python, PINS, options.work)
-    _compile(options, python, slurm, cffi, out)
+    at, stage, out = Installation(options.prefix), Installation(work / "stage"), work / "objects"
+    for folder in (stage.prefix, out):
+        shutil.rmtree(folder, ignore_errors=True)
+    if options.packages == "system":
+        cffi = packages.system_cffi(python)
+    else:
+        cffi = shutil.copytree(packages.fetch(python, PINS, work), stage.packages)
+    _compile(at, python, slurm, cffi, out, strict)
 
-    files = {} if system else {at.packages / n: p for n, p in tree.files_in(cffi).items()}
-    _own_package(options, python, own)
-    for name in sorted(tree.files_in(own), key=lambda name: name == handover.ENTRY):
-        files[at.packages / "shardguard" / name] = own / name
-    files.update(resources.render(own / "sources", at, options.work / "resources"))
-    built_for = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
-    built_for.update(
-        libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or "")
-    )
-    files[at.manifest] = _write(out / "build.json", json.dumps(built_for, indent=2) + "\n")
-    files[at.command] = _write(out / "shardguard", LAUNCHER.format(python=python.program), 0o755)
-    files[at.conf] = _write(out / at.conf.name, at.plugstack_line() + "\n")
-    compiled = (at.bindings, at.guard, at.warm_policy, at.policy, at.plugin)
-    files.update({path: out / path.name for path in compiled})
-    return files
+    own, final = stage.packages / "shardguard", at.packages / "shardguard"
+    shutil.copytree(PACKAGE, own, ignore=shutil.ignore_patterns("__pycache__", "sources"))
+    # Jobs cannot write byte code.
+    run([python.program, "-I", "-m", "compileall", "-q", "-d", final, own], "cannot compile the package")
+    for name in SOURCE_FOLDERS:  # for `shardguard build` after a Slurm upgrade
+        shutil.copytree(SOURCES / name, own / "sources" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    resources.render(own / "sources", at.prefix, stage.prefix)
+    facts = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
+    facts.update(libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or ""))
+    tree.write(stage.manifest, os.fsencode(json.dumps(facts, indent=2) + "\n"))
+    tree.write(stage.command, os.fsencode(LAUNCHER.format(python=python.program)))
+    tree.write(stage.conf, os.fsencode(at.plugstack_line() + "\n"))
+    for path in (*stage.loaded, stage.plugin):
+        tree.place(out / path.name, path)
+    return stage
+
+
+def _put_in_place(stage: Installation, installation: Installation) -> None:
+    """What loads other files comes after them, so the plugin is last."""
+    own = stage.packages / "shardguard"
+    last = [own / handover.ENTRY, stage.manifest, stage.command, *stage.loaded, stage.plugin]
+    sources = [path for path in tree.files_in(stage.prefix).values() if path not in last] + last
+    files = {installation.prefix / path.relative_to(stage.prefix): path for path in sources}
+    with handover.diverted(installation.packages / "shardguard", own):
+        for target, source in files.items():
+            tree.place(source, target)
+    for folder in _own_folders(installation):
+        tree.prune(folder, set(files))
 
 
 def _check_path(name: str, path: Path) -> None:
@@ -146,28 +127,24 @@ def _failure(action: str, error: OSError) -> SetupError:
     return SetupError(f"cannot {action}: {error}{advice}")
 
 
-def install(options: Options) -> Installation:
-    """Gives the installation as it lies under `destdir`."""
+def install(options: Options, work: Path, strict: bool = False) -> Installation:
+    """Gives the installation as it lies under `destdir`. With `strict`, a compiler's warning is an error."""
     _check_path("prefix", options.prefix)
-    _check_path("build folder", options.work)
-
-    def staged(path: Path) -> Path:
-        return Path(f"{options.destdir or ''}{path}")
-
+    _check_path("build folder", work)
+    installation = Installation(Path(f"{options.destdir or ''}{options.prefix}"))
     try:
-        options.work.mkdir(parents=True, exist_ok=True)
-        with open(options.work / "lock", "w") as lock:
+        work.mkdir(parents=True, exist_ok=True)
+        with open(work / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            installation, own = Installation(staged(options.prefix)), options.work / "package"
-            files = {staged(target): source for target, source in _files(options, own).items()}
-            with handover.diverted(installation.packages / "shardguard", own):
-                for target, source in files.items():
-                    tree.place(source, target)
-            for folder in _own_folders(installation):
-                tree.prune(folder, set(files))
+            _put_in_place(_build(options, work, strict), installation)
     except OSError as error:
         raise _failure("install", error) from None
     return installation
+
+
+def summary(installed: Installation) -> str:
+    where = f"Installed under {installed.prefix}, for Slurm {built_for(installed)['slurm']}"
+    return f"{where}. This line in plugstack.conf enables it:\n    {installed.conf.read_text().strip()}"
 
 
 def uninstall(installation: Installation) -> bool:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 from pathlib import Path
 
-from ..installation import Installation
 from . import tree
 
 # By their place under the prefix.
@@ -30,20 +28,14 @@ FOLDERS = {
 }
 
 
-def _roff(text: bytes) -> bytes:
-    return text.replace(b"-", rb"\-")
-
-
-def render(sources: Path, at: Installation, out: Path) -> dict[Path, Path]:
-    """Writes each under `out` with the prefix filled in, and gives it by the place where it will be used."""
+def render(sources: Path, prefix: Path, stage: Path) -> None:
+    """Writes each at its place under `stage`, with the prefix filled in."""
     origins = {name: sources / origin for name, origin in FILES.items()}
     for folder, origin in FOLDERS.items():
         origins.update({f"{folder}/{name}": path for name, path in tree.files_in(sources / origin).items()})
-    shutil.rmtree(out, ignore_errors=True)
-    prefix = os.fsencode(at.prefix).rstrip(b"/")
+    plain = os.fsencode(prefix).rstrip(b"/")
     for name, path in origins.items():
-        text = path.read_bytes().replace(b"@PREFIX@", _roff(prefix) if "/man/" in name else prefix)
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        (out / name).write_bytes(text)
-        (out / name).chmod(0o755 if text.startswith(b"#!") else 0o644)  # an archive may have lost the mode
-    return {at.prefix / name: out / name for name in origins}
+        text = path.read_bytes().replace(
+            b"@PREFIX@", plain.replace(b"-", rb"\-") if "/man/" in name else plain
+        )
+        tree.write(stage / name, text)

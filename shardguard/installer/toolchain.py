@@ -54,7 +54,7 @@ def hidden_from_users(path: Path) -> Path | None:
 @dataclass(frozen=True)
 class Interpreter:
     program: str
-    version: tuple[int, int]
+    version: list[int]
     home: str
     stdlib: str
     dynload: str
@@ -65,12 +65,14 @@ class Interpreter:
     def find(cls, program: str | None = None) -> Interpreter:
         """The system's, unless another is named. Never the one that runs this, which jobs may not read."""
         for candidate in [program] if program else filter(os.path.exists, SYSTEM_PYTHONS):
-            facts = json.loads(run([candidate, "-I", "-S", "-c", ASK_PYTHON], "cannot inspect Python"))
-            python = cls(**{**facts, "version": tuple(facts["version"])})
-            if python.version >= (3, 9):
+            python = cls(**json.loads(run([candidate, "-ISc", ASK_PYTHON], "cannot inspect Python")))
+            if python.version >= [3, 9]:
                 python.check()
                 return python
         raise SetupError(f"the plugin needs Python 3.9 or later, which {program or '/usr/bin'} does not have")
+
+    def has(self, modules: str) -> bool:
+        return subprocess.run([self.program, "-Ic", f"import {modules}"], capture_output=True).returncode == 0
 
     def check(self) -> None:
         for path in (self.program, self.stdlib, self.library):
@@ -96,13 +98,10 @@ class Slurm:
             raise SetupError(f"there is no include/slurm/spank.h under {prefix}")
         prefix = prefix or (Path(srun).resolve().parent.parent if srun else Path("/usr"))
         cflags = [] if prefix == Path("/usr") else ["-isystem", str(prefix / "include")]
-        compiler = os.environ.get("CC", "cc").split()
+        compiler = f"{os.environ.get('CC', 'cc')} {os.environ.get('CPPFLAGS', '')}".split()
         source = "#include <slurm/spank.h>\n#include <slurm/slurm.h>\n"
-        macros = run(
-            [*compiler, *os.environ.get("CPPFLAGS", "").split(), *cflags, "-E", "-dM", "-"],
-            f"a C compiler and Slurm's headers are needed ({NEEDED})",
-            source,
-        )
+        failure = f"a C compiler and Slurm's headers are needed ({NEEDED})"
+        macros = run([*compiler, *cflags, "-E", "-dM", "-"], failure, source)
         found = re.search(r"#define SLURM_VERSION_NUMBER 0x(\w\w)(\w\w)(\w\w)", macros)
         if not found:
             raise SetupError("Slurm's headers do not define SLURM_VERSION_NUMBER")

@@ -15,6 +15,13 @@ def make_folder(folder: Path) -> None:
             part.chmod(0o755)
 
 
+def write(path: Path, data: bytes) -> None:
+    """A script is made executable, since an archive may have lost the mode of its source."""
+    make_folder(path.parent)
+    path.write_bytes(data)
+    path.chmod(0o755 if data.startswith(b"#!") else 0o644)
+
+
 def place(source: Path, target: Path) -> None:
     """A running program keeps the old file, and one that starts gets the old or the new one, whole."""
     make_folder(target.parent)

@@ -10,7 +10,6 @@ import random
 import re
 import shlex
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -18,18 +17,21 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from ..errors import SetupError
 from ..installation import Installation
-from ..installer.recipe import SOURCES
+from ..installer.recipe import PACKAGE, SOURCES
 from ..installer.toolchain import hidden_from_users, run
+from ..slurm import conf, listing
 from . import config, private_run, supervisor
 
 # What could lead a command to another cluster, or bring another job's state into this one.
 FOREIGN = ("SLURM", "_SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
 FOREIGN_TO_JOBS = ("SHARDGUARD", "CUDA_VISIBLE_DEVICES")
 LISTENING_CLIENTS = ("srun", "salloc", "sattach")
+PIPED = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "errors": "surrogateescape"}
 START_TIMEOUT = 30.0
 FAILURES = ("fatal:", "initialization failed", "failed to load configs")
 
@@ -44,11 +46,19 @@ def find_program(name: str) -> str:
     return found
 
 
+def find_programs(auth: str = "munge") -> dict[str, str]:
+    daemons = ("munged", "slurmctld", "slurmd") if auth == "munge" else ("slurmctld", "slurmd")
+    return {name: find_program(name) for name in (*daemons, "sinfo", *LISTENING_CLIENTS)}
+
+
+def temporary_root() -> str:
+    """The usual one, if the users who run the sandbox's jobs can enter it and it suits a socket's path."""
+    usual = tempfile.gettempdir()
+    return usual if re.fullmatch(r"[\w/.-]{1,30}", usual) and not hidden_from_users(Path(usual)) else "/tmp"
+
+
 def public_folder(prefix: str) -> Path:
-    """A new temporary folder that the users who run the sandbox's jobs can enter."""
-    usual = Path(tempfile.gettempdir())
-    unfit = hidden_from_users(usual) or len(str(usual)) > 30 or not re.fullmatch(r"[\w/.-]+", str(usual))
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if unfit else usual))  # sockets' paths are short
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=temporary_root()))
     folder.chmod(0o755)
     return folder
 
@@ -90,8 +100,11 @@ class Cluster:
         configless: bool = False,
         simulated_mib: Sequence[int] = (),
     ) -> None:
-        programs = ["slurmctld", "slurmd", "sinfo", *LISTENING_CLIENTS, *["munged"] * (auth == "munge")]
-        self._programs = {name: find_program(name) for name in programs}
+        self._programs = find_programs(auth)
+        major, minor, _ = listing.release(START_TIMEOUT, self._programs["slurmd"]).split(".")
+        self.release = (int(major), int(minor))
+        if auth == "slurm" and self.release < (23, 11):
+            raise SetupError(f"auth/slurm needs Slurm 23.11 or later, and this is {major}.{minor}")
         self.installation = installation
         self.user = "nobody" if os.geteuid() == 0 else pwd.getpwuid(os.geteuid()).pw_name
         self.nodes = {f"n{number}": layout for number, layout in enumerate(layouts, 1)}
@@ -107,19 +120,11 @@ class Cluster:
         self.loopback = self.folder / "bin/sandbox_loopback.so"
         self._simulated = self.folder / "simulated" if simulated_mib else None
         self._supervisor = subprocess.Popen(
-            [
-                sys.executable,
-                "-I",
-                "-S",
-                "-B",
-                "-c",
-                supervisor.PROGRAM,
-                Path(__file__).parents[2],
-                self.folder,
-            ],
+            [sys.executable, "-ESB", "-m", supervisor.__name__, self.folder],
+            cwd=PACKAGE.parent,
             env={name: value for name, value in os.environ.items() if not name.startswith(FOREIGN)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdin=PIPE,
+            stdout=PIPE,
             text=True,
             start_new_session=True,  # Ctrl-C in a sandbox's shell is not for the daemons
         )
@@ -144,7 +149,8 @@ class Cluster:
         draft.replace(self.folder / name)
 
     def _lay_out(self) -> None:
-        for name in ("bin", "dev", "etc", "log", "munge", "spool", "work"):
+        runs = [f"run/{daemon}" for daemon in ("slurmctld", *self.nodes)]
+        for name in ("bin", "dev", "etc", "keys", "log", "munge", "spool", "work", "run", *runs):
             (self.folder / name).mkdir()
             (self.folder / name).chmod(0o1777 if name == "work" else 0o755)
         for number in range(config.STAND_INS):  # Slurm sets no GPU variables unless they are devices
@@ -154,29 +160,22 @@ class Cluster:
             program = shlex.quote(self._programs[name])
             self._write(f"bin/{name}", f'#!/bin/sh\nexport {preload}\nexec {program} "$@"\n', 0o755)
         self._write("munge/key", os.urandom(64).hex(), 0o600)
-        self._write("etc/slurm.conf", "")
-        version = subprocess.run([self._programs["slurmd"], "-V"], capture_output=True, text=True).stdout
-        major, minor = re.findall(r"\d+", version)[:2]
-        self.release = (int(major), int(minor))
-        if self.auth == "slurm" and self.release < (23, 11):
-            raise SetupError(f"auth/slurm needs Slurm 23.11 or later, and this is {version.strip()}")
-        self._write("etc/cgroup.conf", config.cgroup_conf(self.release))
+        # Left to itself, slurmd would set up cgroup v2 on the machine.
+        self._write("etc/cgroup.conf", f"CgroupPlugin={conf.idle_cgroup_plugin(self.release)}\n")
         self.write_slurm_conf()
         if self._has_private_run:
             self._lay_out_private_run()
 
     def _lay_out_private_run(self) -> None:
         key = os.urandom(64).hex()
-        for name in ("keys", "run", *(f"run/{daemon}" for daemon in ("slurmctld", *self.nodes))):
-            (self.folder / name).mkdir()
-            (self.folder / name).chmod(0o755)
         # A configless node has the key with no slurm.conf beside it, and uses auth/slurm if it finds one.
         for name in ("etc", "keys") if self.auth == "slurm" else ():
             self._write(f"{name}/slurm.key", key, 0o600)
         for node in self.nodes:  # a configless slurmd uses munged's default socket for its first request
             (self.run_dir(node) / "munge").symlink_to(self.folder / "munge")
         (self.folder / "munge/munge.socket.2").symlink_to("socket")
-        private_run.check(self.run_dir("slurmctld"))
+        failure = "the sandbox needs mount namespaces for auth/slurm and configless mode"
+        run([*private_run.wrapper(self.run_dir("slurmctld")), "true"], failure)
 
     def run_dir(self, daemon: str = "n1") -> Path:
         """What that daemon sees as /run, under auth/slurm or in configless mode."""
@@ -186,7 +185,8 @@ class Cluster:
         """From `nodes` and `slurm_conf`. Running daemons take it up when they are reconfigured."""
         owner = pwd.getpwuid(os.geteuid()).pw_name
         self._write("etc/gres.conf", config.gres_conf(self.folder, self.nodes))
-        changes = {**config.mode_settings(self.auth, self.configless), **self.slurm_conf}
+        changes = dict(config.AUTH_SLURM if self.auth == "slurm" else {})
+        changes.update(config.CONFIGLESS if self.configless else {}, **self.slurm_conf)
         text = config.slurm_conf(self.folder, owner, self._ports, self.nodes, changes)
         self._write("etc/slurm.conf", text)
 
@@ -203,9 +203,8 @@ class Cluster:
         path = [part for part in env.get("PATH", os.defpath).split(":") if not hidden_from_users(Path(part))]
         slurm = os.path.dirname(self._programs["sinfo"])
         env["PATH"] = ":".join([f"{self.folder}/bin", str(self.installation.command.parent), *path, slurm])
-        conf = "/run/slurm/conf/slurm.conf" if self.configless else f"{self.etc}/slurm.conf"
-        env.update(SLURM_CONF=conf, HOME=str(self.work), PWD=str(self.work))
-        env.update(USER=user or self.user, LOGNAME=user or self.user)
+        env["SLURM_CONF"] = "/run/slurm/conf/slurm.conf" if self.configless else f"{self.etc}/slurm.conf"
+        env.update(HOME=str(self.work), PWD=str(self.work), USER=user or self.user, LOGNAME=user or self.user)
         env.pop("TMPDIR", None)
         for name in ("PATH", "LD_LIBRARY_PATH") if self._simulated else ():
             env[name] = ":".join(filter(None, (str(self._simulated), env.get(name))))
@@ -223,7 +222,8 @@ class Cluster:
             raise SetupError(f"the sandbox cannot run {command[0]}")
 
     def slurmd_flags(self, node: str) -> list[str]:
-        return ["-D", "-N", node, *[f"--conf-server=127.0.0.1:{self._ports[0]}"] * self.configless]
+        server = [f"--conf-server=127.0.0.1:{self._ports[0]}"] if self.configless else []
+        return ["-D", "-N", node, *server]
 
     def start_daemon(self, name: str) -> None:
         """`name` is "slurmctld" or a node's. Returns once it listens."""
@@ -232,9 +232,7 @@ class Cluster:
             self._spawn(name, [self._programs[name], "-D", "-i"], {"SLURM_CONF": f"{self.etc}/slurm.conf"})
         else:
             env = {"SLURM_CONF": f"{self.folder}/keys/slurm.conf"} if self.configless else {}
-            self._spawn(
-                name, [self._programs["slurmd"], *self.slurmd_flags(name)], {**env, **self._daemon_env}
-            )
+            self._spawn(name, [self._programs["slurmd"], *self.slurmd_flags(name)], env | self._daemon_env)
         # Connecting to find out would put an error in the daemon's log.
         listening = f" 0100007F:{port:04X} 00000000:0000 0A "
         self._await(name, lambda: listening in Path("/proc/net/tcp").read_text())
@@ -299,17 +297,9 @@ class Cluster:
             command = (*private_run.wrapper(self.run_dir(), account), *command)
         elif account.pw_uid != os.geteuid():
             options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])
-        piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        options = {
-            **piped,
-            "cwd": self.work,
-            "errors": "surrogateescape",
-            "start_new_session": True,
-            **options,
-        }
-        process = subprocess.Popen(
-            command, env={**self.environment(account.pw_name), **(env or {})}, **options
-        )
+        options = {**PIPED, "cwd": self.work, "start_new_session": True, **options}
+        env = {**self.environment(account.pw_name), **(env or {})}
+        process = subprocess.Popen(command, env=env, **options)
         self._clients.add(process)
         return process
 
@@ -330,9 +320,7 @@ class Cluster:
     @staticmethod
     def _end(client: subprocess.Popen[Any]) -> None:
         if client.poll() is None:
-            for pid in [client.pid, *supervisor.descendants(client.pid)]:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            supervisor.kill([client.pid, *supervisor.descendants(client.pid)])
             client.wait()
 
     def stop(self) -> None:

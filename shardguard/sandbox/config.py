@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..slurm.conf import idle_cgroup_plugin
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -34,17 +32,10 @@ class Layout:
 
 TWO_A100 = Layout.of([("a100", 4), ("a100", 4)])
 STAND_INS = 64
-
-
-def mode_settings(auth: str, configless: bool) -> dict[str, str]:
-    """What auth/slurm and configless mode change in slurm.conf."""
-    settings = {"AuthType": "auth/slurm", "CredType": "cred/slurm", "AuthInfo": ""} if auth == "slurm" else {}
-    # Without PlugStackConfig, slurmd uses the plugstack.conf that it has fetched.
-    return (
-        {**settings, "SlurmctldParameters": "enable_configless", "PlugStackConfig": ""}
-        if configless
-        else settings
-    )
+HARDWARE = "Sockets=4 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=4096"
+# What these modes change in slurm.conf. Without PlugStackConfig, slurmd uses the file that it has fetched.
+AUTH_SLURM = {"AuthType": "auth/slurm", "CredType": "cred/slurm", "AuthInfo": ""}
+CONFIGLESS = {"SlurmctldParameters": "enable_configless", "PlugStackConfig": ""}
 
 
 def slurm_conf(
@@ -82,12 +73,8 @@ def slurm_conf(
     }
     lines = [f"{key}={value}" for key, value in settings.items() if value != ""]
     for (name, layout), port in zip(nodes.items(), ports[1:]):
-        lines.append(
-            f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} "
-            f"Sockets=4 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=4096"
-            + f" Gres={layout.gres}"
-            * bool(layout.gres)
-        )
+        gres = f" Gres={layout.gres}" if layout.gres else ""
+        lines.append(f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} {HARDWARE}{gres}")
     lines += ["PartitionName=gpu Nodes=ALL Default=YES", "PartitionName=other Nodes=ALL"]
     return "\n".join(lines) + "\n"
 
@@ -95,8 +82,3 @@ def slurm_conf(
 def gres_conf(folder: Path, nodes: Mapping[str, Layout]) -> str:
     lines = [f"NodeName={name} {line}\n" for name, layout in nodes.items() for line in layout.lines]
     return "".join(lines).replace("/dev/nvidia", f"{folder}/dev/nvidia")
-
-
-def cgroup_conf(release: tuple[int, int]) -> str:
-    """Left to itself, slurmd would set up cgroup v2 on the machine."""
-    return f"CgroupPlugin={idle_cgroup_plugin(release)}\n"

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
-import subprocess
 from collections.abc import Iterator
+from subprocess import PIPE, STDOUT
 from typing import NamedTuple
 
 from ..errors import SetupError
@@ -17,40 +16,32 @@ from .cluster import Cluster
 from .config import Layout
 
 CARD_MIB = 16384
-UNSET = "(not set)"
+UNSET, FULL = "(not set)", "out of memory after"
 SCRIPT = f'#!/bin/sh\necho "{VARIABLE}=${{{VARIABLE}-{UNSET}}}"\n'
 SIZE = "nvidia-smi --query-gpu=memory.total --format=csv,noheader"
 
 
 class DemoJob(NamedTuple):
-    command: str
-    prints: list[str]  # its last lines
+    arguments: str  # of srun
+    prints: list[str]
     status: int = 0
 
 
 def _setting(flags: str, fraction: str = "", tasks: int = 1) -> DemoJob:
     value = f"{alloc_conf.FRACTION}:{fraction}" if fraction else UNSET
-    return DemoJob(f"srun {flags} ./show-cap", [f"{VARIABLE}={value}"] * tasks)
+    return DemoJob(f"{flags} ./show-cap", [f"{VARIABLE}={value}"] * tasks)
 
 
-# Each job keeps its memory until its scene ends.
+# With --hold, a job keeps its memory until its scene ends.
 SCENES = {
-    "A job with one shard of four sees a GPU of that size": [
-        DemoJob(f"srun --gres=shard:1 {SIZE}", ["4096 MiB"])
-    ],
+    "A job with one shard of four sees a GPU of that size": [DemoJob(f"--gres=shard:1 {SIZE}", ["4096 MiB"])],
     "Without shardguard, a greedy job takes the whole card, and its neighbour fails": [
-        DemoJob(
-            "srun --gres=shard:1 --shardguard=off take-gpu-memory --hold",
-            ["out of memory after 15872 MiB"],
-            1,
-        ),
-        DemoJob(
-            "srun --gres=shard:3 --shardguard=off take-gpu-memory 10000", ["out of memory after 0 MiB"], 1
-        ),
+        DemoJob("--gres=shard:1 --shardguard=off take-gpu-memory --hold", [f"{FULL} 15872 MiB"], 1),
+        DemoJob("--gres=shard:3 --shardguard=off take-gpu-memory 10000", [f"{FULL} 0 MiB"], 1),
     ],
     "With it, the greedy job is stopped at its share, and its neighbour finishes": [
-        DemoJob("srun --gres=shard:1 take-gpu-memory --hold", ["out of memory after 3584 MiB"], 1),
-        DemoJob("srun --gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
+        DemoJob("--gres=shard:1 take-gpu-memory --hold", [f"{FULL} 3584 MiB"], 1),
+        DemoJob("--gres=shard:3 take-gpu-memory 10000", ["took 10000 MiB"]),
     ],
     "PyTorch's allocator gets those 4096 MiB less 512 for the CUDA context, as a fraction of the real card": [
         _setting("--gres=shard:1", "0.21875")
@@ -60,43 +51,25 @@ SCENES = {
 }
 
 
-def _check(job: DemoJob, status: int, output: str) -> None:
-    if status != job.status or output.splitlines()[-len(job.prints) :] != job.prints:
-        raise SetupError(
-            f"the demo failed: that job should have printed {job.prints[-1]}, "
-            f"but it exited with {status} and printed {quote(output)}"
-        )
-
-
-def _show(output: str) -> None:
-    """Leaves out srun's own line about a task's exit status."""
-    print(
-        "".join(line for line in output.splitlines(True) if not line.startswith("srun: ")), end="", flush=True
-    )
-
-
 @contextlib.contextmanager
 def _running(cluster: Cluster, job: DemoJob) -> Iterator[None]:
-    holds = "--hold" in job.command
-    print(f"$ {job.command}{' &' * holds}", flush=True)
-    command = ["env", *(f"-u{name}" for name in (VARIABLE, *HIDING)), *shlex.split(job.command)]
-    if not holds:
-        result = cluster.run(*command)
-        _show(result.stderr + result.stdout)
-        _check(job, result.returncode, result.stdout)
-        yield
-        return
-    with cluster.popen(*command, stdin=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        assert process.stdout
-        output = ""
-        for line in process.stdout:
-            output += line
-            if line.startswith(("took", "out of memory")):
+    holds, lines = "--hold" in job.arguments, []
+    print(f"$ srun {job.arguments}{' &' if holds else ''}", flush=True)
+    srun = ["env", *(f"-u{name}" for name in (VARIABLE, *HIDING)), "timeout", "120", "srun"]
+    with cluster.popen(*srun, *job.arguments.split(), stdin=PIPE, stderr=STDOUT) as process:
+        for line in process.stdout or ():
+            lines.append(line.rstrip())
+            if not line.startswith("srun: "):  # such as its report of a task's exit status
+                print(line, end="", flush=True)
+            if holds and line.startswith(("took", FULL)):
                 break
-        _show(output)
         yield
-        process.communicate(timeout=60)
-    _check(job, process.returncode, output)
+        process.communicate()
+    if process.returncode != job.status or [line for line in lines if line in job.prints] != job.prints:
+        raise SetupError(
+            f"the demo failed: that job should have printed {job.prints[-1]}, "
+            f"but it exited with {process.returncode} and printed {quote('; '.join(lines))}"
+        )
 
 
 def show(installation: Installation) -> None:
@@ -107,9 +80,7 @@ def show(installation: Installation) -> None:
         script.chmod(0o755)
         major, minor = cluster.release
         print(f"A throwaway Slurm {major}.{minor:02d} cluster is up, on loopback.")
-        print(
-            "Its node has a 16 GiB GPU of 4 shards. The GPU and its driver are simulated; the jobs are real."
-        )
+        print("It has a 16 GiB GPU of 4 shards. The GPU and its driver are simulated; the jobs are real.")
         for caption, jobs in SCENES.items():
             print(f"\n# {caption}.")
             with contextlib.ExitStack() as scene:

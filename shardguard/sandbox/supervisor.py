@@ -17,7 +17,6 @@ import time
 from ..slurm import processes
 
 PR_SET_CHILD_SUBREAPER = 36
-PROGRAM = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import main; main(sys.argv[2])"
 
 
 def descendants(ancestor: int) -> list[int]:
@@ -34,12 +33,16 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def kill(pids: list[int]) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def end_descendants(timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while (pids := descendants(os.getpid())) and time.monotonic() < deadline:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        kill(pids)
         time.sleep(0.005)
 
 
@@ -63,3 +66,7 @@ def main(folder: str) -> None:
         end_descendants(10)
         reap()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -25,7 +25,8 @@ def built_for(installation: Installation) -> dict[str, str]:
     """The Slurm and the Python of an installation."""
     try:
         facts = json.loads(installation.manifest.read_bytes())
-        return {key: str(facts[key]) for key in ("slurm", "libslurm", "python", "libpython", "stdlib")}
+        keys = ("slurm", "libslurm", "slurm_prefix", "python", "libpython", "stdlib")
+        return {key: str(facts[key]) for key in keys}
     except OSError as error:
         raise SetupError(f"cannot read {installation.manifest}: {error.strerror}; {REBUILD}") from None
     except (ValueError, LookupError, TypeError):

@@ -112,6 +112,7 @@ def build_for_another_release(installation):
             lambda at: at.policy.write_text("not a library"),
             "policy.so: file too short; run `shardguard build`",
         ),
+        (lambda at: next(at.packages.glob("_cffi_backend*")).write_text(""), "the policy: ImportError"),
         (lambda at: at.manifest.write_text("[]"), "build.json is damaged"),
         (lambda at: at.bindings.write_text("not a library"), "cannot load the bindings to Slurm"),
         (lambda at: at.packages.chmod(0o700), "python is closed to other users"),
