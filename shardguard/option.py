@@ -26,23 +26,6 @@ class Request:
         self.quiet = quiet
 
 
-def _take(request: Request, word: str) -> str:
-    """Gives what the word is about, which no other may be. Raises ValueError for a bad word."""
-    key, _, value = word.partition("=")
-    if word in ("off", "on"):
-        request.off = word == "off"
-        return "off"
-    if word == "quiet":
-        request.quiet = True
-    elif key == "procs" and len(value) <= 5 and is_count(value) and 1 <= int(value) <= MOST_PROCS:
-        request.procs = int(value)
-    elif key == "layers":
-        request.layers = choose_layers(value.split("+"))
-    else:
-        raise ValueError(word)
-    return key
-
-
 def in_force(*values: str) -> str:
     """The first good one of the values, which come in their order of precedence; or ""."""
     return next(filter(parse, values), "")
@@ -50,9 +33,17 @@ def in_force(*values: str) -> str:
 
 def parse(text: str) -> Request | None:
     """'procs=3,layers=env+driver'. None for a bad value."""
-    request = Request()
+    words = text.split(",")
+    if not all(word in ("off", "on", "quiet") or word.startswith(("procs=", "layers=")) for word in words):
+        return None
+    values = dict(word.partition("=")[::2] for word in words)
+    if len(text) > LONGEST or len(values) < len(words) or ("off" in words and "on" in words):
+        return None
+    procs = values.get("procs")
+    if procs is not None and not (len(procs) <= 5 and is_count(procs) and 1 <= int(procs) <= MOST_PROCS):
+        return None
     try:
-        topics = [_take(request, word) for word in text.split(",")] if len(text) <= LONGEST else []
+        layers = choose_layers(values["layers"].split("+")) if "layers" in values else ()
     except ValueError:
         return None
-    return request if topics and len(set(topics)) == len(topics) else None
+    return Request("off" in words, int(procs) if procs else None, layers, "quiet" in words)

@@ -13,12 +13,14 @@ Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
+from .sizes import parse_count
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import TypeVar
 
-    AnyGpu = TypeVar("AnyGpu", bound="Gpu")
+    Same = TypeVar("Same", bound="Copyable")
 
 VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
@@ -38,7 +40,15 @@ def decimal(numerator: int, denominator: int) -> str:
     return f"{whole}.{rest:0{places or 1}d}".rstrip("0").rstrip(".")
 
 
-class Gpu:
+class Copyable:
+    def changed(self: "Same", **fields: object) -> "Same":
+        """A copy with these fields replaced."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **fields)
+        return copy
+
+
+class Gpu(Copyable):
     """What a step holds of one GPU."""
 
     def __init__(self, id: str, uuid: str, memory: int, total: int, job: int, step: int, procs: int) -> None:
@@ -64,28 +74,16 @@ class Gpu:
     def step_budget(self) -> int:
         return self.step * self.memory // self.total
 
-    def changed(self: "AnyGpu", **fields: object) -> "AnyGpu":
-        """A copy with these fields replaced."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **fields)
-        return copy
-
     def encode(self) -> str:
         return f"{self.id},{self.uuid},{self.memory},{self.total},{self.job},{self.step},{self.procs}"
 
     @classmethod
     def decode(cls, text: str) -> "Gpu":
         id, uuid, *counts = text.split(",")
-        memory, total, job, step, procs = map(_count, counts[:5])
+        memory, total, job, step, procs = map(parse_count, counts[:5])
         if not (0 < step <= total and 0 < job <= total and procs):
             raise ValueError(f"impossible shard counts in {text!r}")
         return cls(id, uuid, memory, total, job, step, procs)
-
-
-def _count(text: str) -> int:
-    if not 0 < len(text) < 20 or text.strip("0123456789"):
-        raise ValueError(f"{text[:40]!r} is not a count")
-    return int(text)
 
 
 def _spells(name: str, uuid: str) -> bool:
@@ -103,16 +101,10 @@ class Cap:
         self.percent = decimal(100 * numerator, denominator) + "%"
         self.size = size
         self.mib = max(size // MIB, 1) if size else None  # 0 means "unlimited" to some frameworks
-        self._ratio = numerator, denominator
-
-    @classmethod
-    def smallest(cls, caps: "list[Cap]") -> "Cap":
-        """The cap that is within each of these, for a variable that applies to every GPU."""
-        numerator, denominator = min(caps, key=lambda cap: cap.fraction)._ratio
-        return cls(numerator, denominator, min(cap.size or 0 for cap in caps) or None)
+        self.ratio = numerator, denominator
 
 
-class Plan:
+class Plan(Copyable):
     """The GPUs of one task, in the order of CUDA_VISIBLE_DEVICES at its launch."""
 
     def __init__(
@@ -139,35 +131,21 @@ class Plan:
         self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
         self.limited = limited  # those that Slurm limits, whose total may already be the limit
 
-    def changed(self, **fields: object) -> "Plan":
-        """A copy with these fields replaced."""
-        return Plan(**{**vars(self), **fields})
-
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
         """The plan that a job would get for so many shards of one GPU."""
         return cls("", headroom, False, [Gpu("", "", memory, total, shards, shards, procs)])
 
-    def part(self, gpu: Gpu, workers: int = 1) -> int:
+    def part(self, gpu: Gpu) -> int:
         """One process's bytes of the step's budget, its CUDA context included."""
-        return gpu.step_budget // (gpu.procs * workers)
+        return gpu.step_budget // gpu.procs
 
-    def cap(self, gpu: Gpu, memory: int = 0, workers: int = 1) -> Cap:
-        """The cap of one process on `gpu`.
-
-        `memory` serves where the plan does not know the GPU's. `workers` divide the task's part further.
-        """
-        memory = gpu.memory or memory
-        if not memory:
-            return Cap(gpu.step, gpu.total * gpu.procs * workers, None)
-        gpu = gpu.changed(memory=memory)
-        part = self.part(gpu, workers)
-        size = max(part - self.headroom, part // 2, 1)
-        return Cap(size, memory, size)
-
-    def percentage(self, cap: Cap) -> str:
-        """A cap of unknown size, in words."""
-        return f"{cap.percent} of the GPU's memory"
+    def cap(self, gpu: Gpu) -> Cap:
+        """The cap of one process on `gpu`."""
+        if not gpu.memory:
+            return Cap(gpu.step, gpu.total * gpu.procs, None)
+        size = max(self.part(gpu) - self.headroom, self.part(gpu) // 2, 1)
+        return Cap(size, gpu.memory, size)
 
     def leaving_reserve(self) -> "Plan":
         """For the caps of a framework that never gives memory back to a library that loads later."""
@@ -187,7 +165,10 @@ class Plan:
         return -(-real * 10**6 // visible)
 
     def smallest_cap(self) -> Cap:
-        return Cap.smallest([self.cap(gpu) for gpu in self.gpus])
+        """The cap that is within every GPU's, for a variable that applies to them all."""
+        caps = [self.cap(gpu) for gpu in self.gpus]
+        least = min(caps, key=lambda cap: cap.fraction)
+        return Cap(*least.ratio, min(cap.size or 0 for cap in caps) or None)
 
     def match(self, uuid: str, entry: str) -> Gpu:
         """The share that applies to a CUDA device, by the rules that guard/plan.c follows too.
@@ -235,11 +216,11 @@ class Plan:
         limited = values.get("limited", "").split(",")
         return cls(
             values.get("step", ""),
-            _count(values.get("headroom", "0")),
+            parse_count(values.get("headroom", "0")),
             values.get("procs") == "given",
             gpus,
             view=values.get("view") == "1",
-            reserve=_count(values.get("reserve", "0")),
+            reserve=parse_count(values.get("reserve", "0")),
             quiet=values.get("quiet") == "1",
             gres=values.get("gres", ""),
             rocm=values.get("rocm") == "1",

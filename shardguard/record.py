@@ -8,7 +8,7 @@ The hook loads this module into jobs, so it runs on Python 3.6.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, MutableMapping
+    from collections.abc import Mapping
 
 WROTE = "SHARDGUARD_WROTE"
 WAS = "SHARDGUARD_WAS_"
@@ -31,17 +31,10 @@ def written(env: "Mapping[str, str]") -> "dict[str, str | None]":
     entries: "dict[str, str | None]" = {}
     for entry in env.get(WROTE, "").split(" "):
         name, equals, text = entry.partition("=")
+        text = text.replace("%20", " ").replace("%0A", "\n").replace("%25", "%")
         if name.isidentifier():
-            entries[name] = (
-                text.replace("%20", " ").replace("%0A", "\n").replace("%25", "%") if equals else None
-            )
+            entries[name] = text if equals else None
     return entries
-
-
-def _word(name: str, text: "str | None") -> str:
-    if text is None:
-        return name
-    return name + "=" + text.replace("%", "%25").replace(" ", "%20").replace("\n", "%0A")
 
 
 def _length(text: "str | None") -> int:
@@ -51,7 +44,7 @@ def _length(text: "str | None") -> int:
 class Edits:
     """Writes to `env`, which holds no earlier record, and keeps the record in it up to date."""
 
-    def __init__(self, env: "MutableMapping[str, str]") -> None:
+    def __init__(self, env: "dict[str, str]") -> None:
         self.env = env
         self.warnings: "list[str]" = []
 
@@ -72,7 +65,9 @@ class Edits:
         self._write(name, entry + rest, entry, None)
 
     def _write(self, name: str, value: "str | None", ours: "str | None", was: "str | None") -> bool:
-        word = _word(name, ours)
+        word = name
+        if ours is not None:
+            word += "=" + ours.replace("%", "%25").replace(" ", "%20").replace("\n", "%0A")
         words = self.env[WROTE] + " " + word if WROTE in self.env else word
         is_long = _length(word) > 4096 and _length(words) > LONGEST_VALUE
         if is_long or max(_length(value), _length(was)) > LONGEST_VALUE:
@@ -84,7 +79,7 @@ class Edits:
         return True
 
 
-def _assign(env: "MutableMapping[str, str]", name: str, value: "str | None") -> None:
+def _assign(env: "dict[str, str]", name: str, value: "str | None") -> None:
     if value is None:
         env.pop(name, None)
     else:
@@ -139,7 +134,15 @@ def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str
     return LISTS[name][0].join(filter(None, kept))
 
 
-def undo(env: "MutableMapping[str, str]") -> None:
+def take_back(env: "dict[str, str]", name: str) -> None:
+    """Undoes one variable, and keeps the record of the others."""
+    _assign(env, name, users_value(env, name))
+    _assign(env, WAS + name, None)
+    words = [word for word in env.get(WROTE, "").split() if word.partition("=")[0] != name]
+    _assign(env, WROTE, " ".join(words) or None)
+
+
+def undo(env: "dict[str, str]") -> None:
     """Takes back what shardguard wrote, keeping what the user has changed or added since.
 
     Our entries in the search paths go even where a script has lost the record.

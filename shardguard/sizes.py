@@ -8,6 +8,12 @@ def is_count(text: str) -> bool:
     return 0 < len(text) < 19 and not text.strip("0123456789")
 
 
+def parse_count(text: str) -> int:
+    if not is_count(text):
+        raise ValueError(f"{text[:40]!r} is not a count")
+    return int(text)
+
+
 def is_decimal(text: str) -> bool:
     return is_count(text.replace(".", "", 1))
 

@@ -6,9 +6,11 @@ import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from . import hook, option, plan, policy
 from .errors import SettingError, ShareError, SlurmError
+from .hook.variables import change_environment
 from .inventory.devices import likely_vendor
 from .layers import ranks
 from .layers.files import Files
@@ -91,22 +93,13 @@ def _without_library(env: Mapping[str, str]) -> str:
 
 def fraction() -> float | None:
     env = os.environ
-    if _is_decided(env) and plan.VARIABLE in env:
-        try:
-            if own := ranks.own_plan(env):
-                return _share(own.gpus)
-        except ValueError:
-            pass  # Slurm still knows
+    with suppress(ValueError):  # where the plan is damaged, Slurm still knows
+        if _is_decided(env) and (own := ranks.own_plan(env)):
+            return _share(own.gpus)
     if SHARDS not in env:
         return None
     held = _allocation(env, _settings(env))
     return 1.0 if held.whole else _share(held.gpus, _request(env).procs)
-
-
-def _replace_environment(env: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - env.keys():
-        del os.environ[name]
-    os.environ.update((name, value) for name, value in env.items() if os.environ.get(name) != value)
 
 
 def cap() -> float | None:
@@ -117,7 +110,7 @@ def cap() -> float | None:
             hook.install()  # this child of a capped process may have been started without PYTHONPATH
         return fraction() if plan.VARIABLE in env else 1.0 if decided.reason == "whole_gpu" else None
     if SHARDS not in env or _request(env).off:
-        _replace_environment(policy.without_cap(env))
+        change_environment(env, policy.without_cap(env))
         return None
 
     settings = _settings(env)
@@ -126,7 +119,7 @@ def cap() -> float | None:
     outcome = policy.run(env, held, settings, _without_library(env), files)
     if held.gpus:
         outcome.env[policy.DECIDED] += f" step={held.step_name} by=import"
-    _replace_environment(outcome.env)
+    change_environment(env, outcome.env)
     if env.get("SLURM_LOCALID", "0") == "0":
         for line in outcome.lines:
             print(f"shardguard: {line}", file=sys.stderr)

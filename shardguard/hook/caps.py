@@ -1,19 +1,14 @@
 """This process's cap on each of its devices, which it may number otherwise than the plan does."""
 
 import os
+from collections.abc import Mapping
 
 from ..frameworks.target import whole_number
 from ..layers.ranks import own_plan
-from ..plan import VARIABLE, Cap
+from ..plan import VARIABLE, Cap, Gpu, Plan
 from ..sizes import describe
 from . import driver, peaks
 from .faults import tell
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ..plan import Gpu, Plan
 
 # How many workers were started on this node: by torchrun and Accelerate, DeepSpeed, Horovod, Open MPI, Hydra.
 LAUNCHERS = (
@@ -57,7 +52,7 @@ def current_plan() -> "Plan | None":
     return own_plan(_environment())
 
 
-def workers(plan: "Plan", env: "Mapping[str, str]") -> int:
+def workers(plan: Plan, env: "Mapping[str, str]") -> int:
     """How many of the task's workers share a GPU, taking them to be spread evenly over its GPUs."""
     # DeepSpeed's name is one that a user's own variable could have, so it counts only beside a rank.
     names = [name for name in LAUNCHERS if name != "LOCAL_SIZE" or "LOCAL_RANK" in env]
@@ -69,7 +64,7 @@ def workers(plan: "Plan", env: "Mapping[str, str]") -> int:
     return -(-count // len(plan.gpus))
 
 
-def _rocm_entries(plan: "Plan") -> "list[str]":
+def _rocm_entries(plan: Plan) -> "list[str]":
     """Each device's entry in ROCR_VISIBLE_DEVICES, which ROCm applies first.
 
     HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, then picks among those by position or by UUID.
@@ -83,7 +78,7 @@ def _rocm_entries(plan: "Plan") -> "list[str]":
     return [by_position.get(entry.strip(), entry.strip()) for entry in second.split(",")]
 
 
-def share_of(plan: "Plan", ordinal: int) -> "Gpu":
+def share_of(plan: Plan, ordinal: int) -> Gpu:
     if plan.rocm:
         return plan.match("", "".join(_rocm_entries(plan)[ordinal : ordinal + 1]))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -92,14 +87,14 @@ def share_of(plan: "Plan", ordinal: int) -> "Gpu":
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
-def share_with_workers(plan: "Plan", ordinal: int) -> "Gpu":
+def share_with_workers(plan: Plan, ordinal: int) -> Gpu:
     """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
     share = share_of(plan, ordinal)
     memory = share.memory or driver.real_memory(ordinal) or driver.memory(ordinal)
     return share.changed(memory=memory, procs=share.procs * workers(plan, _environment()))
 
 
-def _real_memory(plan: "Plan", ordinal: int) -> int:
+def _real_memory(plan: Plan, ordinal: int) -> int:
     """The card's size, where this process is shown a smaller one. Otherwise 0."""
     if not plan.view:
         return 0
@@ -109,20 +104,22 @@ def _real_memory(plan: "Plan", ordinal: int) -> int:
     return driver.real_memory(ordinal)
 
 
-def _cap(plan: "Plan", ordinal: int, seen: int, count: int) -> Cap:
+def _cap(plan: Plan, ordinal: int, seen: int, count: int) -> Cap:
     gpu = share_of(plan, ordinal)
+    is_limited, gpu = gpu in plan.limited, gpu.changed(procs=gpu.procs * count)
     if plan.rocm:  # CUDA, if the node has it too, would answer for another GPU
-        return Cap(1, 1, seen or None) if gpu in plan.limited else plan.cap(gpu, seen, count)
-    if gpu in plan.limited:
+        return Cap(1, 1, seen or None) if is_limited else plan.cap(gpu.changed(memory=gpu.memory or seen))
+    if is_limited:
         return Cap(1, 1, seen or driver.memory(ordinal) or None)
     real = _real_memory(plan, ordinal)
+    cap = plan.cap(gpu.changed(memory=gpu.memory or real or seen or driver.memory(ordinal)))
     if not real:
-        return plan.cap(gpu, gpu.memory or seen or driver.memory(ordinal), count)
-    size, seen = plan.cap(gpu, real, count).size or 0, seen or driver.memory(ordinal)
-    return Cap(min(int(size * ROUNDED_UP), seen), seen, size)
+        return cap
+    seen = seen or driver.memory(ordinal)
+    return Cap(min(int((cap.size or 0) * ROUNDED_UP), seen), seen, cap.size)
 
 
-def as_seen(plan: "Plan", ordinal: int, fraction: float, preallocates: bool = False) -> float:
+def as_seen(plan: Plan, ordinal: int, fraction: float, preallocates: bool = False) -> float:
     """A program's own fraction, which is of the real card, as one of the card that the process sees.
 
     One that it preallocates, and that is above the job's share, is meant as a part of whatever card it gets:
@@ -134,7 +131,7 @@ def as_seen(plan: "Plan", ordinal: int, fraction: float, preallocates: bool = Fa
     return fraction * ROUNDED_UP * real / driver.memory(ordinal)
 
 
-def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
+def cap_of(plan: Plan, ordinal: int, memory: int = 0) -> Cap:
     """Its fraction is of the total that this process sees. That is `memory`, where the framework can tell."""
     env = _environment()
     peaks.note_use(plan.step, env)
@@ -142,15 +139,13 @@ def cap_of(plan: "Plan", ordinal: int, memory: int = 0) -> Cap:
     cap = _cap(plan, ordinal, memory, count)
     # The notice could not know of the workers. The first one corrects it.
     if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in FIRST_WORKER):
-        amount = describe(cap.size) if cap.size else plan.percentage(cap)
-        tell(
-            "workers",
-            f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that",
-        )
+        amount = describe(cap.size) if cap.size else f"{cap.percent} of the GPU's memory"
+        line = f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that"
+        tell("workers", line)
     return cap
 
 
-def ordinals(plan: "Plan") -> "list[int]":
+def ordinals(plan: Plan) -> "list[int]":
     """The devices that this process sees. With one GPU in the plan, the first stands for any others."""
     if len(plan.gpus) == 1:
         return [0]

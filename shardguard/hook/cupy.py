@@ -4,15 +4,12 @@ import functools
 import os
 import re
 import sys
+from typing import Any
 
 from ..frameworks.cupy import NAME, VARIABLE, parse
 from . import shortage, variables
 from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 
 def _in_bytes(text: str, memory: int) -> int:
@@ -20,7 +17,7 @@ def _in_bytes(text: str, memory: int) -> int:
     return int(limit * memory) if isinstance(limit, float) else limit
 
 
-def _capped_malloc(pool: "Any", runtime: "Any") -> "Any":
+def _capped_malloc(pool: Any, runtime: Any) -> Any:
     get_device, get_limit, pool_malloc = runtime.getDevice, pool.get_limit, pool.malloc
     checked: "dict[int, int]" = {}
 
@@ -35,7 +32,7 @@ def _capped_malloc(pool: "Any", runtime: "Any") -> "Any":
             cap = cap_of(plan, device, memory).size or memory
             pool.set_limit(size=min(limit or cap, cap))
 
-    def malloc(size: int) -> "Any":
+    def malloc(size: int) -> Any:
         device = get_device()
         if get_limit() != checked.get(device):
             lower_limit(device, get_limit())
@@ -53,11 +50,11 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 
 
 @contained(NAME)
-def patch(cuda: "Any") -> None:
+def patch(cuda: Any) -> None:
     set_allocator = cuda.set_allocator
 
     @functools.wraps(set_allocator)
-    def set_capped_allocator(allocator: "Any" = None) -> None:
+    def set_capped_allocator(allocator: Any = None) -> None:
         with contained(NAME):
             pool = getattr(allocator, "__self__", None)
             if isinstance(pool, cuda.MemoryPool) and allocator.__name__ == "malloc":

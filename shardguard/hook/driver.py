@@ -3,41 +3,38 @@
 They start the driver, which a forked child then cannot use, so they wait until the framework starts it too.
 """
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ctypes import CDLL
-    from typing import Any
+from typing import Any
 
 
-def _driver() -> "CDLL | None":
+def _library(name: "str | None") -> Any:
+    """None where it, or ctypes, is missing."""
     try:
         import ctypes
 
-        driver = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(name)
     except (ImportError, OSError):
         return None
-    return None if driver.cuInit(0) else driver
 
 
-def _ask(size: int, function: str, *arguments: int) -> bytes:
+def _driver() -> Any:
+    driver = _library("libcuda.so.1")
+    return driver if driver and driver.cuInit(0) == 0 else None
+
+
+def _ask(size: int, name: str, *arguments: int) -> bytes:
     """What a call writes to its first argument; empty if it fails."""
-    driver = _driver()
-    if not hasattr(driver, function):
+    function = getattr(_driver(), name, None)
+    if not function:
         return b""
     from ctypes import create_string_buffer
 
     answer = create_string_buffer(size)
-    return b"" if getattr(driver, function)(answer, *arguments) else answer.raw
+    return b"" if function(answer, *arguments) else answer.raw
 
 
-def exported(name: str) -> "Any":
+def exported(name: str) -> Any:
     """A function of the driver layer's library, or None."""
-    try:
-        import ctypes
-
-        return getattr(ctypes.CDLL(None), name, None)
-    except (ImportError, OSError):
-        return None
+    return getattr(_library(None), name, None)
 
 
 def is_guarded() -> bool:

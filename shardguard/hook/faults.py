@@ -1,13 +1,10 @@
 """The hook never raises into a job. It says, once for each framework, that it could not cap it."""
 
 import os
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from .driver import is_guarded
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _told: "set[str]" = set()
 

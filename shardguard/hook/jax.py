@@ -3,6 +3,8 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from ..frameworks import jax
 from ..frameworks.jax import ALLOCATOR, NAME, NEW, OLD, PREALLOCATE
@@ -11,11 +13,6 @@ from ..state.ledger import SIZED_ITSELF
 from . import driver, shortage, variables
 from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes, tell
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 PLATFORMS = ("cuda", "rocm")
 CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
@@ -32,7 +29,7 @@ def _with_variables_mended(reader: "Callable[..., Any]") -> "Callable[..., Any]"
     """With both fraction variables set, these functions raise, and JAX carries on without its GPU."""
 
     @functools.wraps(reader)
-    def read(*args: "Any", **kwargs: "Any") -> "Any":
+    def read(*args: Any, **kwargs: Any) -> Any:
         with contained(NAME):
             _turn_off_unified_memory()
             variables.rewrite([OLD, NEW, PREALLOCATE])
@@ -78,7 +75,7 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 
 
 @contained(NAME)
-def patch(xla_client: "Any") -> None:
+def patch(xla_client: Any) -> None:
     if hasattr(xla_client, "XlaRuntimeError"):
         shortage.explain_errors(xla_client.XlaRuntimeError, _read_error, keeps=True)
         shortage.explain_uncaught(ValueError, _read_error)  # what its fast dispatch raises instead
@@ -92,7 +89,7 @@ def patch(xla_client: "Any") -> None:
     make_client = xla_client.make_c_api_client
 
     @functools.wraps(make_client)
-    def make_capped_client(plugin_name: str, options: "Any" = None, *args: "Any", **kwargs: "Any") -> "Any":
+    def make_capped_client(plugin_name: str, options: Any = None, *args: Any, **kwargs: Any) -> Any:
         if plugin_name in PLATFORMS:
             with contained(NAME):
                 options = _capped(dict(options or {}))

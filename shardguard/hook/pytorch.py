@@ -5,17 +5,14 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from ..frameworks.pytorch import HIDING, NAME, VARIABLE, fraction_in
 from ..state.ledger import SIZED_ITSELF
 from . import driver, pytorch_old, shortage, variables
 from .caps import as_seen, cap_of, current_plan
 from .faults import contained, escapes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 # These take a fraction of the memory that they find, however little they need.
 SIZE_THEMSELVES = ("vllm", "sglang")
@@ -52,7 +49,7 @@ def set_leaving_no_context(
 
 
 class Fractions:
-    def __init__(self, cuda: "Any", native: "Any") -> None:
+    def __init__(self, cuda: Any, native: Any) -> None:
         self._cuda, self._native = cuda, native
         self._set = native._cuda_setMemoryFraction
         self._caps: "dict[int, float]" = {}
@@ -142,8 +139,8 @@ class Fractions:
 
 
 @contained(NAME)
-def patch(cuda: "Any") -> None:
-    native: "Any" = sys.modules["torch._C"]
+def patch(cuda: Any) -> None:
+    native: Any = sys.modules["torch._C"]
     if not hasattr(native, "_cuda_getDeviceCount"):
         return  # a build for the CPU
     fractions = Fractions(cuda, native)

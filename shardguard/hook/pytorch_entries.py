@@ -5,15 +5,12 @@ These ways in are watched until CUDA has started. A call that names a CUDA devic
 
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from ..frameworks.pytorch import HIDING, NAME, VARIABLE, fraction_in
 from . import driver, pytorch_old
 from .faults import contained
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
 
 _originals: "list[tuple[Any, str, Any]]" = []
 _cpu_graphs: "dict[int, object]" = {}  # scripts already searched, kept alive so that no id is reused
@@ -25,12 +22,12 @@ def _is_cuda(value: object) -> bool:
     return isinstance(value, sys.modules["torch._C"].device) and value.type == "cuda"
 
 
-def _operator_names_cuda(*args: "Any", **kwargs: "Any") -> bool:
+def _operator_names_cuda(*args: Any, **kwargs: Any) -> bool:
     device = kwargs.get("device")
     return any(map(_is_cuda, (*args, device))) or (type(device) is int)
 
 
-def _script_names_cuda(script: "Any", *args: "Any", **kwargs: "Any") -> bool:
+def _script_names_cuda(script: Any, *args: Any, **kwargs: Any) -> bool:
     if any(map(_is_cuda, (*args, *kwargs.values()))):
         return True
     if id(script) in _cpu_graphs:
@@ -53,10 +50,11 @@ def _archive_names_cuda(unit: object, source: "str | bytes", map_location: objec
         return any(b"cuda:" in archive.read(name) for name in pickles)
 
 
-def _watch(owner: "Any", name: str, names_cuda: "Callable[..., bool]") -> None:
+def _watch(owner: Any, name: str, names_cuda: "Callable[..., bool]") -> None:
     original = vars(owner)[name]
     call = getattr(owner, name)
 
+    # The annotations must be strings: PyTorch inspects this signature as it is imported, and refuses others.
     def watched(*args: "Any", **kwargs: "Any") -> "Any":
         cuda = sys.modules.get("torch.cuda")
         try:
@@ -81,7 +79,7 @@ def _variable_holds() -> bool:
 
 
 @contained(NAME)
-def patch(ops: "Any") -> None:
+def patch(ops: Any) -> None:
     native = sys.modules["torch._C"]
     if not hasattr(native, "_cuda_getDeviceCount") or driver.is_guarded() or _variable_holds():
         return

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from contextlib import suppress
+from typing import Any, Callable
 
 from ..sizes import describe
 from ..sizing import advice
@@ -17,14 +18,9 @@ from ..state.ledger import RAN_OUT
 from . import caps, driver
 from .faults import tell
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    # From an error's text: the device, and the bytes that the process would have held there, or 0 where that
-    # is unknown. None for an error that is not the cap's doing.
-    Reader = Callable[[str], "tuple[int, int] | None"]
+# From an error's text: the device, and the bytes that the process would have held there, or 0 where that
+# is unknown. None for an error that is not the cap's doing.
+Reader = Callable[[str], "tuple[int, int] | None"]
 
 PREFIX = "shardguard: "
 SIZE = r"([\d.]+) ?(B|bytes|KiB|MiB|GiB|TiB)\b"
@@ -51,21 +47,16 @@ def _by_cap(device: int, needed: int, keeps: bool, is_exact: bool) -> str:
     if not cap or 0 < needed <= (cap - ROUNDING if is_exact else cap // 2):
         return ""  # the program's own limit refused it, or the card is full
     driver.flag(device, RAN_OUT)
-    divided = f", divided among {gpu.procs} processes" * (gpu.procs > 1)
-    line = (
-        f"this process's cap on GPU {device} is {describe(cap)} ({gpu.step} of {gpu.total} shards{divided})"
-    )
-    request = remedy(
-        advice.fewest_shards(max(needed + ROUNDING, cap + 1), gpu, plan.headroom), gpu.total, plan.gres
-    )
-    return (
-        f"{line}; it needed at least {describe(needed)}; {request}"
-        if needed > cap
-        else f"{line}; for more, {request}"
-    )
+    shards = f"{gpu.step} of {gpu.total} shards"
+    if gpu.procs > 1:
+        shards += f", divided among {gpu.procs} processes"
+    fewest = advice.fewest_shards(max(needed + ROUNDING, cap + 1), gpu, plan.headroom)
+    need = f"it needed at least {describe(needed)};" if needed > cap else "for more,"
+    request = remedy(fewest, gpu.total, plan.gres)
+    return f"this process's cap on GPU {device} is {describe(cap)} ({shards}); {need} {request}"
 
 
-def _explain(text: str, read: "Reader", keeps: bool) -> str:
+def _explain(text: str, read: Reader, keeps: bool) -> str:
     global _shown
     found = None if PREFIX in text else read(text)  # a worker's error, raised again with its traceback
     if not found:
@@ -80,10 +71,10 @@ def _explain(text: str, read: "Reader", keeps: bool) -> str:
     return line and PREFIX + line
 
 
-def _keep_notes(kind: "Any") -> None:
+def _keep_notes(kind: Any) -> None:
     """Tracebacks read `__notes__` from Python 3.11 on. Before that, the line ends the error's text."""
 
-    def read_notes(error: BaseException) -> "Any":
+    def read_notes(error: BaseException) -> Any:
         global _shown
         if "__notes__" not in vars(error):
             raise AttributeError("__notes__")
@@ -108,7 +99,7 @@ def _keep_notes(kind: "Any") -> None:
         kind.__str__ = text_with_note
 
 
-def explain_errors(kind: "Any", read: "Reader", keeps: bool = False) -> None:
+def explain_errors(kind: Any, read: Reader, keeps: bool = False) -> None:
     """Has each new error of this class explained. Its type and its `args` stay as they are.
 
     `keeps` is for an allocator that never gives memory back. Its cap leaves the reserve, and its gaps may
@@ -116,14 +107,14 @@ def explain_errors(kind: "Any", read: "Reader", keeps: bool = False) -> None:
     """
     plain_init, plain_text = kind.__init__, kind.__str__
 
-    def init(error: BaseException, *args: "Any", **kwargs: "Any") -> None:
+    def init(error: BaseException, *args: Any, **kwargs: Any) -> None:
         plain_init(error, *args, **kwargs)
         with suppress(Exception):
             note = _explain(plain_text(error), read, keeps)
-            if note:
-                vars(error).update(
-                    {"__notes__": [note]} if sys.version_info >= (3, 11) else {"_shardguard": note}
-                )
+            if note and sys.version_info >= (3, 11):
+                vars(error)["__notes__"] = [note]
+            elif note:
+                vars(error)["_shardguard"] = note
 
     with suppress(Exception):  # a class that is written in C may be immutable
         if hasattr(plain_init, "__code__"):  # TensorFlow pickles its errors by the names of these parameters
@@ -134,7 +125,7 @@ def explain_errors(kind: "Any", read: "Reader", keeps: bool = False) -> None:
         _keep_notes(kind)
 
 
-def explain_uncaught(kind: "type[BaseException]", read: "Reader") -> None:
+def explain_uncaught(kind: "type[BaseException]", read: Reader) -> None:
     """For a built-in class, which cannot be changed. The line follows the traceback that ends the program."""
 
     def explain() -> None:

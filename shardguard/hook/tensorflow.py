@@ -8,20 +8,16 @@ import functools
 import os
 import re
 import sys
+from typing import Any
 
 from ..frameworks.tensorflow import NAME, VARIABLE
+from ..plan import Cap
 from . import shortage
 from .caps import as_seen, cap_of, current_plan, ordinals
 from .faults import contained, escapes
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
-    from ..plan import Cap
-
-
-def _fit(limits: "Any", cap: "Cap") -> None:
+def _fit(limits: Any, cap: Cap) -> None:
     """Shrinks one GPU's logical devices, in proportion, to its cap. An empty list takes the whole GPU."""
     if not cap.mib:
         raise RuntimeError("logical devices need the GPU's size, which is unknown")
@@ -31,7 +27,7 @@ def _fit(limits: "Any", cap: "Cap") -> None:
 
 
 @contained(NAME)
-def _cap(config: "Any") -> None:
+def _cap(config: Any) -> None:
     plan = current_plan()
     wanted = config.device_count.get("GPU")
     if not plan or wanted == 0:
@@ -61,14 +57,14 @@ def _cap(config: "Any") -> None:
 
 
 @contained(NAME)
-def patch_context(context: "Any") -> None:
+def patch_context(context: Any) -> None:
     started = context.context_safe()
     if started and started._initialized and started.num_gpus():
         escapes(NAME, "it had started before shardguard was imported")
     build_config = context.Context.config.fget
 
     @functools.wraps(build_config)
-    def config(self: "Any") -> "Any":
+    def config(self: Any) -> Any:
         built = build_config(self)
         _cap(built)
         return built
@@ -77,12 +73,12 @@ def patch_context(context: "Any") -> None:
 
 
 @contained(NAME)
-def patch_sessions(library: "Any") -> None:
+def patch_sessions(library: Any) -> None:
     """For `tf.compat.v1.Session(config=...)`."""
     make_options = library.TF_NewSessionOptions
 
     @functools.wraps(make_options)
-    def make_capped_options(target: "Any" = None, config: "Any" = None) -> "Any":
+    def make_capped_options(target: Any = None, config: Any = None) -> Any:
         if config is not None:
             config = copy.deepcopy(config)
             _cap(config)
@@ -92,12 +88,12 @@ def patch_sessions(library: "Any") -> None:
 
 
 @contained(NAME)
-def patch_servers(library: "Any") -> None:
+def patch_servers(library: Any) -> None:
     """For `tf.distribute.Server`."""
     define = library._make_server_def
 
     @functools.wraps(define)
-    def define_capped(*args: "Any", **kwargs: "Any") -> "Any":
+    def define_capped(*args: Any, **kwargs: Any) -> Any:
         definition = define(*args, **kwargs)
         _cap(definition.default_session_config)
         return definition
@@ -121,5 +117,5 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 
 
 @contained(NAME)
-def patch_errors(errors: "Any") -> None:
+def patch_errors(errors: Any) -> None:
     shortage.explain_errors(errors.ResourceExhaustedError, _read_error, keeps=True)

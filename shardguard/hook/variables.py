@@ -8,10 +8,6 @@ from ..frameworks.target import Target
 from .caps import current_plan
 from .faults import contained
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
 _OWNERS = {name: framework for framework in FRAMEWORKS for name in (*framework.limits, *framework.switches)}
 
 
@@ -26,16 +22,14 @@ def ours(name: str) -> str:
     return value if value == record.written(os.environ).get(name) else ""
 
 
-def _take_back(env: "dict[str, str]", name: str) -> None:
-    value = record.users_value(env, name)
-    words = [word for word in env.get(record.WROTE, "").split() if word.partition("=")[0] != name]
-    for key, text in ((name, value), (record.WROTE, " ".join(words) or None), (record.WAS + name, None)):
-        env.pop(key, None)
-        if text is not None:
-            env[key] = text
+def change_environment(before: "dict[str, str]", after: "dict[str, str]") -> None:
+    """Makes these changes to os.environ and no others, since another thread may be setting variables too."""
+    os.environ.update((name, value) for name, value in after.items() if before.get(name) != value)
+    for name in before.keys() - after.keys():
+        del os.environ[name]
 
 
-def rewrite(names: "Iterable[str]", **defaults: str) -> None:
+def rewrite(names: "list[str]", **defaults: str) -> None:
     """Decides these variables again, from the user's values as they are now and with these defaults."""
     plan = current_plan()
     if not plan:
@@ -43,7 +37,7 @@ def rewrite(names: "Iterable[str]", **defaults: str) -> None:
     before = dict(os.environ)
     entries, env = record.written(before), dict(before)
     for name in names:
-        _take_back(env, name)
+        record.take_back(env, name)
     env = {**defaults, **env}
     edits, target = record.Edits(env), Target(plan.smallest_cap(), ["python"])
     for name in names:
@@ -51,9 +45,7 @@ def rewrite(names: "Iterable[str]", **defaults: str) -> None:
             edits.prepend(name, entries[name] or "")
         elif name in _OWNERS:
             _OWNERS[name].apply(edits, target)
-    os.environ.update((name, value) for name, value in env.items() if before.get(name) != value)
-    for name in before.keys() - env.keys():
-        del os.environ[name]
+    change_environment(before, env)
 
 
 def patch_setdefault() -> None:
