@@ -90,9 +90,8 @@ def write_bundle(out: Path, package: Path) -> None:
         # A module moves to the end of sys.modules when it has run, so these are in an order that works.
         names = [name for name in sys.modules if name.startswith("shardguard.") and name not in earlier]
         data = marshal.dumps([*bundle, *(_bundled(sys.modules[name], package) for name in names)])
-        target, bundle = out / f"{part}.bin", []
-        if not target.exists() or target.read_bytes() != data:
-            target.write_bytes(data)
+        (out / f"{part}.bin").write_bytes(data)
+        bundle = []
 
 
 if __name__ == "__main__":

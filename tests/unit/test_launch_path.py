@@ -10,7 +10,7 @@ import sys
 before = set(sys.modules)
 package = sys.modules["shardguard"] = type(sys)("shardguard")
 package.__path__ = [sys.argv[1]]
-import shardguard.launch.process
+import shardguard.launch.process, shardguard.launch.server, shardguard.sizing.receipt
 print(*set(sys.modules) - before)
 """
 
