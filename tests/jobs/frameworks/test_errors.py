@@ -186,7 +186,7 @@ print(traceback.format_exception_only(error)[-1])
 def test_a_job_that_sizes_itself_gets_no_advice(default, name, program, env):
     result = run(default, name, program, "--gres=shard:3", env=env)
     assert (result.returncode, said(result.stderr)[1:]) == (0, []), result.stderr
-    assert 1024 < result.peak < 2048
+    assert 1024 < result.peak < 2200  # a tenth of the real card and a context are 2152 MiB
 
 
 @slow
