@@ -84,7 +84,7 @@ def measure(sizes):
 
 
 def main(words):
-    if programs.are_for_this_system():
+    if programs.have_nvml_plugin():
         return measure(sorted(map(int, words)) or [100_000, 1_000_000])
     root = chroots.make("trixie")
     script = f"""

@@ -1,4 +1,7 @@
-"""A cluster whose real slurmdbd and MariaDB record the simulated GPUs' use, through Slurm's NVML plugin."""
+"""A cluster whose real slurmdbd and MariaDB record the simulated GPUs' use, through Slurm's NVML plugin.
+
+Only Debian 13 has that plugin here. Elsewhere Slurm samples no GPU memory.
+"""
 
 import subprocess
 from pathlib import Path
@@ -52,7 +55,8 @@ class AccountingCluster(TestCluster):
 
     def write_slurm_conf(self):
         super().write_slurm_conf()
-        self._write("etc/gres.conf", "AutoDetect=nvml\n" + (self.etc / "gres.conf").read_text())
+        if programs.have_nvml_plugin():
+            self._write("etc/gres.conf", "AutoDetect=nvml\n" + (self.etc / "gres.conf").read_text())
 
     def start_daemon(self, name):
         if name == "slurmctld" and not (self.folder / "mysql").exists():
@@ -71,7 +75,7 @@ class AccountingCluster(TestCluster):
         data.chmod(0o700)
         self._spawn("mariadbd", [f"{self._usr}/sbin/mariadbd", *flags], env)
         self._await("mariadbd", (data / "socket").exists)
-        self.sql((self._usr / "share/mariadb/mariadb_system_tables.sql").read_text(), "mysql")
+        self.sql(next(self._usr.glob("share/*/m*_system_tables.sql")).read_text(), "mysql")
 
     def sql(self, statements, database="slurm_acct_db"):
         client = [self._usr / "bin/mariadb", "--no-defaults", f"--socket={self.folder}/mysql/socket", "-BN"]
@@ -128,9 +132,15 @@ class AccountingCluster(TestCluster):
 
     def wait_until_recorded(self):
         """Until no job is left, and slurmdbd has the end of each."""
-        listing = ["sacct", "--allusers", "--noheader", "--starttime=now-1hour", "--format=State"]
+        listing = ["sacct", "--allusers", "-nP", "--starttime=now-1hour", "--format=JobIDRaw,State"]
         wait_for(lambda: not self.run("squeue", "-h", user="root").stdout, timeout=120)
-        wait_for(lambda: not {"RUNNING", "PENDING"} & {*self.run(*listing, user="root").stdout.split()})
+        ended = {*self.run("squeue", "-h", "--states=all", "--format=%A", user="root").stdout.split()}
+
+        def has_all():
+            words = {*self.run(*listing, user="root").stdout.replace("|", " ").split()}
+            return ended <= words and not {"RUNNING", "PENDING"} & words
+
+        wait_for(has_all, timeout=60)
 
 
 def hold(mib, seconds=4):

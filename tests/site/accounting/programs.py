@@ -1,4 +1,4 @@
-"""slurmdbd, MariaDB, Slurm's NVML plugin and Prometheus for Debian 13, unpacked into the tests' cache.
+"""slurmdbd and MariaDB, unpacked into the tests' cache; on Debian 13 also Slurm's NVML plugin and Prometheus.
 
 Nothing is installed: the packages would start servers, and the plugin's would bring NVIDIA's driver.
 """
@@ -11,6 +11,7 @@ from tests.helpers import debs
 from tests.helpers.prepared import prepared
 
 WITH_DEPENDENCIES = ("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server-core", "mariadb-client-core")
+FETCH = ("install", "--download-only", "--reinstall", "--no-install-recommends", *WITH_DEPENDENCIES)
 
 
 def _apt(folder, suite, *arguments):
@@ -36,8 +37,7 @@ def _apt(folder, suite, *arguments):
 def _unpack(folder):
     folder.mkdir()
     trixie = "trixie main contrib"
-    fetch = ("install", "--download-only", "--reinstall", "--no-install-recommends")
-    _apt(folder, trixie, *fetch, *WITH_DEPENDENCIES)
+    _apt(folder, trixie, *FETCH)
     _apt(folder, trixie, "download", "slurm-wlm-nvml-plugin", "prometheus")
     for package in folder.glob("libmariadb3_*.deb"):  # slurmdbd crashes with Debian 13's 11.8.9
         package.unlink()
@@ -45,12 +45,20 @@ def _unpack(folder):
     debs.extract(folder)
 
 
-def are_for_this_system():
+def _unpack_the_machines_own(folder):
+    folder.mkdir()
+    options = (f"-oDir::Cache::Archives={folder}", "-oAPT::Sandbox::User=root", "-oDebug::NoLocking=1")
+    subprocess.run(["apt-get", "-qq", *options, *FETCH], check=True)
+    debs.extract(folder)
+
+
+def have_nvml_plugin():
     return 'VERSION_ID="13"' in Path("/etc/os-release").read_text()
 
 
 def usr():
     """The folder that has their bin, sbin and lib."""
-    if not are_for_this_system():
-        raise RuntimeError("these tests need Debian 13's Slurm 24.11; run `make test SUITE=accounting`")
-    return prepared("accounting-1", _unpack) / "usr"
+    if have_nvml_plugin():
+        return prepared("accounting-1", _unpack) / "usr"
+    release = subprocess.check_output(["dpkg-query", "-Wf${Version}", "slurmctld"], text=True)
+    return prepared(f"slurmdbd-{release}", _unpack_the_machines_own) / "usr"
