@@ -20,12 +20,13 @@ struct share {
 	char id[NAME_SIZE], uuid[NAME_SIZE];
 	uint64_t memory; /* 0: unknown */
 	uint64_t total, job, step, procs; /* the first three are shards */
+	uint64_t slice; /* microseconds, for all of the job's contexts together. 0: the driver's own stay */
 };
 
 struct plan {
 	uint64_t step; /* a digest of its name */
 	uint64_t reserve, headroom;
-	bool view;
+	bool view, has_slices;
 	bool lacks_uuid; /* so a device's index is needed */
 	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
 	int count;
@@ -107,6 +108,9 @@ struct gpu {
 	time_t reaped; /* the second in which that question last led to ledger_reap */
 	unsigned channel_groups;
 	uint64_t context, before_context; /* what the latest context took as it was made, and what was held before */
+	struct ledger_entry contexts; /* holds their number, under a name that no GPU has, so no budget counts it */
+	bool is_renewing; /* a thread is sending the kernel a time slice */
+	_Atomic uint64_t accepted_slice; /* the latest that the kernel took */
 };
 
 extern struct plan plan;
@@ -125,15 +129,19 @@ void peak_flag(struct gpu *gpu, unsigned flags);
  * A holding goes only after the driver has freed its object, and by then another thread may have used the same key
  * for a new one. So a thread reads `holdings_mark` before it calls the driver, and then ends no holding made since.
  * A new holding ends any old one with its key. Adding or ending a holding may move the others. */
-enum kind { OBJECTS, MANAGED, POOLS, KINDS }; /* the kernel driver's objects; CUDA's managed memory, and its pools */
+
+/* The kernel driver's objects; CUDA's managed memory, and its pools; the channel groups that have a time slice. */
+enum kind { OBJECTS, MANAGED, POOLS, CONTEXTS, KINDS };
 
 struct holding {
 	uint64_t key, serial; /* a serial of 0: a vacant place */
 	struct gpu *gpu;
 	uint64_t bytes;
 	void (*end)(const struct holding *); /* settles its account. NULL: a credit of its bytes */
-	uint64_t owner; /* managed memory's context or pool, or a number that all handles of one object share. May be 0 */
+	/* Managed memory's context or pool; a number that all handles of one object share; a context's descriptor. */
+	uint64_t owner; /* may be 0 */
 	uint32_t class, parent, device; /* of an object */
+	uint32_t slice; /* of a context: the latest that was sent */
 };
 typedef bool holding_test(const struct holding *holding, const void *how);
 holding_test has_same_owner; /* as another holding */

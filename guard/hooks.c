@@ -15,15 +15,16 @@ typedef CUresult handler_fn(cuda_fn *real, word, word, word, word, word);
 		return untyped(driver_functions[name##suffix##_index], a, b, c, d, e);                        \
 	}
 HOOKS(ENTRY)
+WAITS(ENTRY)
 
 #define ADDRESS(name, suffix, ...) name##suffix##_entry,
-static void *const entries[FUNCTION_COUNT] = {HOOKS(ADDRESS)};
+static void *const entry_lists[2][FUNCTION_COUNT] = {{HOOKS(ADDRESS)}, {HOOKS(ADDRESS) WAITS(ADDRESS)}};
 
 #define ROW(name, suffix, version, handler) {#name, #name #suffix, version},
 static const struct {
 	char name[32], symbol[32];
 	int version;
-} functions[FUNCTION_COUNT] = {HOOKS(ROW) QUERIES(ROW)};
+} functions[FUNCTION_COUNT] = {HOOKS(ROW) WAITS(ROW) QUERIES(ROW)};
 
 /* Threads that come together each do all of it, since one that waited might be holding the loader's lock. */
 COLD void hooks_install(void)
@@ -33,6 +34,7 @@ COLD void hooks_install(void)
 	struct dl_phdr_info libcuda;
 	if (is_installed || !find_object("libcuda.so", &libcuda) || !guarding())
 		return;
+	void *const *entries = entry_lists[plan.has_slices];
 	for (int i = FUNCTION_COUNT; i--;) /* the queries first, which the handlers need */
 		if (!redirect_symbol(&libcuda, functions[i].symbol, entries[i], &originals[i]))
 			report_uncounted();
@@ -57,6 +59,7 @@ static bool is_revision(cuda_fn *found, int hook)
 static CUresult get_proc_address(cuda_fn *real, const char *name, cuda_fn **found, int version, word flags, word status)
 {
 	CUresult result = CALL(real, name, found, version, flags, status);
+	void *const *entries = entry_lists[plan.has_slices];
 	bool is_revised = false;
 	for (int i = 0; result == CUDA_SUCCESS && name && found && *found && entries[i]; i++) {
 		if (strcmp(name, functions[i].name))
@@ -65,7 +68,7 @@ static CUresult get_proc_address(cuda_fn *real, const char *name, cuda_fn **foun
 			*found = entries[i];
 			return result;
 		}
-		is_revised |= version >= functions[i].version;
+		is_revised |= version >= functions[i].version && entry_lists[0][i]; /* a wait counts nothing */
 	}
 	if (is_revised)
 		SAY_ONCE("the driver layer does not know %s of CUDA %d.%d, so it may miscount managed memory", name,

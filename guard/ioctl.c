@@ -7,6 +7,7 @@ static int dispatch(const struct call *call, unsigned escape, unsigned size, voi
 {
 	struct kernel_alloc *alloc = argument;
 	struct kernel_free *freeing = argument;
+	struct kernel_control *control = argument;
 	if (escape == ESC_ALLOC && size >= sizeof *alloc) {
 		if (alloc->class == CLASS_DEVICE)
 			hooks_install(); /* cuInit comes here, however libcuda was loaded */
@@ -14,8 +15,8 @@ static int dispatch(const struct call *call, unsigned escape, unsigned size, voi
 	}
 	if (escape == ESC_FREE && size == sizeof *freeing)
 		return kernel_frees(call, freeing->object, &freeing->status);
-	if (escape == ESC_CONTROL && size == sizeof(struct kernel_control))
-		return kernel_controls(call, argument);
+	if (escape == ESC_CONTROL && size == sizeof *control)
+		return (control->command == CONTROL_TIME_SLICE ? kernel_sets_slice : kernel_controls)(call, control);
 	if (escape == ESC_DUPLICATE && size == sizeof(struct kernel_duplicate))
 		return kernel_duplicates(call, argument);
 	if (escape == ESC_ALLOC_MEMORY && size == sizeof(struct kernel_alloc_memory))
@@ -33,6 +34,7 @@ HOT static int examine(int fd, unsigned long request, void *argument, ioctl_fn *
 	is_examining = true;
 	int result =
 		dispatch(&(struct call){next, fd, request, argument}, request & 0xff, request >> 16 & 0x3fff, argument);
+	slices_renew();
 	is_examining = false;
 	return result;
 }

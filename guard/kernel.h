@@ -34,6 +34,10 @@ int kernel_duplicates(const struct call *call, const struct kernel_duplicate *re
 int kernel_frees(const struct call *call, struct kernel_object object, const uint32_t *status);
 int kernel_controls(const struct call *call, const struct kernel_control *request);
 
+/* slices.c */
+int kernel_sets_slice(const struct call *call, const struct kernel_control *request);
+void slices_renew(void);
+
 extern _Atomic bool has_counted; /* whether an allocation was ever recognised */
 extern __thread uint64_t last_free; /* the figure of free memory that this thread was last given */
 uint64_t visible_total(const struct gpu *gpu, uint64_t total);

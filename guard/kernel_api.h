@@ -99,6 +99,7 @@ struct kernel_figures {
 /* 7 to 10 are all totals. NVML's is the total RAM, and CUDA's the heap. */
 enum { FIGURE_RAM = 7, FIGURE_TOTAL_RAM, FIGURE_HEAP, FIGURE_MAPPABLE, FIGURE_FREE = 0x16, FIGURE_USABLE = 0x20 };
 
+#define CONTROL_TIME_SLICE 0xa06c0103u /* NVA06C_CTRL_CMD_SET_TIMESLICE: microseconds, in 64 bits */
 #define CONTROL_GPU_ID 0x20800142u /* NV2080_CTRL_CMD_GPU_GET_ID */
 #define CONTROL_GPU_UUID 0x2080014au /* NV2080_CTRL_CMD_GPU_GET_GID_INFO */
 struct kernel_gpu_uuid {

@@ -65,6 +65,19 @@ CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e)
 	return result;
 }
 
+CUresult awaits(cuda_fn *real, word a, word b, word c, word d, word e)
+{
+	slices_renew();
+	return real(a, b, c, d, e);
+}
+
+/* For `check --job`: the latest time slice that the kernel took for a context on the device, or 0. */
+EXPORT uint64_t shardguard_slice(int ordinal)
+{
+	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	return gpu ? gpu->accepted_slice : 0;
+}
+
 /* For the Python hook. A framework's own cap refuses a request before the driver sees it. */
 EXPORT void shardguard_flag(int ordinal, unsigned flags)
 {

@@ -61,6 +61,15 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuMemPoolDestroy, , 11020, pool_destroy)              \
 	X(cuMemGetDefaultMemPool, , 13000, pool_get)            \
 	X(cuMemGetMemPool, , 13000, pool_get)
+/* Hooked only under compute=share. A busy program may not call the kernel for hours, but it waits for results. */
+#define WAITS(X)                                    \
+	X(cuCtxSynchronize, , 2000, awaits)         \
+	X(cuCtxSynchronize, _v2, 13000, awaits)     \
+	X(cuStreamSynchronize, , 2000, awaits)      \
+	X(cuStreamSynchronize, _ptsz, 7000, awaits) \
+	X(cuEventSynchronize, , 2000, awaits)       \
+	X(cuEventQuery, , 2000, awaits)             \
+	X(cuMemcpyDtoH, _v2, 3020, awaits)
 #define QUERIES(X)                          \
 	X(cuCtxGetCurrent, , 4000, )        \
 	X(cuCtxGetDevice, , 2000, )         \
@@ -70,7 +79,7 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuDevicePrimaryCtxGetState, , 7000, )
 
 #define INDEX(name, suffix, ...) name##suffix##_index,
-enum { HOOKS(INDEX) QUERIES(INDEX) FUNCTION_COUNT };
+enum { HOOKS(INDEX) WAITS(INDEX) QUERIES(INDEX) FUNCTION_COUNT };
 
 /* libcuda.c. An old libcuda lacks some functions. */
 extern cuda_fn *_Atomic driver_functions[FUNCTION_COUNT];
@@ -81,6 +90,7 @@ struct gpu *current_gpu(void); /* NULL: the thread has no context */
 CUresult total_memory(cuda_fn *real, size_t *bytes, int device);
 CUresult memory_info(cuda_fn *real, size_t *available, size_t *total);
 CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e);
+CUresult awaits(cuda_fn *real, word a, word b, word c, word d, word e);
 
 /* managed.c */
 CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);

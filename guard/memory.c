@@ -24,6 +24,7 @@ static uint64_t in_pages(uint64_t size, uint32_t attributes)
 static void close_channels(const struct holding *group)
 {
 	budget_exchange(group->gpu, --group->gpu->channel_groups ? 0 : CHANNELS_BYTES, 0);
+	holdings_drop(CONTEXTS, holdings_find(CONTEXTS, group->key), UINT64_MAX);
 }
 
 static void keep(const struct order *order, struct holding holding)

@@ -72,6 +72,7 @@ static bool has_uuid(const struct share *share)
 const char *plan_parse(const char *text, struct plan *plan)
 {
 	const char *step = find_word(text, "step=") ?: "", *gres = find_word(text, "gres=shard");
+	const char *slices = find_word(text, "slices=") ?: "";
 	*plan = (struct plan){.step = digest(step, strcspn(step, SPACES)), .view = plan_number(text, "view=", 0) == 1};
 	plan->reserve = (uint64_t)plan_number(text, "reserve=", 0);
 	plan->headroom = (uint64_t)plan_number(text, "headroom=", 0);
@@ -81,6 +82,11 @@ const char *plan_parse(const char *text, struct plan *plan)
 		const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs" : read_share(text, share);
 		if (fault)
 			return fault;
+		char digits[NAME_SIZE];
+		slices = read_field(slices, digits);
+		if (!read_count(digits, "", &share->slice))
+			share->slice = 0;
+		plan->has_slices |= share->slice > 0;
 		plan->lacks_uuid |= !has_uuid(share);
 		plan->count++;
 	}

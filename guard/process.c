@@ -98,5 +98,6 @@ struct gpu *gpu_enter(const struct device *device)
 		return NULL;
 	gpus[gpu_count] = (struct gpu){*device, limits, (int)(limits.share - plan.shares),
 				       .entry = {.gpu = digest(device->uuid, UUID_SIZE), .step = plan.step}};
+	gpus[gpu_count].contexts.gpu = ~gpus[gpu_count].entry.gpu;
 	return &gpus[gpu_count++];
 }

@@ -50,6 +50,8 @@ class Decision:
             cap, procs = self.plan.smallest_cap(), max(gpu.procs for gpu in self.plan.gpus)
             fields["would_cap" if self.reason else "cap"] = f"{cap.mib}M" if cap.mib else cap.percent
             fields.update(fraction=cap.text, procs=str(procs), layers=",".join(self.layers))
+        if self.plan and self.plan.slices:
+            fields["weight"] = ",".join(f"{self.plan.weight(n):g}" for n in range(len(self.plan.gpus)))
         if self.off_ignored:
             fields["off"] = "ignored"
         return " ".join(f"{key}={value}" for key, value in fields.items())
@@ -98,6 +100,7 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
     chosen = _layers(settings, request)
     # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
     layers = suited(chosen, [gpu.device.is_countable for gpu in allocation.gpus]) or chosen[:1]
+    slices = [gpu.time_slice if gpu.device.is_countable else 0 for gpu in allocation.gpus]
     plan = Plan(
         allocation.step_name,
         settings.headroom,
@@ -109,5 +112,6 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         gres=allocation.gres,
         rocm=allocation.is_rocm,
         limited=[gpu for gpu in gpus if gpu.is_limited],
+        slices=slices if settings.compute == "share" and "driver" in layers and any(slices) else (),
     )
     return Decision(plan, reason, request.off or request.layers not in ((), chosen), layers)

@@ -9,6 +9,7 @@ and `gres=shard:a100` where a job can get more of its GPU with that name and a l
 With `view=1` come `reserve=`, the most bytes that CUDA's total leaves out of the budget, and `scale=`,
 which in millionths converts the variables' fractions of the real card to the visible one.
 `rocm=1` says that the GPUs are AMD's, and `limited=0,2` has the positions of those that Slurm limits.
+`slices=2048,4096` has the job's time slice on each GPU, in microseconds, or 0 for the driver's own.
 Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
@@ -26,6 +27,7 @@ VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
 MIB = 1 << 20
 RESERVE = 900 * MIB  # on an H200, a context with cuBLAS, cuDNN, cuSOLVER and cuFFT takes 822 MiB
+WHOLE_SLICE, SHORTEST_SLICE = 8192, 512  # microseconds; guard/slices.c keeps each context between them
 
 
 def decimal(numerator: int, denominator: int) -> str:
@@ -74,6 +76,11 @@ class Gpu(Copyable):
     def step_budget(self) -> int:
         return self.step * self.memory // self.total
 
+    @property
+    def time_slice(self) -> int:
+        """What the job's contexts divide under compute=share, in microseconds."""
+        return max(WHOLE_SLICE * self.job // self.total, SHORTEST_SLICE)
+
     def encode(self) -> str:
         return f"{self.id},{self.uuid},{self.memory},{self.total},{self.job},{self.step},{self.procs}"
 
@@ -119,6 +126,7 @@ class Plan(Copyable):
         gres: str = "",
         rocm: bool = False,
         limited: "Sequence[Gpu]" = (),
+        slices: "Sequence[int]" = (),
     ) -> None:
         self.step = step
         self.headroom = headroom
@@ -130,6 +138,7 @@ class Plan(Copyable):
         self.gres = gres  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
         self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
         self.limited = limited  # those that Slurm limits, whose total may already be the limit
+        self.slices = slices  # one for each GPU, or none
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":
@@ -163,6 +172,10 @@ class Plan(Copyable):
         gpu = min(self.gpus, key=lambda gpu: self.cap(gpu).fraction)
         real, visible = (gpu.memory, self.visible_total(gpu)) if gpu.step_budget else (gpu.total, gpu.step)
         return -(-real * 10**6 // visible)
+
+    def weight(self, position: int) -> float:
+        """The job's claim on a busy GPU's time, where the whole GPU has 1. 0: it has the driver's slices."""
+        return round(self.slices[position] / WHOLE_SLICE, 4) if position < len(self.slices) else 0
 
     def smallest_cap(self) -> Cap:
         """The cap that is within every GPU's, for a variable that applies to them all."""
@@ -203,6 +216,8 @@ class Plan(Copyable):
         limited = [str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited]
         if limited:
             words.append("limited=" + ",".join(limited))
+        if self.slices:
+            words.append("slices=" + ",".join(map(str, self.slices)))
         return " ".join(words + ["gpu=" + gpu.encode() for gpu in self.gpus])
 
     @classmethod
@@ -225,4 +240,5 @@ class Plan(Copyable):
             gres=values.get("gres", ""),
             rocm=values.get("rocm") == "1",
             limited=[gpu for position, gpu in enumerate(gpus) if str(position) in limited],
+            slices=[parse_count(length) for length in values.get("slices", "").split(",") if length],
         )

@@ -123,6 +123,9 @@ class Settings:
     layers = _setting(
         ",".join(LAYERS), _layers, "Any of `env`, `python`, `driver` and `view`, which needs `driver`."
     )
+    compute = _setting(
+        "off", _choice("off", "share"), "`share` divides a busy GPU's time by shards. It needs `driver`."
+    )
     partitions = _setting("", _names, "Enforce only on these partitions, and only log elsewhere. Empty: all.")
     exempt_users = _setting("", _names, "Users, by name or uid, whose jobs are never capped.")
     exempt_accounts = _setting(

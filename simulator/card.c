@@ -89,8 +89,11 @@ static void clear(struct client *client)
 {
 	for (uint32_t card = 0; card < MAX_CARDS; card++) {
 		client->used[card] = client->unlisted[card] = 0;
-		client->listed[card] = 0;
+		client->listed[card] = client->busy[card] = 0;
 	}
+	for (int i = 0; i < MAX_SLICES; i++)
+		client->slices[i].microseconds = 0;
+	client->slices_set = 0;
 	mapped->frees++;
 	client->pid = 0;
 }
@@ -218,4 +221,17 @@ void card_give(int card, uint64_t bytes, enum visibility visibility)
 void card_list_process(int card, bool listed)
 {
 	join()->listed[card] = listed ? LISTED_COMPUTE : 0;
+}
+
+struct slice *card_keep_slice(struct slice *place, int card, uint32_t microseconds)
+{
+	struct client *client = join();
+	for (int i = 0; !place && i < MAX_SLICES; i++)
+		place = client->slices[i].microseconds ? NULL : &client->slices[i];
+	if (place) {
+		place->card = (uint32_t)card;
+		place->microseconds = microseconds;
+	}
+	client->slices_set++;
+	return place;
 }

@@ -8,11 +8,12 @@
 #define API __attribute__((visibility("default")))
 #define UNUSED __attribute__((unused))
 
-enum { MAX_CARDS = 16, MAX_CLIENTS = 16384 };
+enum { MAX_CARDS = 16, MAX_CLIENTS = 16384, MAX_SLICES = 16, USUAL_SLICE = 2048 };
+enum { SLICES_TAKEN, SLICES_ONLY_USUAL, SLICES_REFUSED, SLICES_OF_SERVER };
 enum { LISTED_COMPUTE = 1, LISTED_GRAPHICS = 2, LISTED_MPS = 4 };
 enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8, FAULT_HOST_PIDS = 16 };
 /* nvml.h lets each of these calls answer NOT_SUPPORTED. A GB10 does so for its memory. */
-enum { FAULT_NO_MEMORY = 32, FAULT_NO_MINOR = 64, FAULT_NO_UUID = 128 };
+enum { FAULT_NO_MEMORY = 32, FAULT_NO_MINOR = 64, FAULT_NO_UUID = 128, FAULT_NO_TIME = 256 };
 
 /* A card, or a MIG instance of one. */
 struct card {
@@ -35,6 +36,11 @@ struct client {
 	_Atomic uint8_t listed[MAX_CARDS];
 	_Atomic uint64_t used[MAX_CARDS];
 	_Atomic uint64_t unlisted[MAX_CARDS]; /* the part of that which NVML charges to no process */
+	_Atomic uint32_t busy[MAX_CARDS]; /* the percentage of the card's time that a test has NVML report */
+	_Atomic uint32_t slices_set; /* how often the kernel has taken a time slice */
+	struct slice {
+		_Atomic uint32_t card, microseconds; /* 0 microseconds: unused */
+	} slices[MAX_SLICES]; /* of its channel groups. Nothing is scheduled by them */
 };
 
 struct machine {
@@ -44,6 +50,7 @@ struct machine {
 	_Atomic uint64_t nvml_calls;
 	uint64_t context_bytes, module_bytes, reserved_bytes, channel_bytes;
 	uint32_t has_device, alloc_size, status_offset, video_class; /* how the kernel driver is asked for memory */
+	uint32_t slicing; /* one of SLICES_* */
 	char device_folder[256]; /* stands for /dev; empty where device cgroups do not count */
 	struct card cards[MAX_CARDS];
 	struct client clients[MAX_CLIENTS];
@@ -68,5 +75,7 @@ uint64_t card_used_with_instances(int card);
 void card_uuid(int card, unsigned char uuid[16]);
 /* Whether NVML lists this process on the card. */
 void card_list_process(int card, bool listed);
+/* Keeps a time slice in `place`, or with NULL in a vacant one, which it gives. NULL: there is none. */
+struct slice *card_keep_slice(struct slice *place, int card, uint32_t microseconds);
 
 #endif

@@ -16,10 +16,11 @@ from typing import BinaryIO, NamedTuple
 from . import build
 
 MIB = 1 << 20
-MAX_CARDS, MAX_CLIENTS = 16, 16384
+MAX_CARDS, MAX_CLIENTS, MAX_SLICES = 16, 16384, 16
+SLICING = ("taken", "only_usual", "refused", "mps")
 LISTS = {"compute": 1, "graphics": 2, "mps": 4}
 FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8, "host_pids": 16}
-FAULTS.update(no_memory=32, no_minor=64, no_uuid=128)
+FAULTS.update(no_memory=32, no_minor=64, no_uuid=128, no_time=256)
 
 
 class Instance(NamedTuple):
@@ -68,6 +69,9 @@ class _Client(ctypes.Structure):
         ("listed", ctypes.c_uint8 * MAX_CARDS),
         ("used", ctypes.c_uint64 * MAX_CARDS),
         ("unlisted", ctypes.c_uint64 * MAX_CARDS),
+        ("busy", ctypes.c_uint32 * MAX_CARDS),
+        ("slices_set", ctypes.c_uint32),
+        ("slices", ctypes.c_uint32 * 2 * MAX_SLICES),
     )
 
 
@@ -85,6 +89,7 @@ class _Machine(ctypes.Structure):
         ("alloc_size", ctypes.c_uint32),
         ("status_offset", ctypes.c_uint32),
         ("video_class", ctypes.c_uint32),
+        ("slicing", ctypes.c_uint32),
         ("device_folder", ctypes.c_char * 256),
         ("cards", _Card * MAX_CARDS),
         ("clients", _Client * MAX_CLIENTS),
@@ -200,6 +205,28 @@ class SimulatedGpus:
         """NVML's bytes by process id, for the live processes that have a context or memory on this card."""
         return {client.pid: client.used[gpu] - client.unlisted[gpu] for client in self._holders(gpu)}
 
+    def slices(self, gpu: int = 0) -> dict[int, list[int]]:
+        """The microseconds of each context's time slice, by process id. It takes `channel_mib`."""
+        return {
+            client.pid: [length for card, length in client.slices if length and card == gpu]
+            for client in self._holders(gpu)
+        }
+
+    def slices_set(self, gpu: int = 0) -> int:
+        """How often the kernel has taken a time slice from the card's live processes."""
+        return sum(client.slices_set for client in self._holders(gpu))
+
+    def set_slicing(self, how: str) -> None:
+        """Time slices are taken; refused; or refused unless they are libcuda's own (only_usual).
+
+        Under mps, libcuda sets none.
+        """
+        self._machine.slicing = SLICING.index(how)
+
+    def set_busy(self, pid: int, percent: int, gpu: int = 0) -> None:
+        """NVML reports that a process on the card takes so much of its time."""
+        next(client for client in self._holders(gpu) if client.pid == pid).busy[gpu] = percent
+
     def used(self, gpu: int = 0) -> int:
         """The bytes that live processes hold now, managed memory and channels included."""
         return sum(client.used[gpu] for client in self._holders(gpu))
@@ -223,7 +250,7 @@ class SimulatedGpus:
         hang: nvmlInit and calls about the card block until the fault is lifted. init: nvmlInit fails.
         use_unknown: usedGpuMemory is not available. lost: calls about the card give GPU_IS_LOST.
         host_pids: processes are listed under other ids, as an older driver lists those in a PID namespace.
-        no_memory, no_minor, no_uuid: that call is not supported.
+        no_memory, no_minor, no_uuid, no_time: that call is not supported.
         """
         for card in self._cards if gpu is None else [self._cards[gpu]]:
             card.nvml_faults = sum(FAULTS[fault] for fault in set(faults))
@@ -238,7 +265,7 @@ class SimulatedGpus:
         try:
             yield
         finally:
-            client.used[gpu] = client.listed[gpu] = client.pid = client.pretended = 0
+            client.used[gpu] = client.listed[gpu] = client.busy[gpu] = client.pid = client.pretended = 0
 
     def _claim(self, pid: int) -> _Client:
         machine = self._machine

@@ -22,6 +22,7 @@ API void simgpu_interfere(int (*hook)(const char *call))
 /* An H200's context asks for these, in this order, and then for its threads' stacks. 0 stands for a channel group. */
 static const uint64_t first_requests[] = {4325376, PAGE, PAGE, PAGE, 0,	   PAGE, 0,    0,    0,	       PAGE,
 					  PAGE,	   PAGE, PAGE, PAGE, PAGE, PAGE, PAGE, PAGE, 72116352, PAGE};
+enum { FIRST_GROUP = 4 }; /* the one that gets a time slice */
 enum { FIRST_BYTES = 104 << 20, STACK_SLACK = 3 << 19, USUAL_STACK = 1024, THREADS = 132 * 2048 };
 
 static bool is_whole(void)
@@ -58,6 +59,8 @@ static bool start_context(CUcontext context)
 		if (!context->handles[i])
 			return false;
 	}
+	if (context->handles[FIRST_GROUP])
+		ask_for_slice(card_of(context->device), context->handles[FIRST_GROUP]);
 	return resize_stack(context, USUAL_STACK);
 }
 

@@ -21,6 +21,7 @@ struct object {
 	unsigned children;
 	int card; /* of a device: its card, or the MIG instance that it has entered */
 	struct memory *memory;
+	struct slice *slice;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -62,6 +63,8 @@ static void destroy(struct object *object)
 	}
 	if (object->class == CHANNEL_GROUP && !--channel_groups[object->card])
 		card_give(object->card, machine()->channel_bytes, UNLISTED);
+	if (object->slice)
+		object->slice->microseconds = 0;
 	if (object->class == GPU_INSTANCE)
 		device_of(object)->card = object->card;
 	free(object);
@@ -204,6 +207,19 @@ static uint32_t tell_sizes(int index, uint32_t count, uint32_t *pairs)
 	return 0;
 }
 
+/* What the real kernel makes of a slice of 0 is unknown, so that ends the program. */
+static uint32_t set_slice(struct object *group, const uint64_t *microseconds, uint32_t size)
+{
+	if (group->class != CHANNEL_GROUP || machine()->slicing == SLICES_REFUSED)
+		return NOT_SUPPORTED_HERE;
+	if (size != sizeof *microseconds || (machine()->slicing == SLICES_ONLY_USUAL && *microseconds != USUAL_SLICE))
+		return INVALID_ARGUMENT;
+	if (!*microseconds)
+		abort();
+	group->slice = card_keep_slice(group->slice, group->card, (uint32_t)*microseconds);
+	return 0;
+}
+
 static uint32_t control(uint32_t *call)
 {
 	struct object *object = *link_to(call[0], call[1]), *device = device_of(object);
@@ -213,6 +229,8 @@ static uint32_t control(uint32_t *call)
 	const struct card *cards = machine()->cards, *card = &cards[device->card];
 	int whole = card->parent ? (int)card->parent - 1 : device->card;
 	switch (call[2]) {
+	case SET_TIME_SLICE:
+		return set_slice(object, (uint64_t *)answer, call[6]);
 	case GET_SIZES:
 		return tell_sizes(device->card, answer[0], answer + 1);
 	case 0x20801301: /* its first revision */

@@ -21,10 +21,11 @@ enum {
 };
 enum { SYSTEM_MEMORY = 0x3e, CLIENT = 0x41, DEVICE = 0x80, SUBDEVICE = 0x2080, CHANNEL_GROUP = 0xa06c };
 enum { GPU_INSTANCE = 0xc637, COMPUTE_INSTANCE = 0xc638 };
-enum { NO_PERMISSION = 0x1b, INVALID_HANDLE = 0x33, NO_MEMORY = 0x51, NOT_SUPPORTED_HERE = 0x56 };
+enum { NO_PERMISSION = 0x1b, INVALID_ARGUMENT = 0x1f, INVALID_HANDLE = 0x33, NO_MEMORY = 0x51, NOT_SUPPORTED_HERE = 0x56 };
 enum { TOTAL_RAM = 8, HEAP_SIZE = 9, HEAP_FREE = 0x16 };
 enum { PAGE = 2 << 20 };
 #define GET_SIZES 0x20801303u
+#define SET_TIME_SLICE 0xa06c0103u
 
 /* kernel.c: serves a request as the kernel would. */
 int kernel_serve(unsigned long request, void *argument);
@@ -40,6 +41,7 @@ void open_client(int card, bool computes);
 /* These give a handle, or 0 where the kernel refused. */
 uint32_t ask_for_memory(int card, uint64_t bytes);
 uint32_t ask_for_channels(int card);
+void ask_for_slice(int card, uint32_t channels);
 void free_handle(int card, uint32_t handle); /* which may be 0 */
 /* Replaces each index by that size in bytes. */
 void ask_for_sizes(int card, uint64_t *sizes, unsigned count);

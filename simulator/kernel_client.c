@@ -77,6 +77,19 @@ uint32_t ask_for_channels(int card)
 	return make_on_device(card, CHANNEL_GROUP, (uint32_t[5]){0});
 }
 
+/* An MPS client is taken to leave the slice to its server. No such client was traced. */
+void ask_for_slice(int card, uint32_t channels)
+{
+	if (machine()->slicing == SLICES_OF_SERVER)
+		return;
+	struct {
+		uint32_t client, handle, command, flags;
+		uint64_t *microseconds;
+		uint32_t size, status;
+	} call = {clients[card], channels, SET_TIME_SLICE, 0, &(uint64_t){USUAL_SLICE}, sizeof(uint64_t), 0};
+	send(REQUEST(CONTROL, sizeof call), &call);
+}
+
 void free_handle(int card, uint32_t handle)
 {
 	uint32_t call[4] = {clients[card], DEVICE_HANDLE, handle};

@@ -353,6 +353,31 @@ LISTS_IN_EVERY_VERSION(nvmlDeviceGetComputeRunningProcesses, LISTED_COMPUTE)
 LISTS_IN_EVERY_VERSION(nvmlDeviceGetGraphicsRunningProcesses, LISTED_GRAPHICS)
 LISTS_IN_EVERY_VERSION(nvmlDeviceGetMPSComputeRunningProcesses, LISTED_MPS)
 
+struct utilization {
+	unsigned pid;
+	uint64_t microseconds;
+	unsigned sm, memory, encoder, decoder;
+};
+
+/* It lists only the processes that were busy. A figure here is a test's, and always new. */
+API nvmlReturn_t nvmlDeviceGetProcessUtilization(struct card *card, struct utilization *samples, unsigned *count,
+						 uint64_t since)
+{
+	TRY(enter_card(card));
+	if (card->mig || card->parent || card->nvml_faults & FAULT_NO_TIME)
+		return NVML_ERROR_NOT_SUPPORTED;
+	machine_reap();
+	unsigned room = samples ? *count : 0;
+	*count = 0;
+	for (uint32_t i = 0; i < machine()->clients_seen; i++) {
+		const struct client *client = &machine()->clients[i];
+		struct utilization sample = {client->pid, since + 1, .sm = client->busy[index_of(card)]};
+		if (sample.pid && sample.sm && (*count)++ < room)
+			samples[*count - 1] = sample;
+	}
+	return !*count ? NVML_ERROR_NOT_FOUND : *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
 #define REFUSES(name)                            \
 	API nvmlReturn_t name(void)              \
 	{                                        \

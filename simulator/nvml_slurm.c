@@ -19,14 +19,6 @@ API int nvmlDeviceGetCpuAffinity(struct card *card UNUSED, unsigned words, unsig
 	return SUCCESS;
 }
 
-/* The cards compute nothing, so there are no samples. */
-API int nvmlDeviceGetProcessUtilization(struct card *card UNUSED, void *samples UNUSED, unsigned *count,
-					unsigned long long since UNUSED)
-{
-	*count = 0;
-	return SUCCESS;
-}
-
 #define REFUSES(name)                 \
 	API int name(void)            \
 	{                             \

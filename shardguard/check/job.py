@@ -143,12 +143,16 @@ class ProbeJob:
             raise
 
     @contextlib.contextmanager
-    def worker(self, limit: int = 0, has_context: bool = True, is_cleared: bool = False) -> Iterator[Worker]:
+    def worker(
+        self, limit: int = 0, has_context: bool = True, is_cleared: bool = False, time_slice: int = 0
+    ) -> Iterator[Worker]:
         """With a `limit`, that is its budget. Without one it has the job's own environment.
 
         A cleared one has only what finds the driver and the GPU.
         """
-        plan = Plan("check", 0, False, [Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)])
+        plan = Plan(
+            "check", 0, False, [Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)], slices=[time_slice]
+        )
         kept = ("CUDA_", "LD_LIBRARY_PATH") if is_cleared else ""
         env = {name: value for name, value in os.environ.items() if name.startswith(kept)}
         worker = Worker({**env, VARIABLE: plan.encode()} if limit else env, *self._times)

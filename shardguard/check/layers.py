@@ -20,6 +20,7 @@ WITHOUT = {
     "driver": "a job's processes can pass its budget together, and a script can lose the cap",
     "view": "programs that size themselves by the card plan for all of it",
 }
+NO_SLICES = "compute=share changes nothing without the driver layer, which needs NVIDIA's Linux driver"
 ENROOT_HOOK = "share/shardguard/containers/enroot/60-shardguard.sh"
 ENROOT_CONFIGURATIONS = ("/etc/enroot", "/usr/local/etc/enroot")
 PRIVATE_DIRS = "/tmp,/dev/shm"  # the default of job_container.conf's Dirs
@@ -112,6 +113,8 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
         layers = _on_this_node(site, settings, node)
         if node:
             room_for_ledgers(site, settings, node, findings)
+        if settings.compute == "share" and layers and "driver" not in layers:
+            findings.warn("compute", NO_SLICES)
         if "driver" in layers:
             _ledgers(site, settings, findings)
             _pyxis(site, findings)

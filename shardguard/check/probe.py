@@ -16,6 +16,7 @@ from ..plan import MIB, VARIABLE, Plan
 from ..sizes import describe, is_count
 from ..slurm.decided import Decided
 from ..text import quote
+from . import compute
 from .findings import FAULT, FINE, WARNING, Finding
 from .job import Failed, Hung, NotChecked, ProbeJob, counted
 
@@ -146,6 +147,9 @@ def _examine(place: str, timeout: float) -> None:
             _tell(WARNING, topic, f"not checked: {error}")
         except Failed as error:
             _tell(FAULT, topic, f"the {layer} layer does not hold: {error}")
+    if plan.slices:
+        level, message = compute.examine(job)
+        _tell(level, "compute", message)
     job.witness.end()
 
 

@@ -7,13 +7,35 @@ import ctypes
 import json
 import sys
 import uuid
-from ctypes import byref, c_size_t
+from ctypes import byref, c_size_t, c_void_p
 
 from ..errors import ShardguardError
 from ..gpus import nvidia
 from ..gpus.card import Reading
 
 OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 2, 46  # the second is what a card in exclusive mode answers
+NOT_READY, UNTIMED_EVENT = 600, 2
+# The driver compiles this kernel for any card. Each of its rounds takes x to x / 2 + 1, so it stores 2.
+PTX = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry spin(.param .u64 result, .param .u32 rounds)
+{
+    .reg .pred more; .reg .u32 left; .reg .f32 x; .reg .u64 place;
+    ld.param.u32 left, [rounds];
+    mov.f32 x, 0.0;
+again:
+    fma.rn.f32 x, x, 0.5, 1.0;
+    sub.u32 left, left, 1;
+    setp.ne.u32 more, left, 0;
+    @more bra again;
+    ld.param.u64 place, [result];
+    cvta.to.global.u64 place, place;
+    st.global.f32 [place], x;
+    ret;
+}
+"""
 
 
 class Cuda:
@@ -22,6 +44,8 @@ class Cuda:
     def __init__(self) -> None:
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._call("cuInit", 0)
+        self._kernel, self._result = c_void_p(), c_size_t()
+        self._events: list[c_void_p] = []
 
     def _call(self, name: str, *arguments: object, allowed: tuple[int, ...] = ()) -> bool:
         result = getattr(self._cuda, name)(*arguments)
@@ -41,7 +65,7 @@ class Cuda:
         return total.value
 
     def make_context(self) -> bool:
-        context, no_room = ctypes.c_void_p(), (OUT_OF_MEMORY, DEVICE_UNAVAILABLE)
+        context, no_room = c_void_p(), (OUT_OF_MEMORY, DEVICE_UNAVAILABLE)
         is_made = self._call("cuDevicePrimaryCtxRetain", byref(context), 0, allowed=no_room)
         return is_made and self._call("cuCtxSetCurrent", context)
 
@@ -51,6 +75,34 @@ class Cuda:
 
     def take(self, size: int) -> bool:
         return self._call("cuMemAlloc_v2", byref(c_size_t()), c_size_t(size), allowed=(OUT_OF_MEMORY,))
+
+    def try_kernel(self) -> bool:
+        """Loads the kernel, and tells whether the GPU runs it."""
+        self._call("cuModuleLoadData", byref(module := c_void_p()), PTX)
+        self._call("cuModuleGetFunction", byref(self._kernel), module, b"spin")
+        self._call("cuMemAlloc_v2", byref(self._result), c_size_t(4))
+        self.launch(1, 100)
+        self._call("cuMemcpyDtoH_v2", byref(stored := ctypes.c_float()), self._result, c_size_t(4))
+        return stored.value == 2
+
+    def launch(self, count: int, rounds: int) -> None:
+        """It does not wait for them."""
+        values = self._result, ctypes.c_uint32(rounds)
+        arguments = (c_void_p * 2)(*map(ctypes.addressof, values))
+        self._events = [c_void_p() for _ in range(count)]
+        for event in self._events:
+            self._call("cuEventCreate", byref(event), UNTIMED_EVENT)
+            self._call("cuLaunchKernel", self._kernel, 128, 1, 1, 128, 1, 1, 0, None, arguments, None)
+            self._call("cuEventRecord", event, None)
+
+    def unfinished(self) -> int:
+        while self._events and self._call("cuEventQuery", self._events[0], allowed=(NOT_READY,)):
+            del self._events[0]
+        return len(self._events)
+
+    def time_slice(self) -> int:
+        """The latest that the driver took for this process's context, or 0."""
+        return int(ctypes.CDLL(None).shardguard_slice(0))
 
     def nvml_card(self, card: str) -> tuple[str | None, int | None]:
         """The driver's version and the card's free bytes, as far as NVML tells them."""

@@ -92,11 +92,14 @@ def _print(job: RunningJob, workers: int, audits: list[Audit] | None, use: JobUs
     whose = f" ({job.record.name}) of {job.record.user}" if job.record else ""
     step = f"step {job.step}" if job.step else "as a whole"
     screen.say(f"Job {job.id}{whose}, {step}, on {job.node}", "bold")
-    for gpu, known in _gpus(job):
+    for position, (gpu, known) in enumerate(_gpus(job)):
         name = f"GPU {known.index} {known.type}".strip() if known else f"GPU {gpu.uuid or gpu.id}"
         screen.say()
         screen.say(name if job.plan else f"{name}: {gpu.step} of {gpu.total} shards")
         stages = [*_stages(gpu, job.plan, workers)] if job.plan else []
+        if job.plan and (weight := job.plan.weight(position)):
+            divided = f"the job's contexts divide a time slice of {job.plan.slices[position]} microseconds"
+            stages.append(("compute weight", f"{weight:g}", f"while the GPU is busy; {divided}"))
         used, remark = _in_use(use, gpu, known)
         stages.append(("in use", "unknown" if used is None else mib(used), remark))
         screen.show(table(("", ">", ""), ((f"  {a}", b, c) for a, b, c in stages)))
@@ -117,7 +120,7 @@ def _print(job: RunningJob, workers: int, audits: list[Audit] | None, use: JobUs
 def _as_json(job: RunningJob, audits: list[Audit] | None, use: JobUse) -> dict[str, object]:
     plan = job.plan
 
-    def entry(gpu: Gpu, known: HeldGpu | None) -> dict[str, object]:
+    def entry(position: int, gpu: Gpu, known: HeldGpu | None) -> dict[str, object]:
         cap = plan.cap(gpu) if plan else None
         return {
             "index": known and known.index,
@@ -131,6 +134,7 @@ def _as_json(job: RunningJob, audits: list[Audit] | None, use: JobUse) -> dict[s
             "budget_bytes": gpu.job_budget or None,
             "cap_bytes": cap and cap.size,
             "fraction": cap and cap.fraction,
+            "compute_weight": (plan and plan.weight(position)) or None,
             "used_bytes": _in_use(use, gpu, known)[0],
         }
 
@@ -146,7 +150,7 @@ def _as_json(job: RunningJob, audits: list[Audit] | None, use: JobUse) -> dict[s
         "fraction": plan and plan.smallest_cap().fraction,
         "headroom_bytes": plan and plan.headroom,
         "layers": job.layers,
-        "gpus": [entry(*pair) for pair in _gpus(job)],
+        "gpus": [entry(position, *pair) for position, pair in enumerate(_gpus(job))],
         "undone": None if audits is None else any(not one.layers for one in audits),
         "programs": audits and [vars(one) for one in audits],
         "notes": job.notes,

@@ -28,4 +28,4 @@ class Decided:
         # An import decides for its own step alone, since no plugin decides the steps inside that one.
         self.import_step = fields.get("step") if fields.get("by") == "import" else None
         # Equal for the same job and cap, though perhaps for another step or number of processes.
-        self.job_and_cap = {key: value for key, value in fields.items() if key not in ("procs", "step", "by")}
+        self.job_and_cap = {key: fields[key] for key in fields.keys() - {"procs", "step", "by", "weight"}}

@@ -339,3 +339,26 @@ def test_flags_that_make_no_sense_together_are_refused(capsys, arguments, says):
     with pytest.raises(SystemExit) as stop:
         main.main(["check", *arguments.split()])
     assert stop.value.code == 2 and says in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [
+        (
+            "taken",
+            "not checked: the driver takes time slices of 1024 and 3072 microseconds, but the GPU runs no",
+        ),
+        (
+            "only_usual",
+            "the driver refuses time slices of 1024 and 3072 microseconds, so jobs run as without",
+        ),
+        ("mps", "contexts get no time slice of their own here, as under MPS, so jobs run as without"),
+    ],
+)
+def test_with_compute_share_it_says_what_it_can_tell_of_time_slices(cluster, public_path, how, said):
+    cluster.configure("compute=share")
+    gpus = cards(public_path / "gpus")
+    gpus.set_slicing(how)
+    found = check(cluster, gpus=gpus)
+    assert found["warning"].pop("compute").startswith(said)
+    assert (set(found["ok"]), found["warning"]) == ({"job", *VIEW, *DRIVER}, {})

@@ -13,7 +13,7 @@ class Job:
 
     def __init__(self, folder, toolchain, shares, headroom_mib, driver_env, view=False):
         self.toolchain, self.shares, self.headroom_mib = toolchain, shares, headroom_mib
-        self.view, self.reserve_mib = view, 0
+        self.view, self.reserve_mib, self.slices = view, 0, ()
         self.ledger = folder / "job" / "ledger"
         self.ledger.parent.mkdir()
         self.ledger.touch(0o600)
@@ -23,7 +23,7 @@ class Job:
     def env(self, step="0", shares=None, **changes):
         """The variables of one of its tasks. A change to None unsets."""
         plan = Plan(step, self.headroom_mib * MIB, False, shares or self.shares)
-        plan = plan.changed(view=self.view, reserve=self.reserve_mib * MIB)
+        plan = plan.changed(view=self.view, reserve=self.reserve_mib * MIB, slices=self.slices)
         env = {
             **self.driver_env,
             "LD_PRELOAD": self._library,

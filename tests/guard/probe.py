@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.guard.toolchain import FUNCTIONS
+from tests.guard.toolchain import FUNCTIONS, HOOKS
 
 MIB = 1 << 20
 OUT = bytes(8)  # an argument through which the call gives a number back
@@ -106,7 +106,7 @@ class Probe:
         """A driver function, reached by this probe's route."""
         if symbol not in self._addresses:
             function = FUNCTIONS.get(symbol)
-            if self.route == "linked" and function and function.handler:
+            if self.route == "linked" and function in HOOKS:
                 found = self.own(symbol)
             elif function and self.route == "cuGetProcAddress" and symbol != "cuGetProcAddress_v2":
                 found = self.proc_address(function.name, function.version, function.flags)[1]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from shardguard.state import ledger
-from tests.guard.job import Job, share
+from tests.guard.job import CHANNELS, Job, share
 from tests.guard.probe import MIB, OUT
 from tests.guard.toolchain import GUARD
 from tests.helpers.simgpu import SimulatedGpus, build
@@ -75,3 +75,12 @@ def test_a_job_with_a_process_that_keeps_no_peak_has_none(job):
     job.end()
     job.start()
     assert ledger.summaries(job.ledger.read_bytes()) == []
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_count_of_contexts_takes_nothing_from_a_released_ones_budget(job, tmp_path, release):
+    card = SimulatedGpus(tmp_path / "other", context_mib=HEADROOM, channel_mib=9)
+    job.driver_env, job.slices = card.env(), [2048]
+    old, *new = job.start(LD_PRELOAD=library_of(release)), job.start(), job.start()
+    assert old.fill(2) == BUDGET - 3 * HEADROOM - 2 * CHANNELS
+    assert (card.slices()[old.process.pid], card.slices()[new[1].process.pid]) == ([2048], [1024])

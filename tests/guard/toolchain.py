@@ -31,7 +31,8 @@ FUNCTIONS = {
         r"X\((cu\w+), (\w*), (\d+), (\w*)\)", (GUARD / "libcuda.h").read_text()
     )
 }
-HOOKS = [function for function in FUNCTIONS.values() if function.handler]
+WAITS = [function for function in FUNCTIONS.values() if function.handler == "awaits"]  # under compute=share
+HOOKS = [function for function in FUNCTIONS.values() if function.handler and function not in WAITS]
 
 
 def _sources(folder):

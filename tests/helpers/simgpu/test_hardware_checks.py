@@ -9,10 +9,10 @@ from tests.helpers.clusters import CHECKOUT
 from tests.helpers.simgpu import SimulatedGpus
 
 
-def make_test_gpu(gpus):
+def make_test_gpu(gpus, chosen="test_processes_share_one_budget"):
     env = {**os.environ, **gpus.env()}
     env["PATH"] = f"{gpus.folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    flags = "PYTEST_FLAGS=-p no:cacheprovider -k test_processes_share_one_budget"
+    flags = f"PYTEST_FLAGS=-p no:cacheprovider -k '{chosen}'"
     return subprocess.run(["make", "test-gpu", flags], cwd=CHECKOUT, env=env, capture_output=True, text=True)
 
 
@@ -31,3 +31,11 @@ def test_nothing_is_allocated_while_any_card_is_in_use(tmp_path):
 def test_a_run_in_which_every_check_is_skipped_fails(tmp_path):
     run = make_test_gpu(SimulatedGpus(tmp_path / "gpus", [8192]))
     assert run.returncode and "No check ran" in run.stdout and "need 12 GB" in run.stdout
+
+
+def test_a_check_of_fairness_gets_its_slices_and_claims_nothing_of_a_card_that_runs_no_kernels(tmp_path):
+    run = make_test_gpu(
+        SimulatedGpus(tmp_path / "gpus", context_mib=518, channel_mib=9), "test_compute and four"
+    )
+    assert "the time slices are right, but this GPU runs no kernels" in run.stdout
+    assert run.returncode and "No check ran" in run.stdout

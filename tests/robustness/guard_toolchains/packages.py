@@ -34,6 +34,11 @@ def toolkit(major):
     return _prefix(f"cuda-{RUNTIMES[major]}", *packages) / "targets/x86_64-linux"
 
 
+def ptxas():
+    """NVIDIA's compiler of PTX, of a release that still knows old cards."""
+    return _prefix("ptxas-12.9.86", "cuda-nvcc-tools=12.9.86") / "bin/ptxas"
+
+
 def glibc_2_17():
     prefix = _prefix("glibc-2.17", "sysroot_linux-64=2.17", "kernel-headers_linux-64=3.10")
     return prefix / "x86_64-conda-linux-gnu/sysroot"

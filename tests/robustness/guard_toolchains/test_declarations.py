@@ -3,7 +3,10 @@
 import re
 import subprocess
 
-from tests.guard.toolchain import GUARD, HOOKS
+import pytest
+
+from shardguard.check import worker
+from tests.guard.toolchain import GUARD, HOOKS, WAITS
 from tests.robustness.guard_toolchains import packages
 
 OWN = (GUARD / "libcuda.h").read_text()
@@ -56,6 +59,7 @@ ARGUMENTS = {
     "pool_get": ("pp4",),
     "pool_trim": ("p8",),
     "pool_destroy": ("p",),
+    "awaits": ("", "p", "p88"),
 }
 
 
@@ -63,12 +67,19 @@ def test_each_hooked_function_takes_the_arguments_that_its_handler_expects(tmp_p
     include = packages.toolkit("13") / "include"
     typedefs = (include / "cudaTypedefs.h").read_text()
     source = "#include <cudaTypedefs.h>\n#include <stdio.h>\nint main(void) {\n"
-    for hook in HOOKS:
+    for hook in HOOKS + WAITS:
         name = f"PFN_{hook.name}_v{hook.version}" + "_ptsz" * bool(hook.flags)
-        for parameter in re.search(rf"\*{name}\)\((.*)\);", typedefs)[1].split(","):
+        for parameter in re.findall("[^,]+", re.search(rf"\*{name}\)\((?:void|(.*))\);", typedefs)[1] or ""):
             source += f"{{ {parameter}; putchar(KIND({re.findall(r'[A-Za-z_]+', parameter)[-1]})); }}\n"
         source += 'puts("");\n'
     kind = "-DKIND(x)=(__builtin_classify_type(x) == 5 ? 'p' : '0' + sizeof x)"
     found = run_c(tmp_path, source + "}", kind, f"-I{include}", "-D__CUDA_API_VERSION_INTERNAL", "-w")
-    assert [(hook, kinds) for hook, kinds in zip(HOOKS, found) if kinds not in ARGUMENTS[hook.handler]] == []
-    assert len(found) == len(HOOKS) > 20
+    assert [pair for pair in zip(HOOKS + WAITS, found) if pair[1] not in ARGUMENTS[pair[0].handler]] == []
+    assert len(found) == len(HOOKS + WAITS) > 20
+
+
+@pytest.mark.parametrize("card", [50, 60, 70, 75, 80, 90, 100, 120])
+def test_the_kernel_of_check_compiles_for_each_generation_of_cards(tmp_path, card):
+    (tmp_path / "spin.ptx").write_bytes(worker.PTX)
+    subprocess.run([packages.ptxas(), "-Werror", f"-arch=sm_{card}", "spin.ptx"], cwd=tmp_path, check=True)
+    assert b".text.spin" in (tmp_path / "elf.o").read_bytes()

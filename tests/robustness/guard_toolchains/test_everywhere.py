@@ -14,6 +14,11 @@ from tests.guard.test_managed import *
 from tests.guard.test_pools import *
 from tests.guard.test_real_sizes import *
 from tests.guard.test_sharing import *
+from tests.guard.test_slices import (  # noqa: F401
+    sliced,
+    test_the_contexts_of_one_process_divide_each_gpus_slice_at_once,
+    test_threads_that_make_contexts_together_leave_each_its_part,
+)
 from tests.guard.test_view import *
 from tests.robustness.guard_toolchains import toolchains
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.guard.toolchain import FUNCTIONS, HOOKS
+from tests.guard.toolchain import FUNCTIONS, HOOKS, WAITS
 from tests.robustness.guard_toolchains import packages
 
 HOOKED = {hook.symbol for hook in HOOKS}
@@ -62,6 +62,16 @@ def test_every_lookup_gives_the_drivers_status_and_the_same_symbol(job, release)
     hooked_names = {hook.name for hook in HOOKS}
     found = {answer.split()[3] for case, answer in bare.items() if case.split(" ")[0] in hooked_names}
     assert found - HOOKED - {"None", "untouched"} == OF_32_BITS
+
+
+@pytest.mark.parametrize("release", packages.DRIVERS)
+def test_under_compute_share_the_waits_are_hooked_too_and_no_launch_is(job, release):
+    job.slices = [2048, 4096]
+    names = [*{wait.name for wait in WAITS}, "cuLaunchKernel", "cuGraphLaunch"]
+    guarded, bare = both_ways(job, release, "driver", names=names, versions=[2000, 7000, NEWEST[release]])
+    waits = {wait.symbol for wait in WAITS if wait.version <= NEWEST[release]}
+    changed = {guarded[case].split()[3] for case in bare if guarded[case] != bare[case]}
+    assert changed == {f"{symbol}*" for symbol in waits}
 
 
 @pytest.mark.parametrize("linking", ["shared", "static"])

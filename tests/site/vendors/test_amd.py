@@ -83,6 +83,13 @@ def test_the_notice_and_check_say_what_holds(cluster):
     assert "nothing is capped" in cluster.run("srun", "--gres=shard:1", "true").stderr
 
 
+def test_compute_share_changes_nothing_and_check_says_so(cluster):
+    control = cluster.srun("--gres=shard:1").env
+    cluster.configure("compute=share")
+    assert cluster.srun("--gres=shard:1").env["SHARDGUARD_PLAN"] == control["SHARDGUARD_PLAN"]
+    assert "warning: compute=share changes nothing" in cluster.findings()
+
+
 def test_check_asks_for_nothing_that_only_the_library_needs(cluster):
     with open(cluster.etc / "plugstack.conf", "a") as plugstack:
         print("optional /opt/spank_pyxis.so", file=plugstack)

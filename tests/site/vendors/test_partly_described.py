@@ -62,8 +62,11 @@ def test_a_nodes_only_card_is_its_only_gpu_whatever_the_file(installation, kerne
     """Under WSL the file is /dev/dxg, and NVML gives no minor number."""
     gpus = SimulatedGpus(public_path, kernel=Kernel(has_device=False))
     gpus.set_nvml_faults(*faults)
-    with one_gpu(installation, kernel, gpus, "dxg") as cluster:
+    with one_gpu(installation, kernel, gpus, "dxg", f"{SETTINGS} compute=share") as cluster:
         env = cluster.srun("--gres=shard:1").env
+        assert (
+            "slices=" not in env["SHARDGUARD_PLAN"] and "compute=share changes nothing" in cluster.findings()
+        )
         assert (env["SHARDGUARD_LIMIT_MB"], env["SHARDGUARD_FRACTION"]) == ("3584", "0.21875")
         assert "SHARDGUARD_LEDGER" not in env and "so only env, python can hold there" in cluster.findings()
         holder = Holder(cluster, 5000, "--gres=shard:1")
