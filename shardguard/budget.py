@@ -78,7 +78,9 @@ def _reason(allocation: Allocation, settings: Settings, request: Request) -> str
         return exempt
     if request.off and settings.allow_off:
         return "opted_out"
-    if job and settings.partitions and job.partition not in settings.partitions:
+    if request.on:
+        return ""
+    if job and not settings.enforces_on(job.partition):
         return "other_partition"
     return "report_mode" if settings.mode == "report" else ""
 

@@ -18,12 +18,18 @@ class Request:
     """What the user asked for."""
 
     def __init__(
-        self, off: bool = False, procs: int | None = None, layers: tuple[str, ...] = (), quiet: bool = False
+        self,
+        off: bool = False,
+        procs: int | None = None,
+        layers: tuple[str, ...] = (),
+        quiet: bool = False,
+        on: bool = False,
     ) -> None:
         self.off = off
         self.procs = procs
         self.layers = layers  # empty for the site's
         self.quiet = quiet
+        self.on = on  # it also volunteers, where the site only reports
 
 
 def in_force(*values: str) -> str:
@@ -46,4 +52,4 @@ def parse(text: str) -> Request | None:
         layers = choose_layers(values["layers"].split("+")) if "layers" in values else ()
     except ValueError:
         return None
-    return Request("off" in words, int(procs) if procs else None, layers, "quiet" in words)
+    return Request("off" in words, int(procs) if procs else None, layers, "quiet" in words, "on" in words)

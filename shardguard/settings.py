@@ -127,6 +127,7 @@ class Settings:
         "off", _choice("off", "share"), "`share` divides a busy GPU's time by shards. It needs `driver`."
     )
     partitions = _setting("", _names, "Enforce only on these partitions, and only log elsewhere. Empty: all.")
+    exempt_partitions = _setting("", _names, "Only log on these partitions.")
     exempt_users = _setting("", _names, "Users, by name or uid, whose jobs are never capped.")
     exempt_accounts = _setting(
         "", _names, "Accounts whose jobs are never capped. Name their sub-accounts too."
@@ -169,6 +170,9 @@ class Settings:
                 setattr(self, key, declared.parse(value))
             except ValueError as error:
                 raise SettingError(f"bad setting {key}={quote(value)} in plugstack.conf: {error}") from None
+
+    def enforces_on(self, partition: str) -> bool:
+        return partition not in self.exempt_partitions and partition in (self.partitions or (partition,))
 
 
 DECLARED = {key: value for key, value in vars(Settings).items() if isinstance(value, Declared)}

@@ -66,6 +66,7 @@ def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) ->
     types = {name.lower() for node in nodes for name, _ in gres.node_shards(node.gres)}
     for key, given, known in (
         ("partitions", settings.partitions, partitions),
+        ("exempt_partitions", settings.exempt_partitions, partitions),
         ("gpu_memory", tuple(settings.gpu_memory.types), types),
         ("shards_per_gpu", tuple(settings.shards_per_gpu.types), types),
     ):

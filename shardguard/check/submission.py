@@ -39,7 +39,7 @@ def _flags(args: argparse.Namespace, settings: Settings) -> list[str]:
     if not offered:
         which = (f" of the type {wanted}" if wanted else "") + (f" on {args.node}" if args.node else "")
         raise ShareError(f"Slurm lists no shards{which}; `sinfo -N -o '%N %G'` shows what it has")
-    capped = offered.intersection(settings.partitions) or offered
+    capped = set(filter(settings.enforces_on, offered)) or offered
     partitions = args.partition or ([default] if default in capped else sorted(capped))
     flags = [f"--gres={request}", f"--partition={','.join(partitions)}", "--time=2"]
     return [*flags, f"--nodelist={args.node}"] if args.node else flags

@@ -53,12 +53,16 @@ def test_report_mode_tells_and_logs_but_caps_nothing(cluster):
     assert "cap=none reason=report_mode would_cap=3584M" in cluster.logged()[-1]
 
 
-def test_other_partitions_are_only_logged(cluster):
-    cluster.configure("gpu_memory=16G partitions=debug,gpu")
+@pytest.mark.parametrize("setting", ["partitions=debug,gpu", "exempt_partitions=debug,other"])
+def test_other_partitions_are_only_logged_unless_the_job_volunteers(cluster, setting):
+    cluster.configure(f"gpu_memory=16G {setting}")
     assert cluster.srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == ONE
     result = cluster.srun("--gres=shard:1", "--partition=other")
     assert (ours(result.env), result.stderr) == ({}, "")
     assert "reason=other_partition would_cap=3584M" in cluster.logged()[-1]
+    for flags, env in ((["--shardguard=on"], {}), ([], {"SHARDGUARD": "on"})):
+        result = cluster.srun("--gres=shard:1", "--partition=other", *flags, env=env)
+        assert result.env["SHARDGUARD_FRACTION"] == ONE
 
 
 def test_an_exempt_user_or_account_has_no_cap(cluster):
