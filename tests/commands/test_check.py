@@ -151,7 +151,7 @@ def test_it_names_the_gpus_that_it_cannot_size_or_monitor(start_cluster, public_
 
 
 def test_on_a_login_node_the_gpus_come_from_slurm_and_the_settings(cluster):
-    cluster.configure("state_dir=/nonexistent gpu_memory=40G")
+    cluster.configure("state_dir=/dev/null/state gpu_memory=40G")
     (gpu,) = report(cluster, "check")["gpus"]
     assert (gpu["index"], gpu["shard_bytes"], gpu["monitored"]) == (None, 10240 * MIB, None)
 

@@ -102,7 +102,7 @@ def test_a_step_with_a_part_of_its_jobs_shards_gets_its_own_cap(cluster):
 def test_on_a_login_node_it_needs_no_inventory_and_no_bindings(cluster):
     job = cluster.hold("--gres=shard:1", "--array=5")
     (cluster.etc / "plugstack.conf").write_text(
-        "optional /missing/spank_shardguard.so state_dir=/nonexistent\n"
+        "optional /missing/spank_shardguard.so state_dir=/dev/null/state\n"
     )
     answer = report(cluster, "explain", f"{job}_5")
     assert (answer["job"], answer["fraction"], answer["cap_bytes"]) == (int(job), 0.25, None)

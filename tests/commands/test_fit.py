@@ -6,7 +6,7 @@ from shardguard.sandbox.config import Layout
 from tests.commands.running import MIB, report, rows, shardguard
 
 SIZES = "gpu_memory=a100:80G,t4:16G"
-LOGIN = "state_dir=/nonexistent "  # so that there is no inventory to read
+LOGIN = "state_dir=/dev/null/state "  # so that there is no inventory to read
 
 
 @pytest.fixture(scope="module")

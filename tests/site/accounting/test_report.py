@@ -98,7 +98,7 @@ def test_exempt_jobs_would_not_break(history):
 
 def test_a_login_node_needs_gpu_memory_and_says_so(history):
     draft = history.work / "login.conf"
-    draft.write_text("optional spank_shardguard.so state_dir=/nonexistent gpu_memory=a100:40G\n")
+    draft.write_text("optional spank_shardguard.so state_dir=/dev/null/state gpu_memory=a100:40G\n")
     answer = report(history, "usage", HOUR, "--plugstack", draft, user="root")
     assert answer["no_advice"]["unknown_gpu"] == 3 and "`shardguard setup`" in " ".join(answer["notes"])
     assert counts(answer)["nobody"] == [19, 1, 2, 4, 1]
