@@ -13,7 +13,7 @@ enum { SLICES_TAKEN, SLICES_ONLY_USUAL, SLICES_REFUSED, SLICES_OF_SERVER };
 enum { LISTED_COMPUTE = 1, LISTED_GRAPHICS = 2, LISTED_MPS = 4 };
 enum { FAULT_HANG = 1, FAULT_INIT = 2, FAULT_USE_UNKNOWN = 4, FAULT_LOST = 8, FAULT_HOST_PIDS = 16 };
 /* nvml.h lets each of these calls answer NOT_SUPPORTED. A GB10 does so for its memory. */
-enum { FAULT_NO_MEMORY = 32, FAULT_NO_MINOR = 64, FAULT_NO_UUID = 128, FAULT_NO_TIME = 256 };
+enum { FAULT_NO_MEMORY = 32, FAULT_NO_MINOR = 64, FAULT_NO_UUID = 128 };
 
 /* A card, or a MIG instance of one. */
 struct card {
@@ -51,6 +51,7 @@ struct machine {
 	uint64_t context_bytes, module_bytes, reserved_bytes, channel_bytes;
 	uint32_t has_device, alloc_size, status_offset, video_class; /* how the kernel driver is asked for memory */
 	uint32_t slicing; /* one of SLICES_* */
+	uint32_t tells_time; /* whether NVML reports the processes' `busy` */
 	char device_folder[256]; /* stands for /dev; empty where device cgroups do not count */
 	struct card cards[MAX_CARDS];
 	struct client clients[MAX_CLIENTS];

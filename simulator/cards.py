@@ -9,7 +9,7 @@ import mmap
 import shutil
 import struct
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,7 +20,7 @@ MAX_CARDS, MAX_CLIENTS, MAX_SLICES = 16, 16384, 16
 SLICING = ("taken", "only_usual", "refused", "mps")
 LISTS = {"compute": 1, "graphics": 2, "mps": 4}
 FAULTS = {"hang": 1, "init": 2, "use_unknown": 4, "lost": 8, "host_pids": 16}
-FAULTS.update(no_memory=32, no_minor=64, no_uuid=128, no_time=256)
+FAULTS.update(no_memory=32, no_minor=64, no_uuid=128)
 
 
 class Instance(NamedTuple):
@@ -90,6 +90,7 @@ class _Machine(ctypes.Structure):
         ("status_offset", ctypes.c_uint32),
         ("video_class", ctypes.c_uint32),
         ("slicing", ctypes.c_uint32),
+        ("tells_time", ctypes.c_uint32),
         ("device_folder", ctypes.c_char * 256),
         ("cards", _Card * MAX_CARDS),
         ("clients", _Client * MAX_CLIENTS),
@@ -223,9 +224,11 @@ class SimulatedGpus:
         """
         self._machine.slicing = SLICING.index(how)
 
-    def set_busy(self, pid: int, percent: int, gpu: int = 0) -> None:
-        """NVML reports that a process on the card takes so much of its time."""
-        next(client for client in self._holders(gpu) if client.pid == pid).busy[gpu] = percent
+    def set_busy(self, percentages: Mapping[int, int] | None, gpu: int = 0) -> None:
+        """NVML reports these parts of the card's time, by process id. None, as at first: it reports none."""
+        self._machine.tells_time = percentages is not None
+        for client in self._holders(gpu):
+            client.busy[gpu] = (percentages or {}).get(client.pid, 0)
 
     def used(self, gpu: int = 0) -> int:
         """The bytes that live processes hold now, managed memory and channels included."""
@@ -250,7 +253,7 @@ class SimulatedGpus:
         hang: nvmlInit and calls about the card block until the fault is lifted. init: nvmlInit fails.
         use_unknown: usedGpuMemory is not available. lost: calls about the card give GPU_IS_LOST.
         host_pids: processes are listed under other ids, as an older driver lists those in a PID namespace.
-        no_memory, no_minor, no_uuid, no_time: that call is not supported.
+        no_memory, no_minor, no_uuid: that call is not supported.
         """
         for card in self._cards if gpu is None else [self._cards[gpu]]:
             card.nvml_faults = sum(FAULTS[fault] for fault in set(faults))

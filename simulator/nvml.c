@@ -364,7 +364,7 @@ API nvmlReturn_t nvmlDeviceGetProcessUtilization(struct card *card, struct utili
 						 uint64_t since)
 {
 	TRY(enter_card(card));
-	if (card->mig || card->parent || card->nvml_faults & FAULT_NO_TIME)
+	if (card->mig || card->parent || !machine()->tells_time)
 		return NVML_ERROR_NOT_SUPPORTED;
 	machine_reap();
 	unsigned room = samples ? *count : 0;

@@ -37,10 +37,13 @@ def _bar(used: int | None, whole: int | None, screen: Screen, style: str = "") -
     return Text(f"{full * filled}{empty * (BAR - filled)} {used * 100 // whole:3}%", style)
 
 
-def _use_cells(use: Report, screen: Screen) -> list[object]:
+def _use_cells(use: Report, gpu_shards: int, screen: Screen) -> list[object]:
     """The end of a job's row: its use, its budget, a bar and remarks."""
     used, budget, over, policy = use["used_bytes"], use["budget_bytes"], use["over"], use["policy"]
     remarks = {"OVER": over, "not its GPU": budget == 0, policy.replace("_", " "): policy != ENFORCED}
+    if use["busy_fraction"] is not None:
+        share = f" (share {100 * use['shards'] / gpu_shards:.3g}%)" if use["shards"] and gpu_shards else ""
+        remarks[f"time {use['busy_fraction']:.0%}{share}"] = True
     remark = text(", ".join(word for word in remarks if remarks[word]), "bold red" if over else "")
     bar = _bar(used, budget, screen, "red" if over else "")
     return [mib(used), "-" if policy == "no_shards" else mib(budget), bar, remark]
@@ -68,7 +71,7 @@ def _gpu_rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
     yield [name, "all", "", "", shards, mib(gpu.used), mib(gpu.memory), bar, gpu.problem]
     for id, use in sorted(gpu.jobs.items()):
         job = [id, use.job.user, _shorten(use.job.name, screen), use.shards or "-"]
-        yield ["", *job, *_use_cells(use.as_json(), screen)]
+        yield ["", *job, *_use_cells(use.as_json(), gpu.shards, screen)]
     if gpu.strays:
         pids = _some([str(pid) for pid in sorted(gpu.strays)])
         yield ["", "none", "", "", "-", mib(total(gpu.strays.values())), "-", "", f"pid {pids}"]
@@ -96,7 +99,7 @@ def _jobs_view(uses: list[JobUse], screen: Screen) -> Group:
             for gpu in use.gpus.get(node, ()):
                 name = (gpu["uuid"] or "")[:12] if gpu["index"] is None else f"{gpu['index']} {gpu['type']}"
                 shards = f"{gpu['shards']}/{gpu['shards_per_gpu']}" if gpu["shards"] else "-"
-                rows.append([*start, name, shards, *_use_cells(gpu, screen)])
+                rows.append([*start, name, shards, *_use_cells(gpu, gpu["shards_per_gpu"], screen)])
     notes = [f"{_some(named)}: {problem}" for problem, named in places.items()]
     return _view(("JOB", "NAME", "NODE", "GPU"), rows, notes)
 

@@ -32,6 +32,7 @@ class Card:
     problem: str = ""  # why it lists no processes
     shares_memory: bool = False  # with another of the reading's cards
     stem: str = "nvidia"  # the name of its device file, before the minor
+    busy: dict[int, int] | None = None  # the percentage of its recent time, by process id
 
     def has_file(self, path: str) -> bool:
         """Whether gres.conf means this card by that device file."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from .card import Card, DriverError, NoDriver, Reading
 VENDOR, LIBRARY, SOURCE = NVIDIA, "NVML", "nvml"
 PROCESS_LISTS = ("Compute", "Graphics", "MPSCompute")
 REVISIONS = ("_v3", "_v2")  # of the calls that list processes
+RECENT = 5  # the seconds over which NVML averages a process's use of the card's time
 NO_INSTANCE = 0xFFFFFFFF
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"  # gpu0/gi1/ci0/access 13
 MIG_STEM = "nvidia-cap"  # a compute instance's file in /dev/nvidia-caps
@@ -120,6 +122,16 @@ def _processes(nvml: Any, card: Card, handle: Any) -> dict[int, int | None]:
     return found
 
 
+def _busy(nvml: Any, handle: Any) -> dict[int, int] | None:
+    """NVML lists no idle process, and answers NOT_FOUND where all were idle. It has no figures under MIG."""
+    try:
+        samples = nvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - RECENT) * 1e6))
+    except nvml.NVMLError as error:
+        return {} if error.value in (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_SUCCESS) else None
+    busy = {sample.pid: sample.smUtil for sample in samples}
+    return busy if max(busy.values(), default=0) <= 100 else None
+
+
 def read(reading: Reading, with_processes: bool) -> None:
     """Adds this vendor's cards. NVML is closed again afterwards, since it keeps GPUs from being reset."""
     nvml = load()
@@ -143,6 +155,7 @@ def read(reading: Reading, with_processes: bool) -> None:
         for own, own_handle in usable if with_processes else ():
             try:
                 own.processes = _processes(nvml, own, own_handle)
+                own.busy = _busy(nvml, own_handle)
             except nvml.NVMLError as error:
                 own.problem = f"NVML cannot list its processes: {error}"
     with contextlib.suppress(nvml.NVMLError):

@@ -54,6 +54,7 @@ class JobUse:
             of_job = {
                 key: job[key] for key in ("shards", "used_bytes", "budget_bytes", "over", "policy", "pids")
             }
+            of_job["busy_fraction"] = job.get("busy_fraction")  # a node of release 0.2.0 tells none
             self.gpus[node].append({"node": node, **of_gpu, "shards_per_gpu": gpu["shards"], **of_job})
         causes = [*filter(None, [report.get("error"), *report.get("problems", {}).values(), *unknown])]
         if unknown or (causes and not own):

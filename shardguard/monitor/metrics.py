@@ -25,6 +25,8 @@ METRICS = {
     "job_used_bytes": (JOB, "What the job's processes hold on the GPU."),
     "job_budget_bytes": (JOB, "The job's share of the GPU's memory."),
     "job_over_budget": ((*JOB, "policy"), "1 while the job holds more than its budget."),
+    "job_busy_ratio": (JOB, "The fraction of the GPU's time that the job had in the last seconds."),
+    "job_share_ratio": (JOB, "The job's shards over the GPU's."),
     "source_up": (("source",), "1 if the source answered when it was last asked."),
     "last_poll_timestamp_seconds": ((), "When the last poll began."),
     "overruns_total": ((), "How often a job has gone over its budget."),
@@ -63,6 +65,10 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool
         add("job_used_bytes", use.used, *labels)
         add("job_budget_bytes", use.budget, *labels)
         add("job_over_budget", use.over, *labels, use.policy)
+        add("job_busy_ratio", use.busy, *labels)
+        add(
+            "job_share_ratio", use.shards / use.gpu.shards if use.shards and use.gpu.shards else None, *labels
+        )
     for job in dict.fromkeys(use.job for use in snapshot.uses()):
         add("job_info", 1, str(job.id), *_whose(job, with_names), plain(job.partition))
     for source in snapshot.sources:

@@ -40,6 +40,12 @@ class Use:
         return None if self.gpu.processes is None else total(self.pids.values())
 
     @property
+    def busy(self) -> float | None:
+        """The fraction of the GPU's recent time that went to the job."""
+        listed = self.gpu.card.busy if self.gpu.card else None
+        return None if listed is None else min(sum(listed.get(pid, 0) for pid in self.pids), 100) / 100
+
+    @property
     def over(self) -> bool | None:
         used = self.used
         return None if used is None or self.budget is None else used > self.budget + self.tolerance
@@ -47,7 +53,8 @@ class Use:
     def as_json(self) -> dict[str, object]:
         job = {key: getattr(self.job, key) for key in ("id", "user", "uid", "name", "account", "partition")}
         sizes = {"shards": self.shards, "used_bytes": self.used, "budget_bytes": self.budget}
-        return {**job, **sizes, "over": self.over, "policy": self.policy, "pids": sorted(self.pids)}
+        state = {"busy_fraction": self.busy, "over": self.over, "policy": self.policy}
+        return {**job, **sizes, **state, "pids": sorted(self.pids)}
 
 
 class GpuUse:

@@ -103,8 +103,8 @@ static void *call_pending(void *address)
 static pthread_t begin_call(void *address, word second, word third)
 {
 	pthread_t thread;
-	pending[0] = second;
-	pending[1] = third;
+	if (pending[0] != second || pending[1] != third) /* so that equal calls may overlap */
+		pending[0] = second, pending[1] = third;
 	pthread_create(&thread, NULL, call_pending, address);
 	return thread;
 }

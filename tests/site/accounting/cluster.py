@@ -36,6 +36,8 @@ class AccountingCluster(TestCluster):
             name: SimulatedGpus(self.folder / f"gpus-{name}", [gpu[2] for gpu in gpus])
             for name, gpus in zip(self.nodes, nodes)
         }
+        for gpus in self.machines.values():
+            gpus.set_busy({})
         own = f"{self.folder}/gpus-$SLURMD_NODENAME"
         exports = f"echo export LD_LIBRARY_PATH={own}\necho export PATH={own}:$PATH\n"
         self._write("bin/task-prolog", f"#!/bin/sh\n{exports}", 0o755)
