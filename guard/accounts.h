@@ -82,6 +82,14 @@ struct ledger_summary {
 };
 enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4 };
 
+/* The same over all GPUs. */
+struct ledger_tally {
+	_Atomic uint64_t need; /* the least budget that would have granted the latest refused request */
+	_Atomic uint64_t stuck; /* processes that got no more memory after a refusal */
+	_Atomic uint64_t unfinished; /* entries whose process has not called exit */
+	uint64_t unused;
+};
+
 void ledger_locate(const char *path); /* which may be NULL */
 void ledger_mark_missed(void); /* the job's peaks are incomplete */
 /* Call one of these two first after lock(). Each maps the ledger, or takes a new slot if ours was overwritten.
@@ -94,6 +102,9 @@ LOCKED void ledger_publish(struct ledger_entry *entry, uint64_t held);
 /* What the other processes hold of the entry's GPU, and how many hold any. */
 LOCKED struct use ledger_others(const struct ledger_entry *entry);
 LOCKED unsigned ledger_holders(const struct ledger_entry *entry);
+/* The id of the other process that holds the most of it, if that is more than `bytes`, which it raises. Else 0. */
+LOCKED unsigned ledger_largest(const struct ledger_entry *entry, uint64_t *bytes);
+LOCKED struct ledger_tally *ledger_tally(const struct ledger_entry *entry); /* or NULL */
 /* After ledger_verify. NULL for a process that is on its own, or where a damaged file has no room. */
 LOCKED struct ledger_summary *ledger_summary(const struct ledger_entry *entry);
 
@@ -160,6 +171,8 @@ LOCKED void holdings_forget(void);
 void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final);
 LOCKED void note_grant(uint64_t bytes);
 LOCKED void refusals_forget(void);
+void note_need(struct gpu *gpu, uint64_t need); /* a refusal stands, also one by a framework's own cap */
+LOCKED void refusals_conclude(void); /* at exit. It lets the lock go */
 void report_uncounted(void); /* says once that the process has GPU memory that is not counted */
 
 /* process.c */

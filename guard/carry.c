@@ -1,5 +1,7 @@
 /* The environment of a new program: the one that its parent gives it, with the layers put back. */
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "carrying.h"
 
@@ -111,13 +113,22 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 	return error;
 }
 
+/* A program starts without the library. shardguard/state/ledger.py says why the mark is a mode bit. */
+static void mark_unguarded(void)
+{
+	const char *ledger = find_plan(environ).ledger ?: find_plan(inherited).ledger;
+	if (ledger)
+		syscall(SYS_fchmodat, AT_FDCWD, ledger, S_IRWXU);
+}
+
 /* The loader drops LD_PRELOAD for a setuid program, and these two go on to run the job's own commands. */
 static void tell_of_setuid(const char *path)
 {
 	const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-	if ((!strcmp(name, "sg") || !strcmp(name, "newgrp")) && syscall(SYS_getuid))
-		say("%s is setuid and drops the driver layer, so what it starts is held only by each framework's own limit",
-		    name);
+	if ((strcmp(name, "sg") && strcmp(name, "newgrp")) || !syscall(SYS_getuid))
+		return;
+	mark_unguarded();
+	say("%s is setuid and drops the driver layer, so what it starts is held only by each framework's own limit", name);
 }
 
 /* An environment that has an empty plan, or a record of edits that omits a layer, is to go without it. That is how
@@ -126,10 +137,15 @@ static void tell_of_setuid(const char *path)
 static struct cargo cargo_for(const struct launch *launch)
 {
 	const char *record = find_value(launch->env, RECORD_VARIABLE);
-	if (!*(find_value(launch->env, PLAN_VARIABLE) ?: "missing") || (record && !strstr(record, "LD_PRELOAD=")) ||
-	    find_variable(launch->env, "LD_TRACE_LOADED_OBJECTS"))
+	if (find_variable(launch->env, "LD_TRACE_LOADED_OBJECTS"))
 		return (struct cargo){AS_GIVEN, AS_GIVEN};
-	bool has_library = is_here(preload.own);
+	bool is_left_out = !*(find_value(launch->env, PLAN_VARIABLE) ?: "missing") ||
+			   (record && !strstr(record, "LD_PRELOAD="));
+	bool has_library = !is_left_out && is_here(preload.own);
+	if (!has_library)
+		mark_unguarded();
+	if (is_left_out)
+		return (struct cargo){AS_GIVEN, AS_GIVEN};
 	bool has_hook = python_path.own && (!record || strstr(record, "PYTHONPATH=")) &&
 			(has_library || is_here(python_path.own));
 	enum program_kind kind = kind_of(launch);
@@ -152,6 +168,8 @@ int carry(const struct launch *launch)
 		say("%.200s starts without the %s layer, since its arguments and environment leave no room for it",
 		    launch->path, i ? "driver" : "python");
 		*layers[i] = TAKEN_OUT;
+		if (i)
+			mark_unguarded();
 		error = start_with(launch, cargo);
 	}
 	return error;

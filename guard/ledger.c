@@ -33,7 +33,11 @@ struct ledger {
 	uint64_t unused[2];
 	struct slot slots[SLOTS];
 	/* One that has its slot's turn, and else 0, says that the slot's process keeps the summary. */
-	struct slot notes[SLOTS + 1];
+	struct note {
+		uint64_t turn;
+		uint32_t pid, zeros[5]; /* release 0.2.0 reads these */
+	} notes[SLOTS];
+	struct ledger_tally tally;
 	struct ledger_summary summaries[SUMMARIES];
 };
 
@@ -144,7 +148,8 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 	entry->job_peak = entry->own_peak = 0;
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
-	ledger->notes[entry->index] = (struct slot){.turn = entry->turn};
+	ledger->notes[entry->index] = (struct note){.turn = entry->turn, .pid = (uint32_t)syscall(SYS_getpid)};
+	ledger->tally.unfinished++;
 	return NULL;
 }
 
@@ -246,6 +251,24 @@ unsigned ledger_holders(const struct ledger_entry *entry)
 		count += i != entry->index && slot->turn % 2 && slot->gpu == entry->gpu && slot->held;
 	}
 	return count;
+}
+
+unsigned ledger_largest(const struct ledger_entry *entry, uint64_t *bytes)
+{
+	unsigned pid = 0;
+	for (uint32_t i = 0; entry->ledger && i < extent(entry->ledger); i++) {
+		const struct slot *slot = &entry->ledger->slots[i];
+		if (i != entry->index && slot->turn % 2 && slot->gpu == entry->gpu && slot->held > *bytes) {
+			*bytes = slot->held;
+			pid = entry->ledger->notes[i].turn == slot->turn ? entry->ledger->notes[i].pid : 0;
+		}
+	}
+	return pid;
+}
+
+struct ledger_tally *ledger_tally(const struct ledger_entry *entry)
+{
+	return entry->ledger && backed(entry->ledger, offsetof(struct ledger, tally)) ? &entry->ledger->tally : NULL;
 }
 
 void ledger_mark_missed(void)

@@ -78,12 +78,20 @@ EXPORT uint64_t shardguard_slice(int ordinal)
 	return gpu ? gpu->accepted_slice : 0;
 }
 
-/* For the Python hook. A framework's own cap refuses a request before the driver sees it. */
+/* For the Python hook. */
 EXPORT void shardguard_flag(int ordinal, unsigned flags)
 {
 	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
 	if (gpu)
 		peak_flag(gpu, flags);
+}
+
+/* For the same. A framework's own cap refuses a request before the driver sees it. */
+EXPORT void shardguard_need(int ordinal, uint64_t need)
+{
+	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	if (gpu)
+		note_need(gpu, need);
 }
 
 /* For the Python hook, which has to know what the process sees of a device: the real card's size, or 0. */

@@ -77,6 +77,18 @@ bool guarding(void)
 	return mode == GUARDING;
 }
 
+/* exit may come from a signal handler, so this never waits for the lock. */
+__attribute__((destructor)) static void finish(void)
+{
+	if (!try_lock())
+		return;
+	struct ledger_tally *tally;
+	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
+		if ((tally = ledger_tally(&gpu->entry)))
+			tally->unfinished--;
+	refusals_conclude();
+}
+
 void measure_context(bool is_made)
 {
 	lock();

@@ -1,4 +1,6 @@
 /* What the user is told of memory that the budget refuses, or that cannot be counted. */
+#include <fcntl.h>
+
 #include "accounts.h"
 
 enum { LONGEST_REFUSAL = 512 };
@@ -6,6 +8,8 @@ enum { LONGEST_REFUSAL = 512 };
 /* Under the lock. */
 static bool told;
 static struct gpu *undecided; /* where the latest refusal was, if the driver may yet get the memory */
+static struct gpu *stuck; /* where a refusal stands, until the process gets more memory */
+static uint64_t latest_need;
 COLD_DATA static char latest[LONGEST_REFUSAL]; /* its line, until the hook takes it */
 static __thread uint64_t awaited; /* the bytes of this thread's undecided refusal, or 0 */
 
@@ -14,7 +18,7 @@ void refusals_forget(void)
 	told = false;
 	*latest = '\0';
 	awaited = 0;
-	undecided = NULL;
+	undecided = stuck = NULL;
 }
 
 struct words {
@@ -52,6 +56,26 @@ static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held
 	return said;
 }
 
+/* " (3.4 GiB in process 1234, python)", for another process that holds more than this one. Else "". */
+LOCKED static struct words larger_process(const struct gpu *gpu)
+{
+	uint64_t bytes = gpu->entry.held;
+	unsigned pid = ledger_largest(&gpu->entry, &bytes);
+	struct words said = {""};
+	char path[32], name[16] = "";
+	if (!pid)
+		return said;
+	snprintf(path, sizeof path, "/proc/%u/comm", pid);
+	long fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+	for (long i = fd < 0 ? 0 : syscall(SYS_read, fd, name, sizeof name - 1); i-- > 0;)
+		name[i] = name[i] == '\n' ? '\0' : name[i] < ' ' || name[i] > '~' ? '?' : name[i];
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	snprintf(said.text, sizeof said.text, " (%.24s in process %u%s%s)", size_text(bytes).text, pid,
+		 *name ? ", " : "", name);
+	return said;
+}
+
 /* Right after the refusal, so the last look at the others was the one that decided it. */
 LOCKED static void describe(const struct gpu *gpu, uint64_t bytes)
 {
@@ -59,12 +83,35 @@ LOCKED static void describe(const struct gpu *gpu, uint64_t bytes)
 	bool by_step = minus(limits->step, gpu->others.step) < minus(limits->job, gpu->others.job);
 	uint64_t shards = by_step ? limits->share->step : limits->share->job;
 	uint64_t held = plus(gpu->entry.held, by_step ? gpu->others.step : gpu->others.job), needed = plus(held, bytes);
+	latest_need = needed;
 	snprintf(latest, sizeof latest,
 		 "refused %.24s on GPU %d: this %s's budget there is %.24s (%lu of %lu shards), "
-		 "and its processes hold %.24s, CUDA contexts included; it needed at least %.24s; %s",
+		 "and its processes hold %.24s%.72s, CUDA contexts included; it needed at least %.24s; %s",
 		 size_text(bytes).text, gpu->ordinal, by_step ? "step" : "job",
 		 size_text(by_step ? limits->step : limits->job).text, shards, limits->share->total,
-		 size_text(held).text, size_text(needed).text, remedy(gpu, needed, shards).text);
+		 size_text(held).text, larger_process(gpu).text, size_text(needed).text,
+		 remedy(gpu, needed, shards).text);
+}
+
+COLD void note_need(struct gpu *gpu, uint64_t need)
+{
+	peak_flag(gpu, RAN_OUT);
+	lock();
+	struct ledger_tally *tally = ledger_tally(&gpu->entry);
+	if (tally) {
+		tally->need = need;
+		tally->stuck += !stuck;
+		stuck = gpu;
+	}
+	unlock();
+}
+
+LOCKED COLD static void recover(void)
+{
+	struct ledger_tally *tally = ledger_tally(&stuck->entry);
+	if (tally && tally->stuck)
+		tally->stuck--;
+	stuck = NULL;
 }
 
 /* Called with the lock held, which it lets go. */
@@ -74,8 +121,9 @@ static void conclude(struct gpu *gpu)
 	strcpy(line, told ? "" : latest);
 	told = true;
 	undecided = NULL;
+	uint64_t need = latest_need;
 	unlock();
-	peak_flag(gpu, RAN_OUT);
+	note_need(gpu, need);
 	if (*line)
 		say("%s", line);
 }
@@ -91,6 +139,8 @@ COLD void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final)
 
 void note_grant(uint64_t bytes)
 {
+	if (!LIKELY(!stuck))
+		recover();
 	if (LIKELY(!awaited) || bytes < awaited)
 		return;
 	if (undecided)
@@ -99,11 +149,10 @@ void note_grant(uint64_t bytes)
 	awaited = 0;
 }
 
-/* For a library that does not ask twice. exit may come from a signal handler, so this never waits for the lock. */
-__attribute__((destructor)) static void conclude_at_exit(void)
+/* For a library that does not ask twice. */
+void refusals_conclude(void)
 {
-	if (try_lock())
-		undecided ? conclude(undecided) : unlock();
+	undecided ? conclude(undecided) : unlock();
 }
 
 /* For the Python hook, which adds it to the framework's exception: the latest refusal since the last call, or "".

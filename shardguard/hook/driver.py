@@ -60,6 +60,15 @@ def flag(ordinal: int, flags: int) -> None:
         set_flags(ordinal, flags)
 
 
+def note_need(ordinal: int, budget: int) -> None:
+    """Tells the job's account of a refusal by a framework's cap, and of the budget that it would take."""
+    note = exported("shardguard_need")
+    if note and _driver():
+        from ctypes import c_uint64
+
+        note(ordinal, c_uint64(budget))
+
+
 def refusal() -> "tuple[bool, str]":
     """Whether the library has printed a refusal, and the text of its latest since the last call."""
     take = exported("shardguard_refusal")

@@ -14,7 +14,6 @@ from typing import Any, Callable
 from ..sizes import describe
 from ..sizing import advice
 from ..sizing.requests import remedy
-from ..state.ledger import RAN_OUT
 from . import caps, driver
 from .faults import tell
 
@@ -46,11 +45,12 @@ def _by_cap(device: int, needed: int, keeps: bool, is_exact: bool) -> str:
     cap = plan.cap(gpu).size
     if not cap or 0 < needed <= (cap - ROUNDING if is_exact else cap // 2):
         return ""  # the program's own limit refused it, or the card is full
-    driver.flag(device, RAN_OUT)
+    least = max(needed + ROUNDING, cap + 1)
+    driver.note_need(device, min(least + plan.headroom, 2 * least) * gpu.procs)
     shards = f"{gpu.step} of {gpu.total} shards"
     if gpu.procs > 1:
         shards += f", divided among {gpu.procs} processes"
-    fewest = advice.fewest_shards(max(needed + ROUNDING, cap + 1), gpu, plan.headroom)
+    fewest = advice.fewest_shards(least, gpu, plan.headroom)
     need = f"it needed at least {describe(needed)};" if needed > cap else "for more,"
     request = remedy(fewest, gpu.total, plan.gres)
     return f"this process's cap on GPU {device} is {describe(cap)} ({shards}); {need} {request}"

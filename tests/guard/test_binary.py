@@ -51,7 +51,7 @@ def test_it_exports_no_function_of_nvidias():
     libcs = {"ioctl", "dlopen", "dlsym", "dl_iterate_phdr", "__asan_default_options"}
     libcs |= {"getenv", "system", "popen", "posix_spawn", "posix_spawnp", "fexecve"}
     libcs |= {f"exec{ending}" for ending in "l le lp v ve veat vp vpe".split()}
-    assert exported == libcs | {f"shardguard_{name}" for name in "adopt card flag refusal slice".split()}
+    assert exported == libcs | {f"shardguard_{name}" for name in "adopt card flag need refusal slice".split()}
 
 
 @pytest.mark.parametrize("probed", ["cuMemGetInfo_v2", "cuMemAllocManaged"])
