@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from shardguard.plan import MIB
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import on_terminal, said
 from tests.helpers.clusters import EMBEDDED, PYTHON, wait_for
@@ -45,6 +46,11 @@ def receipts(output):
     return [
         line[len("shardguard: ") :].strip() for line in said(output) if line.startswith("shardguard: peak")
     ]
+
+
+def last_account(cluster):
+    cluster.wait_until_empty()
+    return cluster.accounts()[-1]
 
 
 def shell(cluster, command):
@@ -141,11 +147,20 @@ def test_a_step_that_joins_a_batch_job_leaves_the_receipt_to_it(cluster):
     assert receipts(shell(cluster, f"srun --jobid={job} --overlap {TAKE} 1648")) == []
 
 
-def test_each_srun_under_salloc_has_its_own_and_steps_that_overlap_share_one(cluster):
-    one = f"srun --overlap {TAKE}"
-    script = f"{one} +624 wait=go >first & until [ -s first ]; do sleep 0.05; done; {one} 624; touch go; wait"
-    assert receipts(shell(cluster, f"rm -f go first; salloc {THREE} sh -c '{script}'")) == [SPARE]
-    assert receipts(shell(cluster, f"salloc {THREE} sh -c '{one} 1648; {one} 1648'")) == [SPARE] * 2
+def test_the_steps_of_salloc_add_up_to_one_account_and_none_is_advised_alone(cluster):
+    before, requests = cluster.launches(), cluster.requests()[0]
+    steps = "; ".join(f"srun {TAKE} {mib}" for mib in (500, 7000, 500, 10))
+    assert receipts(shell(cluster, f"salloc {THREE} sh -c '{steps}'")) == []
+    account = last_account(cluster)
+    assert (account.peak // MIB, account.is_whole) == (7400, True)
+    assert (cluster.launches() - before)["ended_within_budget"] == 1
+    assert cluster.requests()[0] - requests <= 2, "the record, and salloc's own"
+
+
+def test_a_step_of_salloc_is_told_only_of_its_own_refusal(cluster):
+    output = shell(cluster, f"salloc {THREE} sh -c 'srun {TAKE} 1648 20000; srun {TAKE} 10'")
+    assert receipts(output) == ["peak 2 of 12 GiB; the job ran into its cap"]
+    assert last_account(cluster).refused
 
 
 def test_an_interactive_step_speaks_for_the_steps_inside_it(cluster):
@@ -191,7 +206,7 @@ def test_each_component_of_a_heterogeneous_job_has_its_own(cluster):
     assert sorted(receipts(shell(cluster, f"srun {THREE} : {second} {TAKE} 1648"))) == expected
     script = f"#SBATCH {THREE}\n#SBATCH hetjob\n#SBATCH {second}\nsrun --het-group=0,1 {TAKE} 1648"
     output = cluster.sbatch(script)
-    assert sorted(receipts(output)) == expected
+    assert receipts(output) == expected[:1], "more steps could follow in the second"
 
 
 def test_an_installation_that_goes_during_a_step_costs_at_most_its_receipt(cluster):
