@@ -149,6 +149,7 @@ class Settings:
     )
     timeout = _setting("5", _seconds, "Seconds for the whole policy.")
     quiet = _setting("no", _switch, "`yes` drops the user's notice and receipt.")
+    note = _setting("yes", _switch, "`no` keeps jobs' accounts out of `SystemComment` in Slurm's accounting.")
     state_dir = _setting(
         "/run/shardguard", _folder, "Holds the inventory, job records and ledgers. Made on demand."
     )

@@ -25,6 +25,8 @@ void client_init(void)
 	unsetenv(INHERITED_VARIABLE);
 	if (!is_srun || !getenv("SLURM_JOB_ID"))
 		unsetenv(CARRIER_VARIABLE); /* this command makes a new job */
+	else
+		setenv(INNER_VARIABLE, "1", 1);
 
 	/* srun reads the carrier before its own arguments, so the twin beats an inherited flag only. */
 	if (is_srun && valid_twin()) {

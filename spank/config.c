@@ -1,4 +1,5 @@
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -6,22 +7,13 @@
 
 #define LONGEST_TIMEOUT_S 3600 /* as in shardguard/settings.py */
 
-/* "0.5" gives 500; a bad value gives 0. strtod would take more than the policy does. */
+/* "0.5" gives 500; a bad value gives 0. strtod alone would take more than the policy does. */
 static int milliseconds(const char *text)
 {
-	double seconds = 0, scale = 0;
+	char *end;
+	double seconds = strtod(text, &end);
 
-	for (; *text; text++) {
-		if (*text == '.' && scale == 0) {
-			scale = 1;
-		} else if (*text >= '0' && *text <= '9') {
-			scale /= 10;
-			seconds = scale ? seconds + (*text - '0') * scale : seconds * 10 + (*text - '0');
-		} else {
-			return 0;
-		}
-	}
-	if (seconds <= 0 || seconds > LONGEST_TIMEOUT_S)
+	if (*end || text[strspn(text, "0123456789.")] || seconds <= 0 || seconds > LONGEST_TIMEOUT_S)
 		return 0;
 	return seconds < 0.001 ? 1 : (int)(seconds * 1000 + 0.5);
 }

@@ -19,6 +19,7 @@
 #define CARRIER_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_shardguard_shardguard"
 /* From srun to slurmstepd: the option was not typed, but inherited from the job with this id. */
 #define INHERITED_VARIABLE "SLURM_SHARDGUARD_INHERITED"
+#define INNER_VARIABLE "SLURM_SHARDGUARD_INNER" /* the same way: this srun runs inside a job */
 
 /* config.c: the settings that must hold even where Python cannot run. The policy reports bad values. */
 struct config {
@@ -51,9 +52,9 @@ void count_launch(unsigned slot);
 enum { TAKE, POST }; /* the mailbox's ends */
 struct step {
 	struct config config;
-	bool has_shards, has_policy, is_warm, has_failed, has_ended;
+	bool has_shards, has_policy, is_warm, has_ended;
 	uint32_t job_id, tasks, exited;
-	int latest; /* the task that exited last */
+	int latest, status; /* the task that exited last, and the status of the first that failed */
 	char name[16];
 	FILE *fact_writer; /* it fills `facts` */
 	char *facts;

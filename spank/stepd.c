@@ -19,8 +19,8 @@
 #define FACT(format, ...) fprintf(step->fact_writer, format "%c", __VA_ARGS__, '\0')
 
 /* All that root's part of the policy learns of the job's environment. It gets none that is longer than an option. */
-static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE,  CARRIER_VARIABLE,     INHERITED_VARIABLE,
-					 "SLURM_JOB_ID",  "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT" };
+static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE,  CARRIER_VARIABLE, INHERITED_VARIABLE,
+					 INNER_VARIABLE,  "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT" };
 
 static bool job_has(spank_t spank, const char *variable)
 {
@@ -113,14 +113,21 @@ static bool has_state(const struct step *step)
 	return step->has_policy && step->has_shards && !step->fault[0] && step->node_fd >= 0;
 }
 
-/* The driver layer gives the ledger its size when a process first uses a GPU. */
+static const char *job_file(const struct step *step, const char *name, const char *suffix)
+{
+	static char path[64];
+
+	snprintf(path, sizeof path, "jobs/%u/%s%s", step->job_id, name, suffix);
+	return path;
+}
+
+/* The driver layer gives the ledger its size when a process first uses a GPU. Other jobs have only readings. */
 static bool has_used_gpu(const struct step *step)
 {
-	char ledger[32];
 	struct stat status;
 
-	snprintf(ledger, sizeof ledger, "jobs/%u/ledger", step->job_id);
-	return fstatat(step->node_fd, ledger, &status, AT_SYMLINK_NOFOLLOW) == 0 && status.st_size > 0;
+	return (fstatat(step->node_fd, job_file(step, "ledger", ""), &status, AT_SYMLINK_NOFOLLOW) == 0 && status.st_size) ||
+	       faccessat(step->node_fd, job_file(step, "readings", ""), F_OK, 0) == 0;
 }
 
 /* Starts shardguard/launch/ending.py. */
@@ -130,7 +137,9 @@ static void start_ending(struct step *step, bool may_have_receipt)
 	step->lifeline_fd = -1;
 	close_fd(&step->policy_fd);
 	step->shared->last_words[0] = '\0';
-	FACT("ending=%s", step->has_failed || step->exited < step->tasks ? "failed" : "succeeded");
+	unlinkat(step->node_fd, job_file(step, step->name, ".option"), 0); /* also if the ending fails */
+	FACT("status=%d", step->status || step->exited == step->tasks ? step->status : -1);
+	FACT("faulted=%d", step->shared->fault_reported != 0);
 	FACT("terminal=%.*s", (int)sizeof step->shared->terminal, step->shared->terminal);
 	/* Without a terminal, this is the first task's standard error. srun waits until nobody has it open. */
 	if (may_have_receipt)
@@ -141,8 +150,15 @@ static void start_ending(struct step *step, bool may_have_receipt)
 /* Gives whether the ending finished. If not, it is killed, and the agent removes what is left. */
 static bool await_ending(struct step *step)
 {
-	bool ended = step->policy_fd >= 0 && await_input(step->policy_fd, now_ms() + ENDING_PATIENCE_MS);
+	long long deadline = now_ms() + ENDING_PATIENCE_MS;
+	char message[2048], *account; /* a counter's slot comes first */
+	bool ended;
 
+	while ((ended = step->policy_fd >= 0 && await_input(step->policy_fd, deadline)) &&
+	       recv(step->policy_fd, memset(message, 0, sizeof message), sizeof message - 1, 0) > 0) {
+		count_launch(strtoul(message, &account, 10));
+		slurm_info("shardguard:%s", account);
+	}
 	close_fd(&step->policy_fd);
 	close_fd(&step->lifeline_fd);
 	while (recv(step->mailbox[TAKE], &(char){ 0 }, 1, 0) > 0)
@@ -162,7 +178,7 @@ void stepd_task_exit(struct step *step, spank_t spank)
 		return; /* plugstack.conf lists the plugin twice */
 	step->latest = task;
 	spank_get_item(spank, S_TASK_EXIT_STATUS, &status);
-	step->has_failed |= status != 0;
+	step->status = step->status ? step->status : status;
 	if (++step->exited < step->tasks)
 		return;
 
@@ -170,7 +186,7 @@ void stepd_task_exit(struct step *step, spank_t spank)
 	int first_lifeline = step->lifeline_fd; /* that process keeps a terminal open for the receipt */
 
 	start_ending(step, may_have_receipt);
-	if ((may_have_receipt || step->has_failed) && !await_ending(step) && may_have_receipt)
+	if ((may_have_receipt || step->status) && !await_ending(step) && may_have_receipt)
 		slurm_info("shardguard: job=%u step=%s has no receipt: the policy failed or took more than %d ms",
 			   step->job_id, step->name, ENDING_PATIENCE_MS);
 	close_fd(&first_lifeline);

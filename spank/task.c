@@ -288,6 +288,7 @@ static void restore(const struct inherited *inherited)
 void task_apply_policy(struct step *step, spank_t spank)
 {
 	spank_unsetenv(spank, INHERITED_VARIABLE);
+	spank_unsetenv(spank, INNER_VARIABLE);
 	if (!step->has_policy) {
 		spank_unsetenv(spank, DECISION_VARIABLE);
 		return;

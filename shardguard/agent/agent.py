@@ -22,6 +22,7 @@ from ..state import launches
 from . import warm
 from .changes import Changes
 from .keeper import Backoff, Keeper
+from .notes import Notes
 
 LOOK_EVERY = 1.0  # seconds, as are the others
 PATIENCE, LONG_PATIENCE = 10, 250  # that the supervisor is asked for, until the next heartbeat
@@ -41,6 +42,7 @@ class Agent:
         self._retry = Backoff()  # of an installation that did not load, perhaps as it was half copied
         self._keeper = Keeper(state_dir, slurmd, self._say)
         self._warm = warm.WarmPolicy(own)
+        self._notes = Notes(self._say)
         self._site: Site | None = None
         self._said: dict[str, str] = {}
         self._changes = Changes()
@@ -63,6 +65,17 @@ class Agent:
                 self._say("the warm policy starts again", self._warm.tend(node_dir))
         except (ShardguardError, OSError) as error:
             self._say(NO_WARM_POLICY, error)
+
+    def _tend_notes(self) -> None:
+        conf = self._site and self._site.conf
+        with contextlib.suppress(ShardguardError):  # a broken line writes none
+            if (
+                self._site
+                and conf
+                and "slurmdbd" in conf.get("AccountingStorageType")
+                and self._site.settings().note
+            ):
+                self._notes.tend(f"{self._state_dir}/{self._slurmd.node}")
 
     def _installed(self) -> Installation:
         """The one that the next step will load."""
@@ -125,6 +138,7 @@ class Agent:
             if self._keeper.is_needless():
                 return
             self._tend_warm_policy()
+            self._tend_notes()
             listing = self._keeper.listing
             files = [self._life, listing.answers.fileno()] if listing else [self._life]
             ready = select.select(files, [], [], LOOK_EVERY)[0]

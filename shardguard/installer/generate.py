@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 # Root's part of the bundle, and the part that a policy process loads once it is the job's user.
-PARTS = {"root": ["launch.process"], "user": ["sizing.receipt", "launch.server"]}
+PARTS = {"root": ["launch.process"], "user": ["launch.measuring", "launch.telling", "launch.server"]}
 
 DECLARATIONS = """
 enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };

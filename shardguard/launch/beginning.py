@@ -51,18 +51,18 @@ def _is_of_this_run(job: Job, facts: Facts) -> bool:
 
 
 def _stored_record(facts: Facts, state: JobState) -> Job | None:
-    if facts.step.name == "batch":  # it begins a run, so whatever is there is from before a requeue
-        state.discard("record")
+    if facts.step.name == "batch":
+        state.begin_run()
     job = state.record(facts.uid)
     return job or state.take_back_record(facts.uid, lambda earlier: _is_of_this_run(earlier, facts))
 
 
-def _note_option(facts: Facts, state: JobState) -> None:
-    request = facts.request
+def _note_step(facts: Facts, state: JobState) -> None:
+    attempt(state.write, f"{facts.step.name}.running")
+    if facts.step.name in ("0", "batch", "interactive"):
+        attempt(state.write, "first")
     if option.parse(facts.flag):
         attempt(state.write, f"{facts.step.name}.option", facts.flag + "\n")
-    if request.off or (request.layers and "driver" not in request.layers):
-        attempt(state.write, "incomplete")
 
 
 def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]) -> Prepared:
@@ -85,10 +85,10 @@ def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]
 
     job = _stored_record(facts, state)
     wait = (lambda: (job, "")) if job else query.start(facts, state, [channels.tasks])
-    _note_option(facts, state)
+    _note_step(facts, state)
     try:
         state.make_ledger(facts.uid, reserve)
     except OSError as failure:
         ledger, error = ledger if state.has("ledger") else "", str(failure.strerror)
-        attempt(state.write, "incomplete")
+        attempt(state.write, "unguarded")
     return Prepared(ledger, error, wait)

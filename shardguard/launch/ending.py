@@ -1,14 +1,20 @@
-"""A shard step's end, in a policy process of its own: leave the job's folder, and write the receipt."""
+"""A shard step's end, in a policy process of its own. A job's last step on the node settles its account.
+
+Root never reads the ledger. A child that has become the job's user does, and answers with an account's line.
+"""
 
 from __future__ import annotations
 
 import posix
+import time
 
-from ..errors import ShardguardError
-from ..settings import Settings
-from ..state import job_state, ledger
+from ..errors import ShardguardError, ShareError
+from ..slurm import gres
+from ..state import account as accounts
+from ..state import job_state, launches, ledger, readings
+from ..state.account import Account
 from ..state.job_state import JobState, attempt
-from . import descriptors
+from . import descriptors, query
 from .beginning import LOCK
 
 TYPE_CHECKING = False
@@ -19,58 +25,160 @@ if TYPE_CHECKING:
     from .facts import Channels, Facts
 
 OUTPUT = b"e"  # the message in the mailbox that has the first task's standard error
+PATIENCE = 0.6  # seconds for the children; spank/stepd.c ends this process after one
+SIGKILL, SIGTERM = 9, 15
+# The ledger's word counts for these keys of an account, and root's own for the others.
+MEASURED = "shards total memory policy used peak process_peak procs sampled refused stopped need".split()
 
 
-def _write_receipt(facts: Facts, job: Job | None, ledger_fd: int, output: int, is_whole: bool) -> None:
-    from ..sizing import receipt  # of the bundle's second part
-    from ..slurm.allocation import Allocation
-
-    settings = Settings(facts.words)
-    if settings.quiet or facts.request.quiet:
-        return
-    summaries = ledger.summaries(posix.read(ledger_fd, ledger.SIZE + 1))
-    for line in receipt.lines(
-        summaries, Allocation(facts.step, job, []), facts.node, settings.headroom, is_whole
-    ):
-        if facts.terminal:
-            output = posix.open(facts.terminal, posix.O_WRONLY | posix.O_NOCTTY)
-        posix.write(output, f"shardguard: {line}\n".encode())
+def _mail(mailbox: int) -> dict[bytes, int]:
+    found = {}
+    while (message := descriptors.receive(mailbox))[0]:
+        kind, [found[kind]] = message
+    return found
 
 
-def _open_used_ledger(state: JobState) -> int | None:
+def _end_of_tasks(status: int) -> str:
+    return "killed" if status in (SIGKILL, SIGTERM) else "failed" if status else "completed"
+
+
+def _bare_account(facts: Facts, job: Job | None, marks: list[str]) -> Account:
+    """What root knows without the ledger."""
     try:
-        fd = state.open("ledger", posix.O_RDONLY)
-    except OSError:
-        return None
-    return fd if posix.fstat(fd).st_size else None
+        held = list(gres.job_shards(job.detail).values()) if job else []
+    except ShareError:
+        held = []
+    doubts = {name for name in marks if name in accounts.DOUBTS}
+    if not held or any(name.endswith(".running") for name in marks):
+        doubts.add("lost")
+    if "told.victim" in marks:
+        doubts.add("crowded_out")
+    return Account(
+        job=facts.step.job_id,
+        end=max((end for end in accounts.ENDS if end in marks), key=accounts.ENDS.index, default="completed"),
+        user=job.user if job else str(facts.uid),
+        node=facts.node,
+        start=(job.start if job else 0) or int(time.time() - time.monotonic() + facts.deadline(0)),
+        gpus=len(held),
+        type=held[0].type if held and accounts.PLAIN.issuperset(held[0].type) else "",
+        shards=max((shards.held for shards in held), default=0),
+        doubts=frozenset(doubts),
+    )
+
+
+class Ending:
+    def __init__(self, facts: Facts, channels: Channels, become_user: Callable[[], None]) -> None:
+        self._facts, self._channels, self._become_user = facts, channels, become_user
+        self._state = state = JobState(channels.node_dir, facts.step.job_id)
+        self._job = state.record(facts.uid)
+        self._deadline = time.monotonic() + PATIENCE
+        self._seen = readings.load(state)
+        try:
+            self._ledger = state.open("ledger", posix.O_RDONLY)  # which another step may remove
+        except OSError:
+            self._ledger = -1
+        # No other step follows this one, and its end is the job's.
+        self._is_job = facts.step.is_whole_job or (
+            facts.step.name == "0" and not facts.is_inner and not (self._job and self._job.has_script)
+        )
+
+    def _ledger_status(self) -> tuple[int, bool]:
+        """Its size, and whether a program may have run without the driver layer."""
+        if self._ledger < 0:
+            return 0, True
+        status = posix.fstat(self._ledger)
+        return status.st_size, bool(status.st_mode & ledger.UNGUARDED)
+
+    def _ask_controller(self) -> Callable[[], str]:
+        """A job can trap SIGTERM and exit 0, and then only the controller knows that Slurm has ended it."""
+        facts = self._facts
+        own = _end_of_tasks(facts.status)
+        if own == "killed" or not self._is_job or not (self._ledger_status()[0] or self._seen.gpus):
+            return lambda: own
+        answer = query.in_child(lambda: query.is_running(facts), [self._channels.tasks], self._deadline)
+        return lambda: {"yes": own, "no": "killed"}.get(answer(), "failed" if facts.status else "unknown")
+
+    def _measure(self, bare: Account, marks: list[str]) -> Account:
+        size, is_unguarded = self._ledger_status()
+        is_unguarded |= "unguarded" in marks
+        seen = self._seen
+        if not (size or seen.gpus):
+            if seen.suffice(alone=is_unguarded):
+                return bare.changed(sampled=is_unguarded)
+            return bare.changed(used="unknown", sampled=is_unguarded, doubts=bare.doubts | {"unread"})
+
+        def measure() -> str:
+            self._become_user()
+            from . import measuring  # of the bundle's second part
+
+            data = posix.pread(self._ledger, ledger.SIZE + 1, 0) if size else b""
+            return measuring.measure(self._facts, self._job, data, seen, is_unguarded).encode()
+
+        found = accounts.decode(query.in_child(measure, [self._channels.tasks], self._deadline)())
+        if not found:
+            return bare.changed(used="unknown", doubts=bare.doubts | {"lost"})
+        figures = {key: getattr(found, key) for key in MEASURED}
+        return bare.changed(**figures, doubts=bare.doubts | found.doubts.intersection(accounts.DOUBTS))
+
+    def _settle(self, account: Account, marks: list[str]) -> Account:
+        """Adds to what the run's earlier steps have left. A folder that goes otherwise counts as lost."""
+        start = self._job.start if self._job else 0
+        earlier = self._state.account(start)
+        if earlier:
+            account = earlier.joined(account)
+        elif "first" not in marks or self._state.has_lost_figures():
+            account = account.changed(doubts=account.doubts | {"lost"})
+        slot = launches.end_slot(account)
+        if earlier and launches.end_slot(earlier) == slot:
+            slot = launches.FILE_SIZE  # which counts nothing
+        self._state.remove(is_settled=attempt(self._state.store_account, start, account))
+        attempt(posix.write, self._channels.tasks, f"{slot} {account.encode()}".encode())  # for slurmd's log
+        return account
+
+    def run(self) -> None:
+        facts, state = self._facts, self._state
+        await_end = self._ask_controller()  # its child must not inherit what is in the mailbox
+        mail = _mail(self._channels.mailbox)
+        state.renew_record()
+        if LOCK not in mail:  # its first policy process failed
+            attempt(state.write, "lost")
+            return
+        end = _end_of_tasks(facts.status)
+        if end != "completed":
+            attempt(state.write, "unfinished" if end == "killed" and not self._is_job else end)
+        if facts.has_faulted:
+            attempt(state.write, "unguarded")
+        state.discard(f"{facts.step.name}.running")
+        if facts.step.is_whole_job and any(name.endswith(".running") for name in state.names()):
+            attempt(state.write, "unfinished")
+
+        is_last = state.leave(mail[LOCK])
+        if not (is_last or facts.step.is_whole_job):
+            return
+        marks = state.names() or ["lost"]
+        account = self._measure(_bare_account(facts, self._job, marks), marks)
+        end = max(account.end, await_end(), key=accounts.ENDS.index)
+        account = account.changed(end=end, stopped=account.stopped and end == "failed")
+        if is_last:
+            settled = self._settle(account, marks)
+            account = settled if self._is_job else account  # a step of salloc tells only of its own refusals
+        elif end != "completed":
+            attempt(state.write, end)
+        # A batch script speaks for the steps that it starts.
+        if OUTPUT in mail and (facts.step.is_whole_job or not (self._job and self._job.has_script)):
+            self._tell_user(account, mail[OUTPUT], may_advise=self._is_job and is_last)
+
+    def _tell_user(self, account: Account, output: int, may_advise: bool) -> None:
+        self._become_user()
+        from . import telling
+
+        try:
+            telling.give_receipt(self._facts, self._job, account, output, may_advise)
+        except (OSError, ShardguardError):
+            pass  # the job's output has gone, or the launch has told of the fault
 
 
 def end(facts: Facts, channels: Channels, become_user: Callable[[], None]) -> None:
-    """Root opens the ledger before the folder goes. Only the job's user reads it."""
-    if not attempt(job_state.make_folder, channels.node_dir, "jobs"):
-        return
-    state = JobState(channels.node_dir, facts.step.job_id)
-    job, ledger_fd = state.record(facts.uid), _open_used_ledger(state)
-    state.discard(f"{facts.step.name}.option")
-    state.renew_record()
-    if facts.has_failed:
-        attempt(state.write, "incomplete")
-    outputs, was_held = [], False
-    while (message := descriptors.receive(channels.mailbox))[0]:
-        kind, [fd] = message
-        if kind == OUTPUT:
-            outputs.append(fd)
-        elif kind == LOCK:
-            was_held = True
-            posix.close(fd)
-    removed = state.remove_if_unused()
-    attempt(job_state.prune, channels.node_dir)
-
-    # A batch script or an interactive shell speaks for the steps that it starts.
-    speaks_for_job = facts.step.is_whole_job or (removed and not (job and job.has_script))
-    if was_held and outputs and ledger_fd is not None and speaks_for_job:
-        become_user()
-        try:
-            _write_receipt(facts, job, ledger_fd, outputs[0], bool(removed) and "incomplete" not in removed)
-        except (OSError, ShardguardError):
-            pass  # the job's output has gone, or the launch has told of the fault
+    if attempt(job_state.make_folder, channels.node_dir, "jobs"):
+        attempt(job_state.prune, channels.node_dir)
+        Ending(facts, channels, become_user).run()

@@ -8,6 +8,7 @@ from ..slurm.job import Step
 # As in spank/plugin.h.
 CARRIER = "SLURM_SPANK__SLURM_SPANK_OPTION_shardguard_shardguard"
 INHERITED = "SLURM_SHARDGUARD_INHERITED"
+INNER = "SLURM_SHARDGUARD_INNER"
 
 
 class Channels:
@@ -47,7 +48,9 @@ class Facts:
         self.request = option.parse(self.flag) or option.Request()
         self.timeout = int(facts["timeout_ms"]) / 1000
         self._started = int(facts["started_ms"]) / 1000
-        self.has_ended, self.has_failed = "ending" in facts, facts.get("ending") == "failed"
+        self.is_inner = INNER in self.variables  # its srun ran inside the job, so other steps may follow
+        self.has_ended, self.has_faulted = "status" in facts, facts.get("faulted") == "1"
+        self.status = int(facts.get("status", 0))  # as from wait(), of the first task that failed
         self.terminal = facts.get("terminal", "")  # a task has named it, so only the job's user may open it
 
     def deadline(self, part: float) -> float:

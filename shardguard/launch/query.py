@@ -1,6 +1,6 @@
-"""Root's one request to the controller for each job and node. The job's user would be rate limited.
+"""Root's requests to the controller, at a job's start and at its end. The job's user would be rate limited.
 
-The request can block for 20 seconds, so a child makes it, which stays root when the policy process does not.
+A request can block for 20 seconds, so a child makes it, which stays root when the policy process does not.
 """
 
 from __future__ import annotations
@@ -76,31 +76,16 @@ def _ask(facts: Facts, state: JobState) -> Job:
     return job
 
 
-def _run_child(facts: Facts, state: JobState, answer: int) -> None:
-    """It writes the record, or why there is none. One that comes late still serves the job's later steps."""
-    set_alarm(facts.timeout)
-    attempt(lambda: posix.write(posix.open("/proc/self/comm", posix.O_WRONLY), b"shardguard-ask"))
-    try:
-        data = records.encode(_ask(facts, state))
-    except Exception as error:  # the launch goes on, and logs it
-        data = str(error).encode("utf-8", "replace")
-    posix.write(answer, data[: records.LONGEST])
-    posix.close(answer)  # exiting would tell the parent too, but later
-
-
-def _await_answer(answer: int, deadline: float) -> tuple[Job | None, str]:
+def _await_answer(answer: int, deadline: float) -> str:
     data, waiting = b"", select.poll()
     waiting.register(answer, select.POLLIN)
     while waiting.poll(1000 * max(deadline - time.monotonic(), 0)) and (more := posix.read(answer, 1 << 16)):
         data += more
-    text = data.decode("utf-8", "surrogateescape")
-    return (records.decode(text), "") if text.startswith(records.HEADER) else (None, " ".join(text.split()))
+    return data.decode("utf-8", "surrogateescape")
 
 
-def start(
-    facts: Facts, state: JobState, not_for_child: Iterable[int]
-) -> Callable[[], tuple[Job | None, str]]:
-    """Gives the function that waits for the record. Without one it gives the cause, where that is known."""
+def in_child(work: Callable[[], str], not_for_child: Iterable[int], deadline: float) -> Callable[[], str]:
+    """Gives the function that waits for the work's result, or for why it failed. That is "" if it is late."""
     reading, writing = posix.pipe()
     try:
         child = posix.fork()
@@ -111,9 +96,40 @@ def start(
         try:
             for fd in not_for_child:
                 posix.close(fd)
-            _run_child(facts, state, writing)
+            try:
+                text = work()
+            except Exception as error:  # the launch goes on, and logs it
+                text = str(error)
+            posix.write(writing, text.encode("utf-8", "surrogateescape")[: records.LONGEST])
+            posix.close(writing)  # exiting would tell the parent too, but later
         finally:
             posix._exit(0)
     posix.close(writing)
-    deadline = min(time.monotonic() + RECORD_DEADLINE * facts.timeout, facts.deadline(LAST_DEADLINE))
     return lambda: _await_answer(reading, deadline)
+
+
+def start(
+    facts: Facts, state: JobState, not_for_child: Iterable[int]
+) -> Callable[[], tuple[Job | None, str]]:
+    """Gives the function that waits for the record. Without one it gives the cause, where that is known."""
+
+    def ask() -> str:
+        """A record that comes late still serves the job's later steps."""
+        set_alarm(facts.timeout)
+        attempt(lambda: posix.write(posix.open("/proc/self/comm", posix.O_WRONLY), b"shardguard-ask"))
+        return records.encode(_ask(facts, state)).decode("utf-8", "surrogateescape")
+
+    def result() -> tuple[Job | None, str]:
+        text = answer()
+        return (
+            (records.decode(text), "") if text.startswith(records.HEADER) else (None, " ".join(text.split()))
+        )
+
+    deadline = min(time.monotonic() + RECORD_DEADLINE * facts.timeout, facts.deadline(LAST_DEADLINE))
+    answer = in_child(ask, not_for_child, deadline)
+    return result
+
+
+def is_running(facts: Facts) -> str:
+    """For a child. The controller ends a job before it has the job's tasks signalled."""
+    return "yes" if api.Api(load_bindings(), facts.node, str).find(facts.step.job_id) else "no"

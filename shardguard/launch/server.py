@@ -10,7 +10,8 @@ from ..inventory import devices, inventory
 from ..layers.files import Files
 from ..settings import Settings
 from ..slurm import allocation, dmem, gres
-from ..state import launches, records
+from ..state import launches, ledger, records
+from ..state.job_state import attempt
 from . import neighbours, query
 from .beginning import Prepared
 from .facts import Facts
@@ -25,6 +26,10 @@ INVENTED_FACTS = (
     b"node_dir_errno=0 state_dir=/dev/null node=n job=7 step=0 tasks=1 shards=1 flag= uid=1000 gid=1000 "
     b"daemon_uid=0 stepd= started_ms=0 timeout_ms=5000 word=gpu_memory=16G word=state_dir=/dev/null "
 ).replace(b" ", b"\0")
+
+
+def _is_counted(held: allocation.Allocation, decision: Decision) -> bool:
+    return "driver" in decision.layers and any(gpu.device.is_countable for gpu in held.gpus)
 
 
 class Server:
@@ -83,6 +88,8 @@ class Server:
         fault = self._ledger_fault(held, outcome.decision)
         if fault and settings.on_error == "fail":
             return task.fail(fault)
+        if outcome.decision.reason or not _is_counted(held, outcome.decision):
+            attempt(posix.chmod, self._prepared.ledger, 0o600 | ledger.UNGUARDED)
         if task.local_id != 0:  # the first task speaks for the step
             return task.reply(outcome.env, [], [])
         user = job.user if job else task.env.get("SLURM_JOB_USER", "")
@@ -106,8 +113,7 @@ class Server:
     def _ledger_fault(self, held: allocation.Allocation, decision: Decision) -> str:
         """Why the driver layer cannot count this task together with the job's others, or ""."""
         error = self._prepared.ledger_error
-        is_counted = "driver" in decision.layers and any(gpu.device.is_countable for gpu in held.gpus)
-        if not error or decision.reason or not is_counted:
+        if not error or decision.reason or not _is_counted(held, decision):
             return ""
         return f"cannot make the job's ledger in {self._settings.state_dir}: {error}"
 

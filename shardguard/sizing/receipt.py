@@ -1,47 +1,61 @@
-"""The line that a job gets as it ends, if there is anything to say. Pure."""
+"""What follows from a job's account: advice, and the line that the job gets as it ends. Pure."""
 
 from __future__ import annotations
 
 from ..sizes import describe
-from ..slurm.allocation import Allocation
-from ..state.ledger import PARTIAL_STEP, RAN_OUT, SIZED_ITSELF, Summary
 from ..text import word
 from . import advice
+from .requests import gres_name
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..slurm.job import Job
+    from ..state.account import Account
 
 
-def _peak(summary: Summary, place: str) -> str:
-    """'peak 2.9 of 12 GiB', or 'peak 600 MiB of 12 GiB'."""
-    peak, budget = describe(summary.peak), describe(summary.gpu.job_budget)
-    return f"peak {peak[:-4] if peak[-3:] == budget[-3:] else peak} of {budget}{place}"
-
-
-def _fewer_shards(summary: Summary, headroom: int) -> int | None:
-    if summary.flags & PARTIAL_STEP:  # such a step needs its own count, and may have filled its own card
-        return None
-    gpu = summary.gpu
+def advise(account: Account, headroom: int) -> advice.Advice:
+    """It names shards only for a whole account of one GPU, of a job that was refused nothing."""
+    if not account.shards:
+        return advice.Advice(advice.UNKNOWN)
     # Each process gets an equal part, which must hold the largest.
-    need = max(summary.peak, summary.process_peak * gpu.procs)
-    found = advice.advise(need, gpu, headroom, sized_itself=bool(summary.flags & SIZED_ITSELF))
-    return found.shards if found.verdict == advice.SPARE else None
+    need = max(account.peak, account.process_peak * account.procs)
+    if account.is_whole and account.gpus == 1 and not account.refused:
+        found = advice.advise(need, account.gpu, headroom)
+        if found.verdict != advice.OVER or account.is_over:
+            return found
+    found = advice.advise(account.peak, account.gpu, headroom, "sized_itself" in account.doubts)
+    return advice.Advice(advice.FITS if found.verdict == advice.SPARE else found.verdict, None, found.fills)
 
 
-def lines(summaries: list[Summary], held: Allocation, node: str, headroom: int, is_whole: bool) -> list[str]:
-    """`is_whole` is false where a task has failed or still runs, or where the ledger has missed a step."""
-    job, step = held.job, held.step
-    is_spread = bool(job and job.nodes > 1)
-    place = f" on {word(node)}" if is_spread else ""
+def needed_shards(account: Account) -> int | None:
+    """The fewest that would have granted the last refused request. They may be more than the GPU has."""
+    if not (account.need and account.memory and account.gpus == 1):
+        return None
+    return -(-account.need * account.total // account.memory)
+
+
+def _peak(account: Account, job: Job | None) -> str:
+    """'peak 2.9 of 12 GiB', or 'sampled peak 600 MiB of 12 GiB on n2'."""
+    peak, budget = describe(account.peak), describe(account.gpu.job_budget)
+    text = f"peak {peak[:-4] if peak[-3:] == budget[-3:] else peak} of {budget}"
+    if job and job.nodes > 1:
+        text += f" on {word(account.node)}"
     if job and job.component is not None:
-        place += f" in component {job.component}"
-    ran_out = [summary for summary in summaries if summary.flags & RAN_OUT]
-    if ran_out:
-        return [f"{_peak(summary, place)}; the job ran into its cap" for summary in ran_out]
-    # A script's receipt is the job's only one, and knows nothing of the other nodes.
-    misses_nodes = not (job and job.nodes) or (is_spread and bool(step and step.is_whole_job))
-    if len(summaries) != 1 or not is_whole or misses_nodes or not held.gres:
-        return []
-    shards = _fewer_shards(summaries[0], headroom)
-    if not shards:
-        return []
-    count = f"{shards} shards" if shards > 1 else "1 shard"
-    request = "there" if is_spread else f"(--gres={held.gres}:{shards})"
-    return [f"{_peak(summaries[0], place)}; {count} would do {request}"]
+        text += f" in component {job.component}"
+    return f"sampled {text}" if account.sampled else text
+
+
+def line(account: Account, job: Job | None, headroom: int, may_advise: bool) -> str:
+    """Empty where there is nothing to say."""
+    if account.policy != "enforced" or not account.gpu.job_budget:
+        return ""
+    if account.refused:
+        return f"{_peak(account, job)}; the job ran into its cap"
+    if account.sampled and "uncounted" in account.doubts:
+        return f"{_peak(account, job)}; a program ran without the driver layer"
+    found = advise(account, headroom)
+    if not may_advise or found.verdict != advice.SPARE:
+        return ""
+    count = "1 shard" if found.shards == 1 else f"{found.shards} shards"
+    request = "there" if job and job.nodes > 1 else f"(--gres={gres_name(account.type)}:{found.shards})"
+    return f"{_peak(account, job)}; {count} would do {request}"

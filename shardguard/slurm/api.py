@@ -124,4 +124,5 @@ class Api:
             nodes=record.num_nodes,
             component=record.het_job_offset if record.het_job_id else None,
             has_script=bool(record.batch_flag and not record.het_job_offset),
+            start=record.start_time,
         )

@@ -24,6 +24,7 @@ class Job:
         nodes: int = 0,
         component: int | None = None,
         has_script: bool = False,
+        start: int = 0,
     ) -> None:
         self.id = id
         self.uid = uid
@@ -41,6 +42,7 @@ class Job:
         self.nodes = nodes  # how many it has; 0 where unknown
         self.component = component  # its place in a heterogeneous job
         self.has_script = has_script  # of a heterogeneous job, only the first component runs it
+        self.start = start  # the time that tells this run from the job's others; 0 where unknown
 
     @property
     def lacks_user_name(self) -> bool:

@@ -26,7 +26,7 @@ DOUBTS = {
     "crowded_out": "other jobs left it less than its budget",
 }
 SIZES = ("memory", "peak", "process_peak", "need")
-PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.,@-")
+PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.,@+-")
 
 
 class Account:
@@ -62,6 +62,11 @@ class Account:
     @property
     def is_whole(self) -> bool:
         return self.end == "completed" and not self.doubts
+
+    @property
+    def is_over(self) -> bool:
+        """Whether a reading showed more than its budget."""
+        return self.sampled and self.shards < self.total and self.peak > self.gpu.job_budget
 
     @property
     def gpu(self) -> Gpu:
@@ -115,6 +120,12 @@ def decode(line: str) -> Account | None:
     except (KeyError, ValueError):
         return None
     return found if words.get("v") == "1" and found.end in ENDS and found.used in USES else None
+
+
+def is_file(name: str) -> bool:
+    """Whether a name in `STATE_DIR/NODE/recent` is an account's."""
+    job, _, start = name.partition(".")
+    return job.isdecimal() and start.isdecimal()
 
 
 def in_note(note: str) -> list[Account]:

@@ -1,12 +1,18 @@
 """A job's folder, `STATE_DIR/NODE/jobs/ID`, which only root writes to. Launches import this.
 
     lock          each step holds it shared while its tasks run; whoever gets it alone removes the folder
-    incomplete    a task has failed, or a step has left the ledger, so the peak may be less than the need
+    STEP.running  it goes when the step's ending has noted how it went
+    first         the run's first step has been here
+    unguarded     after a fault, a task ran without the layers. Other marks are names in state/account.py
     STEP.option   the step's --shardguard value, for `shardguard watch`
     record        the controller's record of the job; steps that ask for it take turns by the file `query`
     ledger        the driver layer's; it belongs to the job's user, and root never reads it
 
-While a job has no step on the node, its record waits in `STATE_DIR/NODE/recent/ID`.
+While a job has no step on the node, these wait in `STATE_DIR/NODE/recent`:
+
+    ID            its record
+    ID.START      the account of the run that began at that time, until the agent has written its note
+    ID.lost       a folder went without adding to the account
 """
 
 from __future__ import annotations
@@ -17,6 +23,7 @@ import posix
 import time
 
 from . import ledger, records
+from .account import Account, decode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +33,7 @@ if TYPE_CHECKING:
     from ..slurm.job import Job
 
 RECENT = 600  # seconds that a record waits for its job's next step
+MOST_ACCOUNTS = 512  # that wait for longer than that
 SWEEP_EVERY = 60  # seconds
 PUBLIC = "public"  # the agent's empty file; only while it exists may everyone read a new record
 
@@ -61,11 +69,11 @@ def _names_in(node: int, path: str) -> list[str]:
         posix.close(folder)
 
 
-def _is_newer(node: int, path: str, seconds: float) -> bool:
+def _age(node: int, path: str) -> float:
     try:
-        return abs(time.time() - posix.stat(path, dir_fd=node).st_mtime) <= seconds
+        return abs(time.time() - posix.stat(path, dir_fd=node).st_mtime)
     except OSError:
-        return False
+        return float("inf")
 
 
 def _access_list(uid: int) -> bytes:
@@ -87,6 +95,13 @@ class JobState:
 
     def has(self, name: str) -> bool:
         return posix.access(f"{self.path}/{name}", posix.F_OK, dir_fd=self._node)
+
+    def names(self) -> list[str]:
+        """Never raises."""
+        try:
+            return _names_in(self._node, self.path)
+        except OSError:
+            return []
 
     def write(self, name: str, text: str = "") -> None:
         with open(self.open(name, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o644), "wb") as file:
@@ -125,21 +140,50 @@ class JobState:
                 raise BlockingIOError(errno.EAGAIN, posix.strerror(errno.EAGAIN))
             time.sleep(0.001)  # another step is removing it just now
 
-    def remove_if_unused(self) -> list[str]:
-        """Gives the names of the files that it had; none if a step holds it."""
-        lock = self._lock(fcntl.LOCK_EX)
-        if lock is None:
-            return []
-        try:
-            names = _names_in(self._node, self.path)
-            if "record" in names and attempt(make_folder, self._node, "recent"):
-                attempt(self._move, f"{self.path}/record", self._recent)
-            for name in sorted(names, key="lock".__eq__):  # once the lock has gone, a new step may move in
-                self.discard(name)
-            attempt(posix.rmdir, self.path, dir_fd=self._node)
-            return names
-        finally:
+    def leave(self, lock: int) -> bool:
+        """Whether this step was the last, and now has the folder alone. Otherwise Linux drops its lock."""
+        return attempt(fcntl.flock, lock, fcntl.LOCK_EX | fcntl.LOCK_NB) and posix.fstat(lock).st_nlink > 0
+
+    def remove(self, is_settled: bool) -> None:
+        """For whoever has the folder alone. Never raises."""
+        names = self.names()
+        if len(names) > 1 and attempt(make_folder, self._node, "recent"):
+            attempt(self._move, f"{self.path}/record", self._recent)
+            if not is_settled:
+                attempt(posix.mknod, f"{self._recent}.lost", 0o600, dir_fd=self._node)
+        for name in sorted(names, key="lock".__eq__):  # once the lock has gone, a new step may move in
+            self.discard(name)
+        attempt(posix.rmdir, self.path, dir_fd=self._node)
+
+    def remove_if_unused(self) -> None:
+        if (lock := self._lock(fcntl.LOCK_EX)) is not None:
+            self.remove(is_settled=False)
             posix.close(lock)
+
+    def has_lost_figures(self) -> bool:
+        return posix.access(f"{self._recent}.lost", posix.F_OK, dir_fd=self._node)
+
+    def begin_run(self) -> None:
+        """Drops what is from before a requeue. Never raises."""
+        self.discard("record")
+        attempt(posix.unlink, f"{self._recent}.lost", dir_fd=self._node)
+
+    def account(self, start: int) -> Account | None:
+        """Of the run's steps that have left the node. Never raises."""
+        try:
+            with open(
+                posix.open(f"{self._recent}.{start}", posix.O_RDONLY, dir_fd=self._node), "rb", 0
+            ) as file:
+                found = decode(file.read().decode("ascii", "replace"))
+        except OSError:
+            return None
+        return found.changed(doubts=found.doubts | {"lost"}) if found and self.has_lost_figures() else found
+
+    def store_account(self, start: int, settled: Account) -> None:
+        make_folder(self._node, "recent")
+        with open(self.open("account", posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC), "wb") as file:
+            file.write(settled.encode().encode())
+        self._move(f"{self.path}/account", f"{self._recent}.{start}")
 
     def make_ledger(self, uid: int, reserve: Callable[[int, int], int]) -> None:
         """`reserve` gives a file its blocks and leaves its size 0, which tells that no GPU was used yet."""
@@ -172,7 +216,7 @@ class JobState:
 
     def take_back_record(self, uid: int, is_current: Callable[[Job], bool]) -> Job | None:
         """The one that the job's previous step has left, unless it is old or not current. Never raises."""
-        job = self._read_record(self._recent, uid) if _is_newer(self._node, self._recent, RECENT) else None
+        job = self._read_record(self._recent, uid) if _age(self._node, self._recent) <= RECENT else None
         if not (job and is_current(job) and attempt(make_folder, self._node, "recent")):
             return None
         return job if attempt(self._move, self._recent, f"{self.path}/record") else None
@@ -206,12 +250,13 @@ def sweep(node: int) -> None:
 def prune(node: int) -> None:
     """Sweeps, for a node without an agent, and drops old records: no hook tells of a job's end cheaply."""
     stamp = "recent/.pruned"
-    if _is_newer(node, stamp, SWEEP_EVERY):
+    if _age(node, stamp) <= SWEEP_EVERY:
         return
     make_folder(node, "recent")
     attempt(posix.mknod, stamp, 0o600, dir_fd=node)
     attempt(posix.utime, stamp, dir_fd=node)
     sweep(node)
-    for name in _names_in(node, "recent"):
-        if not _is_newer(node, f"recent/{name}", RECENT):
+    by_age = sorted((_age(node, f"recent/{name}"), name) for name in _names_in(node, "recent"))
+    for place, (age, name) in enumerate(by_age):
+        if age > RECENT and (name.isdecimal() or place >= MOST_ACCOUNTS):
             attempt(posix.unlink, f"recent/{name}", dir_fd=node)

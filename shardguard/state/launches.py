@@ -1,16 +1,22 @@
-"""`STATE_DIR/NODE/launches`: how the node's shard steps have started. spank/node_dir.c adds to it.
+"""`STATE_DIR/NODE/launches`: how the node's shard steps have started, and how its jobs have ended.
 
-It is an array of 32-bit counters in the machine's byte order, one for each of SLOTS.
+It is an array of 32-bit counters in the machine's byte order, one for each of SLOTS. spank/node_dir.c adds.
 """
 
 from __future__ import annotations
 
 import posix
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .account import Account
+
 PATHS = ("warm", "embedded")
 RAN_AFTER_FAULT = "uncapped_after_fault"  # also a step that has its caps, and no ledger
 FAULTS = (RAN_AFTER_FAULT, "failed_after_fault")
 NO_RECORD = "no_record"
+# A job counts in the first that holds. It counts again if a later step of salloc changes which that is.
+ENDS = ("ended_at_cap", "ended_over_budget", "ended_idle", "ended_within_budget", "ended_unmeasured")
 # Steps of several releases count in one file, so a new name goes last. spank/plugin.h has the first four.
 SLOTS = (
     *PATHS,
@@ -27,14 +33,20 @@ SLOTS = (
     "opted_out",
     "other_partition",
     "report_mode",
+    *ENDS,
 )
 FILE_SIZE = 256  # as in spank/node_dir.c
-OUTCOMES = tuple(name for name in SLOTS if name not in (*PATHS, NO_RECORD))
+OUTCOMES = tuple(name for name in SLOTS if name not in (*PATHS, NO_RECORD, *ENDS))
 
 
 def slots(reason: str, has_record: bool) -> list[int]:
     """Those in which a decision counts. `reason` may also be one of FAULTS."""
     return [SLOTS.index(reason or "capped")] + [SLOTS.index(NO_RECORD)] * (not has_record)
+
+
+def end_slot(account: Account) -> int:
+    holds = (account.refused, account.is_over, account.used == "no", account.used == "yes", True)
+    return SLOTS.index(ENDS[holds.index(True)])
 
 
 def reserve(node_folder: int) -> None:

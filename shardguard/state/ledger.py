@@ -8,8 +8,12 @@ from ..plan import Gpu
 SLOTS, SUMMARIES = 2047, 64
 # In words of 8 bytes. A slot and its note have 4 each, and a summary has 8.
 MISSED, FIRST_SLOT, FIRST_NOTE, FIRST_SUMMARY = 1, 4, 4 * (SLOTS + 1), 8 * (SLOTS + 1)
+TALLY = FIRST_SUMMARY - 4
 SIZE = 8 * (FIRST_SUMMARY + 8 * SUMMARIES)
 LARGEST = 1 << 50
+# A bit of the file's mode: a program has started without the library. Setting it needs no room on the disk,
+# works after vfork, and leaves the size 0, which tells that no GPU was used.
+UNGUARDED = 0o100
 
 # A summary's flags, as in guard/accounts.h. The hook loads this module for them, so it runs on Python 3.6.
 RAN_OUT = 1  # the budget or a framework's cap refused a request
@@ -33,13 +37,22 @@ def _has_released_process(words: memoryview) -> bool:
     return any(words[FIRST_SLOT + 4 * i] - words[FIRST_NOTE + 4 * i] not in (0, 1) for i in used)
 
 
+class Tally:
+    """The figures for all GPUs together. See `struct ledger_tally` in guard/accounts.h."""
+
+    def __init__(self, data: bytes) -> None:
+        words = memoryview(data if len(data) == SIZE else bytes(SIZE)).cast("Q")
+        # Whether the summaries have the memory of every process that has joined.
+        self.is_complete = len(data) == SIZE and not words[MISSED] and not _has_released_process(words)
+        self.need = words[TALLY] if words[TALLY] < LARGEST else 0
+        self.stuck, self.unfinished = words[TALLY + 1], words[TALLY + 2]
+
+
 def summaries(data: bytes) -> "list[Summary]":
-    """One for each GPU that the job has used. Empty where the peaks are unknown."""
+    """One for each GPU that the job has used. Empty for a damaged file."""
     if len(data) != SIZE:
         return []
     words = memoryview(data).cast("Q")
-    if words[MISSED] or _has_released_process(words):
-        return []
     found = []
     for start in range(FIRST_SUMMARY, len(words), 8):
         name, memory, total, shards, procs, peak, process_peak, flags = words[start : start + 8]

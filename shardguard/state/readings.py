@@ -17,6 +17,7 @@ from .ledger import Summary
 
 HEADER = "shardguard-readings 1 "
 LONGEST_PAUSE = 10  # seconds; a longer time without a reading is a gap
+FEWEST = 3  # readings, from which alone a peak is judged
 
 
 class Readings:
@@ -29,6 +30,12 @@ class Readings:
     def are_whole(self) -> bool:
         """Whether there are any, and they cover the time from the folder's making until now."""
         return self.count > 0 and not self.has_gap and abs(time.time() - self.last) <= LONGEST_PAUSE
+
+    def suffice(self, alone: bool) -> bool:
+        """`alone` is for a job without a ledger. Beside one, it is enough that no reading was missed."""
+        if alone:
+            return self.count >= FEWEST and self.are_whole()
+        return not self.has_gap and abs(time.time() - self.last) <= LONGEST_PAUSE
 
     def add(self, when: float, seen: list[Summary], is_complete: bool) -> None:
         self.has_gap |= not is_complete or abs(when - self.last) > LONGEST_PAUSE

@@ -24,6 +24,7 @@ sluid=0
 resized=0
 uniform=1
 nodes=1
+start=1798566048
 script=1
 component=-1
 user=ada
@@ -40,7 +41,7 @@ TEXTS = ("user", "account", "qos", "partition", "name", "detail")
 
 
 def encode(job: Job) -> bytes:
-    fields = {key: str(int(getattr(job, key))) for key in (*NUMBERS, *FLAGS, "nodes")}
+    fields = {key: str(int(getattr(job, key))) for key in (*NUMBERS, *FLAGS, "nodes", "start")}
     fields["script"] = str(int(job.has_script))
     fields["component"] = str(-1 if job.component is None else job.component)
     for key in TEXTS:
@@ -64,10 +65,8 @@ def decode(text: str) -> Job | None:
     except KeyError:
         return None
     known["user"] = known["user"] or str(known["uid"])
-    has_script = counts.get("script") == 1
-    return Job(
-        **known, nodes=counts.get("nodes", 0), component=counts.get("component"), has_script=has_script
-    )
+    known.update({key: counts.get(key, 0) for key in ("nodes", "start")})
+    return Job(**known, component=counts.get("component"), has_script=counts.get("script") == 1)
 
 
 def read(path: str, dir_fd: int | None = None) -> Job | None:

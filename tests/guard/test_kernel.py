@@ -157,7 +157,9 @@ def test_an_unknown_drivers_plain_allocations_are_held_and_the_job_is_told(job, 
     process.cuMemFree_v2(process.allocate(512))
     assert len(process.messages) == 1 and process.messages[0].startswith(UNCOUNTED)
     assert process.fill() == 1024 - 128 - 64, "the headroom stands for the contexts"
-    assert ledger.summaries(job.ledger.read_bytes()) == [], "a receipt would give a peak that is too low"
+    assert not ledger.Tally(job.ledger.read_bytes()).is_complete, (
+        "a receipt would give a peak that is too low"
+    )
     assert process.cuDeviceTotalMem_v2(OUT, 0) == 1024 * MIB, "the frameworks' caps are fractions of this"
 
 

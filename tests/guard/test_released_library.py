@@ -70,11 +70,11 @@ def test_a_process_in_a_released_ones_slot_does_not_inherit_its_note(job, tmp_pa
 
 def test_a_job_with_a_process_that_keeps_no_peak_has_none(job):
     job.start()
-    assert ledger.summaries(job.ledger.read_bytes())
+    assert ledger.Tally(job.ledger.read_bytes()).is_complete
     job.start(LD_PRELOAD=library_of("0.1.0")).allocate(1000)
     job.end()
     job.start()
-    assert ledger.summaries(job.ledger.read_bytes()) == []
+    assert not ledger.Tally(job.ledger.read_bytes()).is_complete
 
 
 @pytest.mark.parametrize("release", RELEASES)

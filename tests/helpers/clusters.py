@@ -15,7 +15,7 @@ from shardguard.installation import Installation
 from shardguard.inventory import inventory
 from shardguard.sandbox.cluster import Cluster, public_folder
 from shardguard.sandbox.config import TWO_A100, Layout
-from shardguard.state import launches
+from shardguard.state import account, launches
 from tests.helpers.cache import cache_dir
 
 CHECKOUT = Path(__file__).parents[2]
@@ -222,11 +222,18 @@ class TestCluster(Cluster):
 
         wait_for(registered)
 
-    def logged(self, node="n1"):
-        """shardguard's lines in slurmd's log."""
+    def _own_lines(self, node):
         return [
             line.split("shardguard: ", 1)[1] for line in self.log(node).split("\n") if "shardguard: " in line
         ]
+
+    def logged(self, node="n1"):
+        """shardguard's lines in slurmd's log, but for the accounts."""
+        return [line for line in self._own_lines(node) if not account.decode(line)]
+
+    def accounts(self, node="n1"):
+        """Those in slurmd's log, oldest first."""
+        return list(filter(None, map(account.decode, self._own_lines(node))))
 
     def drained(self):
         """The reasons for which nodes are drained or down."""

@@ -10,7 +10,7 @@ import sys
 before = set(sys.modules)
 package = sys.modules["shardguard"] = type(sys)("shardguard")
 package.__path__ = [sys.argv[1]]
-import shardguard.launch.process, shardguard.launch.server, shardguard.sizing.receipt
+from shardguard.launch import measuring, process, server, telling
 print(*set(sys.modules) - before)
 """
 

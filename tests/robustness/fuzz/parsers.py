@@ -12,6 +12,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 
 import atheris
 
@@ -21,6 +22,7 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.frameworks import alloc_conf
     from shardguard.inventory import gres_report, inventory, slurmd
     from shardguard.inventory.device import Device
+    from shardguard.launch import measuring
     from shardguard.launch.beginning import Prepared
     from shardguard.launch.facts import Facts
     from shardguard.launch.server import INVENTED_FACTS, InventedTask, Server
@@ -30,7 +32,8 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.sizing.setup_sizes import parse_probe
     from shardguard.slurm import allocation, gres, sacct, scontrol
     from shardguard.slurm.job import Step
-    from shardguard.state import ledger, records
+    from shardguard.state import account, ledger, records
+    from shardguard.state.readings import Readings
     from shardguard.usage import page, prometheus, rows
     from shardguard.usage.report import Report
     from tests.helpers.cache import cache_dir
@@ -88,10 +91,10 @@ def receipt(text):
     data = (bytes(8 * ledger.FIRST_SUMMARY) + text.encode("utf-8", "surrogateescape")).ljust(
         ledger.SIZE, b"\0"
     )
-    held = allocation.Allocation(Step(7, "0", 1), records.decode(records.EXAMPLE), [])
-    assert all(
-        line.isprintable() for line in receipts.lines(ledger.summaries(data), held, "n", 1 << 29, True)
-    )
+    job, facts = records.decode(records.EXAMPLE), Facts(INVENTED_FACTS)
+    measured = measuring.measure(facts, job, data, Readings(last=int(time.time())), False)
+    for found in filter(None, (account.decode(measured.changed(gpus=1).encode()), account.decode(text))):
+        assert receipts.line(found, job, 1 << 29, True).isprintable()
 
 
 def slurm_strings(text):

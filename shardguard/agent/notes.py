@@ -1,0 +1,153 @@
+"""Copies each account into Slurm's accounting, as the job's SystemComment, once its run has ended there.
+
+That field reaches sacct by default, and only an operator can set it, through slurmdbd. Slurm itself puts
+only the errors of burst buffers there. slurmdbd lets one write only to a job's latest run, so the note
+also has the lines of earlier runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..errors import ShardguardError
+from ..gpus.helper import Call, Helper
+from ..slurm import command
+from ..state import account as accounts
+from ..state import records, writes
+from ..state.account import Account
+from ..state.job_state import JobState
+
+TIMEOUT = 20.0  # seconds for one command, as are the others
+LONGEST_WAIT = 300.0
+PATIENCE = 7 * 86400.0  # for a run that accounting never lists
+MOST_JOBS = 200  # at a time
+MOST_LINES = 16  # of a run, beyond which only its first refusal and its first use are added
+LONGEST_NOTE = 60000  # slurmdbd's column holds 65,535 bytes
+SEPARATOR = "\x1f"
+FORMAT = "JobID,JobIDRaw,State,Start,End,NNodes,SystemComment"
+KILLED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL", "DEADLINE")
+
+
+class Row(NamedTuple):
+    name: str  # "123", "123_4" or "123+1"
+    number: str
+    state: str
+    start: str  # like `end`, seconds or a word
+    end: str
+    nodes: str
+    note: str
+
+
+def _rows(jobs: set[int]) -> list[Row]:
+    """Each run of these jobs, oldest first. A burst buffer's text can have several lines."""
+    flags = ["--allusers", "--duplicates", "--allocations", "--local", "--noheader", "--parsable"]
+    flags += [f"--delimiter={SEPARATOR}", f"--format={FORMAT}", "--jobs=" + ",".join(map(str, jobs))]
+    text = command.run(TIMEOUT, "sacct", *flags, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
+    return [Row(*row.split(SEPARATOR, 6)) for row in text.split(SEPARATOR + "\n") if row.count(SEPARATOR) > 5]
+
+
+def _ended_run(account: Account, runs: list[Row]) -> Row | None:
+    """A job that was resized has a row for each size."""
+    if not any(run.start.isdecimal() and int(run.start) <= account.start for run in runs):
+        return None
+    ended = (run for run in runs if run.end.isdecimal() and int(run.end) >= account.start)
+    return next((run for run in ended if run.state != "RESIZING"), None)
+
+
+def _is_news(account: Account, known: list[Account]) -> bool:
+    others = [other for other in known if other.start == account.start]
+    if any(other.node == account.node for other in others):
+        return False
+    is_first_refusal = account.refused and not any(other.refused for other in others)
+    is_first_use = account.used == "yes" and not any(other.used == "yes" for other in others)
+    return len(others) < MOST_LINES or is_first_refusal or is_first_use
+
+
+def _note(account: Account, rows: list[Row]) -> bool:
+    """Gives whether the account needs nothing more. It adds its line to `rows` too."""
+    runs = [row for row in rows if row.number == str(account.job)]
+    run = _ended_run(account, runs)
+    if not run:
+        return time.time() - account.start > PATIENCE
+    # slurmdbd would write to these as well. The last kind is of an older job that had the same id.
+    reached = [runs[-1], *(row for row in runs if row.state == "RESIZING")]
+    if any(row.note and not row.note.startswith(accounts.NOTE) for row in reached) or any(
+        row.name.startswith((run.name + "_", run.name + "+")) for row in rows
+    ):
+        return True
+    if not _is_news(account, [known for row in runs for known in accounts.in_note(row.note)]):
+        return True
+    if run.state.startswith(KILLED) and account.end != "failed":
+        account = account.changed(end="killed")
+    note = (runs[-1].note + "; " if runs[-1].note else accounts.NOTE) + account.encode()
+    if len(note) > LONGEST_NOTE or not accounts.PLAIN.issuperset(
+        note.translate(str.maketrans("", "", " =:;"))
+    ):
+        return True
+    where = ["modify", "job", "where", f"JobID={run.name}"]
+    command.run(TIMEOUT, "sacctmgr", "--immediate", *where, "set", f"SystemComment={note}")
+    rows[rows.index(runs[-1])] = runs[-1]._replace(note=note)
+    # Another node may have read the note before this write, and write after it. The next round looks.
+    return run.nodes == "1" and len(runs) == 1
+
+
+def _note_all(node_dir: str, names: list[str]) -> None:
+    with writes.own_folder(node_dir) as node:
+        waiting = {}
+        for name in names:
+            job, start = map(int, name.split("."))
+            if account := JobState(node, job).account(start):
+                waiting[name] = account
+        rows = _rows({account.job for account in waiting.values()}) if waiting else []
+        for name, account in waiting.items():
+            if _note(account, rows):
+                os.unlink(f"recent/{name}", dir_fd=node)
+
+
+def _has_step(node_dir: str, name: str) -> bool:
+    """Whether that run has a step on the node. The job's next run may have one instead."""
+    job, start = name.split(".")
+    with contextlib.suppress(OSError):
+        record = records.read(f"{node_dir}/jobs/{job}/record")
+        return not record or str(record.start) == start
+    return os.path.exists(f"{node_dir}/jobs/{job}")
+
+
+class Notes:
+    def __init__(self, say: Callable[[str, object], None]) -> None:
+        self._say = say
+        self._helper = Helper("slurmdbd", 10 * TIMEOUT)
+        self._call: Call[None] | None = None
+        self._due: dict[str, tuple[float, float]] = {}  # by account: its next round, and the wait after that
+
+    def _collect(self, call: Call[None]) -> None:
+        if select.select([call.answers], [], [], 0)[0] or time.monotonic() > call.deadline:
+            self._call = None
+            call.result()
+            self._say("cannot write a job's note", "")
+
+    def _start_round(self, node_dir: str) -> None:
+        """The wait doubles, so that a long allocation, or one of many steps, costs few requests."""
+        now, names = time.monotonic(), os.listdir(f"{node_dir}/recent")
+        self._due = {name: self._due.get(name, (now, 2.0)) for name in names if accounts.is_file(name)}
+        due = [name for name, (when, _) in self._due.items() if when <= now and not _has_step(node_dir, name)]
+        for name in due[:MOST_JOBS]:
+            wait = self._due[name][1]
+            self._due[name] = now + wait, min(2 * wait, LONGEST_WAIT)
+        if due:
+            self._call = self._helper.start(lambda: _note_all(node_dir, due[:MOST_JOBS]))
+
+    def tend(self, node_dir: str) -> None:
+        """Never waits for slurmdbd."""
+        try:
+            if self._call:
+                self._collect(self._call)
+            if not self._call and os.path.isdir(f"{node_dir}/recent"):
+                self._start_round(node_dir)
+        except (ShardguardError, OSError) as error:
+            self._say("cannot write a job's note", error)
