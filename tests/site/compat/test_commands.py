@@ -39,7 +39,7 @@ def answer(cluster, command, **options):
         ("mod=report", "shardguard check", 1),
         (None, "shardguard check", 1),
         ("", "shardguard fit 6G --procs 2", 0),
-        ("gpu_memory=80G", "shardguard fit 30G", 0),
+        ("gpu_memory=8G", "shardguard fit 3G", 0),
         ("", "shardguard fit 1T", 1),
         ("", "shardguard fit lots", 2),
         ("", "shardguard status", 0),

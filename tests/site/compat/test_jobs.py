@@ -46,7 +46,7 @@ STEPS = [
     ("exempt_accounts=lab exempt_qos=admin", f"srun {ONE} -A lab", "reason=exempt_account"),
     ("allow_off=no", f"srun {ONE} --shardguard=off", "off=ignored"),
     ("headroom=1G quiet=yes timeout=30", f"srun {ONE}", "cap=3072M"),
-    ("gpu_memory=a100:80G,16G shards_per_gpu=8", f"srun {ONE}", "shards=1/8"),
+    ("gpu_memory=a100:12G,6G shards_per_gpu=8", f"srun {ONE}", "shards=1/8"),
     ("expandable_segments=yes", f"srun {ONE}", "cap=3584M"),
     ("mod=report", f"srun {ONE}", "error: unknown setting"),
     ("headroom=lots on_error=fail", f"srun {ONE}", "error: bad setting"),
