@@ -211,12 +211,13 @@ def test_a_share_too_small_for_any_context_is_no_success(cluster):
     assert found["fault"] == {"job": "no check of the driver layer could be made"}
 
 
-def test_a_line_that_overstates_the_card_does_not_raise_what_the_job_takes(cluster):
-    cluster.configure("gpu_memory=10G")
-    found = check(cluster, "--gres=shard:t4:2", node="n2", share=1024 * MIB)
+def test_a_line_that_overstates_the_card_does_not_raise_what_the_job_takes(start_cluster, public_path):
+    """slurmd is shown no driver, so that the inventory has no size to overrule the line."""
+    gpus, cluster = cards(public_path), start_cluster("gpu_memory=10G", layouts=[Layout.of([("t4", 10)])])
+    found = check(cluster, "--gres=shard:t4:2", gpus=gpus, share=1024 * MIB)
     assert "the share is 1 GiB" in found["warning"]["two processes"]
-    cluster.configure("gpu_memory=40G")
-    assert "correct gpu_memory=" in check(cluster, share=0, status=1)["fault"]["job"]
+    cluster.configure("gpu_memory=80G")
+    assert "correct gpu_memory=" in check(cluster, gpus=gpus, share=0, status=1)["fault"]["job"]
 
 
 def test_a_card_that_a_neighbour_has_filled_is_not_taken_for_a_refusal(cluster):
@@ -263,9 +264,7 @@ def test_a_node_without_cuda_is_a_fault(cluster, public_path):
 @pytest.mark.parametrize(
     ("settings", "arguments", "says"),
     [
-        ("mode=report", "", "not capped, because the site only reports"),
         ("exempt_users=USER", "", "not capped, because the site exempts this user"),
-        ("partitions=other", "--partition=gpu", "does not enforce caps on this partition"),
         ("", "--node=n3", "not capped, because the step holds every shard"),
         ("", "--node=nosuch", "Slurm lists no shards on nosuch"),
         ("", "--gres=shard:h100:1", "Slurm lists no shards of the type h100"),
@@ -303,9 +302,10 @@ def test_a_job_that_is_cancelled_midway_is_no_success(cluster, public_path):
     assert "total memory" in found["ok"] and "the job ended early" in found["fault"]["job"]
 
 
-def test_it_goes_to_a_partition_where_the_site_enforces(cluster):
-    cluster.configure("partitions=other")
-    assert set(check(cluster)["ok"]) == {"job", *VIEW, *DRIVER}
+@pytest.mark.parametrize("settings", ["partitions=other", "mode=report"])
+def test_it_tests_the_gpus_before_the_site_enforces_there(cluster, settings):
+    cluster.configure(settings)
+    assert set(check(cluster, "--partition=gpu")["ok"]) == {"job", *VIEW, *DRIVER}
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
