@@ -117,11 +117,6 @@ CHECKS: dict[str, tuple[str, Callable[[ProbeJob], str]]] = {
 }
 
 
-def require_cap(reason: str) -> None:
-    if reason:
-        raise NotChecked(f"the job is not capped, because {REASONS.get(reason, reason)}")
-
-
 def _tell(level: str, topic: str, message: str) -> None:
     print(MARK + json.dumps(Finding(level, topic, message)), flush=True)
 
@@ -130,7 +125,8 @@ def _examine(place: str, timeout: float) -> None:
     decided = Decided(os.environ)
     if decided.job is None:
         raise NotChecked("the plugin did not act on the job; run `shardguard check` on its node")
-    require_cap(decided.reason)
+    if decided.reason:
+        raise NotChecked(f"the job is not capped, because {REASONS.get(decided.reason, decided.reason)}")
     plan = Plan.decode(os.environ.get(VARIABLE, ""))
     if plan.rocm or "driver" not in decided.layers:
         raise NotChecked("the driver layer stands aside on this GPU; choose another with --gres or --node")

@@ -10,7 +10,7 @@ import sys
 
 from ..errors import SetupError, ShareError
 from ..option import TWIN
-from ..settings import NEEDED_LAYER, WITHOUT_LIBRARY, Settings
+from ..settings import NEEDED_LAYER, WITHOUT_LIBRARY
 from ..slurm import gres, library, listing, new_job
 from ..slurm.site import Site
 from ..text import plain
@@ -24,8 +24,8 @@ def _say(line: str) -> None:
     print(plain(f"shardguard: {line}"), file=sys.stderr, flush=True)
 
 
-def _flags(args: argparse.Namespace, settings: Settings) -> list[str]:
-    """Without --partition: those in which the request would be capped, or the default one if it is such."""
+def _flags(args: argparse.Namespace) -> list[str]:
+    """Without --partition: those that have such shards, or the default one if it is such."""
     nodes, default = listing.nodes_and_default(args.timeout)
     request = args.gres or "shard:1"
     wanted = request.partition(":")[2].rpartition(":")[0].lower()
@@ -39,8 +39,7 @@ def _flags(args: argparse.Namespace, settings: Settings) -> list[str]:
     if not offered:
         which = (f" of the type {wanted}" if wanted else "") + (f" on {args.node}" if args.node else "")
         raise ShareError(f"Slurm lists no shards{which}; `sinfo -N -o '%N %G'` shows what it has")
-    capped = set(filter(settings.enforces_on, offered)) or offered
-    partitions = args.partition or ([default] if default in capped else sorted(capped))
+    partitions = args.partition or ([default] if default in offered else sorted(offered))
     flags = [f"--gres={request}", f"--partition={','.join(partitions)}", "--time=2"]
     return [*flags, f"--nodelist={args.node}"] if args.node else flags
 
@@ -52,8 +51,8 @@ def _run(site: Site, flags: list[str], findings: Findings) -> str:
     program = [*job.command(python, installation.packages, "probe"), str(site.timeout)]
     said = []
     _say(f"running a job to test the layers: srun {shlex.join(flags)}")
-    # The option's variable replaces the caller's own opt-out, and works where srun has not loaded the plugin.
-    with new_job.output("shardguard-check", [*flags, *program], {TWIN: "quiet"}, site.timeout) as lines:
+    # `on` replaces the caller's opt-out and mode=report. The variable works where srun lacks the plugin.
+    with new_job.output("shardguard-check", [*flags, *program], {TWIN: "on,quiet"}, site.timeout) as lines:
         for line in lines:
             if probe.MARK in line:
                 findings.append(Finding(*json.loads(line.partition(probe.MARK)[2])))
@@ -75,10 +74,9 @@ def _line_without(site: Site, broken: set[str]) -> str:
 def examine(args: argparse.Namespace, findings: Findings) -> None:
     site = Site(None, args.timeout)
     settings, where = site.settings(), site.line().where
-    probe.require_cap("report_mode" if settings.mode == "report" else "")
     if "driver" not in settings.layers:
         raise SetupError(f"{where} does not have the driver layer, which is what this tests")
-    said = _run(site, _flags(args, settings), findings)
+    said = _run(site, _flags(args), findings)
     levels = {found.topic: found.level for found in findings}
     outcomes = {(layer, levels.get(topic)) for topic, (layer, _) in probe.CHECKS.items()}
     has_stopped = levels.get("job") == FAULT  # and has said why
