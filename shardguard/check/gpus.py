@@ -13,7 +13,7 @@ from ..gpus.reader import CardReader
 from ..inventory.device import Device
 from ..inventory.inventory import Inventory
 from ..layers.apply import suited
-from ..plan import Plan
+from ..plan import MIB, Plan
 from ..settings import Settings
 from ..sizes import describe
 from ..sizing.kinds import kinds
@@ -29,7 +29,7 @@ UNKNOWN = (
     "so each GPU's memory, its own shard count and whether it can be monitored are unknown, "
     "and the table has only Slurm's totals; restart slurmd with the plugin enabled"
 )
-SIZE_SLACK = 0.05  # an "80G" card has a little less
+SIZE_SLACK = 0.1  # a card has less than its name says: a T4, 15 of its "16G"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _one_shard(
     return OneShard(index, name, memory or None, shards, budget or None, size, fraction, monitored)
 
 
-def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) -> None:
+def _names(site: Site, settings: Settings, nodes: list[listing.Node], findings: Findings) -> None:
     """A misspelt name is valid, and silently has no effect."""
     for user in settings.exempt_users:
         try:
@@ -63,6 +63,7 @@ def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) ->
         except (KeyError, ValueError):
             findings.warn("settings", f"exempt_users= names {quote(user)}, who is no user here")
     partitions = {name for node in nodes for name in node.partitions}
+    partitions.update(site.conf.every("PartitionName") if site.conf else ())  # the empty and the private too
     types = {name.lower() for node in nodes for name, _ in gres.node_shards(node.gres)}
     for key, given, known in (
         ("partitions", settings.partitions, partitions),
@@ -73,7 +74,8 @@ def _names(settings: Settings, nodes: list[listing.Node], findings: Findings) ->
         for name in [name for name in given if nodes and name not in known]:
             choices = ", ".join(sorted(filter(None, known))) or "none"
             unlisted = f"{key}= names {quote(name)}, which Slurm does not list"
-            findings.warn("settings", f"{unlisted}; it has {choices}")
+            report = findings.fault if known is partitions else findings.warn
+            report("settings", f"{unlisted}; it has {choices}")
 
 
 def _state(site: Site, settings: Settings, node: str, kept: Inventory | None, findings: Findings) -> None:
@@ -128,9 +130,12 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
                 "give each MIG GPU instance one compute instance",
             )
         real = with_card(device, card).memory
-        if real and gpu.memory and abs(gpu.memory - real) > SIZE_SLACK * real:
-            sizes = f"GPU {index} has {describe(real)}, but gpu_memory= says {describe(gpu.memory)}"
-            findings.warn("gpus", f"{sizes}; correct it, or give the sizes by type")
+        given = allocation.memory_of(Device(0, mig=device.mig), gpu.type, settings)  # by the line alone
+        if real and given and not (1 - SIZE_SLACK) * real <= given <= real + MIB:  # nvidia-smi rounds
+            sizes = f"GPU {index} has {describe(real)}, but gpu_memory= says {describe(given)}"
+            effect = "--shard-mem can give less than was asked" if given > real else "jobs get too little"
+            report = findings.fault if given > (1 + SIZE_SLACK) * real else findings.warn
+            report("gpus", f"{sizes}, so {effect}; write {real // MIB}M for its type")
     return found
 
 
@@ -158,7 +163,7 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
     nodes: list[listing.Node] = []
     with findings.about("controller", WARNING):
         nodes = site.nodes()
-    _names(settings, nodes, findings)
+    _names(site, settings, nodes, findings)
     node = site.find_node(given, settings, ask=bool(nodes))
     if node and nodes:
         with findings.about("controller"):

@@ -65,7 +65,7 @@ class GpuUse:
         self.index, self.card, self.device = index, card, with_card(device, card)
         self.uuid, self.type = self.device.uuid, device.type
         self.shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
-        given = 0 if index is None else allocation.given_memory(self.device, device.type, settings)
+        given = 0 if index is None else allocation.memory_of(self.device, device.type, settings)
         self.memory = self.device.memory or given or None
         self.processes = card.processes if card else None
         self.used = None if self.processes is None else total(self.processes.values())

@@ -47,7 +47,7 @@ def kinds(site: Site, settings: Settings, nodes: list[listing.Node], supposed_sh
     for node in nodes:
         for device in site.devices(node, settings):
             shards = device.shards and (settings.shards_per_gpu.get(device.type) or device.shards)
-            memory = allocation.given_memory(device, device.type, settings) or device.memory
+            memory = allocation.memory_of(device, device.type, settings)
             if shards or supposed_shards:
                 hosts.setdefault((device.type, shards, memory), {})[node.name] = node
     found = []

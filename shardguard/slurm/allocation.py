@@ -62,9 +62,10 @@ def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> 
     return Device(held.total, held.type) if held else Device(0)
 
 
-def given_memory(device: Device, gpu_type: str, settings: Settings) -> int:
-    """What gpu_memory= says, or 0. A size given for every GPU is that of a card, never of a MIG instance."""
-    return settings.gpu_memory.types.get(gpu_type.lower()) or (0 if device.mig else settings.gpu_memory.every)
+def memory_of(device: Device, gpu_type: str, settings: Settings) -> int:
+    """gpu_memory= can lower a known size, never raise it. Its size for every GPU is not a MIG instance's."""
+    given = settings.gpu_memory.types.get(gpu_type.lower(), 0 if device.mig else settings.gpu_memory.every)
+    return min(given, device.memory) or given or device.memory
 
 
 def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
@@ -77,7 +78,7 @@ def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], se
             f"cannot tell how many shards GPU {index} has: the node's inventory does not list it; "
             "restart slurmd, or set shards_per_gpu="
         )
-    memory = given_memory(device, gpu_type, settings) or device.memory
+    memory = memory_of(device, gpu_type, settings)
     return HeldGpu(index, gpu_type, device, memory, total, min(held.held, total) if held else total)
 
 

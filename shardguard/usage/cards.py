@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from ..inventory.device import Device
 from ..settings import Settings
 from ..sizing.kinds import Kind, kinds
 from ..sizing.requests import gres_name
-from ..slurm import hostlist
+from ..slurm import allocation, hostlist
 from ..slurm.sacct import JobRow
 from ..slurm.site import Site
 
@@ -23,7 +24,7 @@ class Cards:
 
     def as_measured(self, gpu_type: str, shards: int, memory: int) -> Kind:
         request = self._requests.get(gpu_type) or gres_name(gpu_type)
-        memory = self.settings.gpu_memory.get(gpu_type) or memory
+        memory = allocation.memory_of(Device(shards, memory=memory), gpu_type, self.settings)
         return Kind(gpu_type, shards or self._supposed_shards, memory, request, supposed=not shards)
 
     def of(self, job: JobRow) -> Kind | None:

@@ -62,10 +62,10 @@ def test_a_fault_in_plugstack_conf_is_named(cluster, text, says):
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
-        ("partitions=gpus", "partitions= names 'gpus', which Slurm does not list; it has gpu, other"),
         ("gpu_memory=h100:80G", "gpu_memory= names 'h100'"),
         ("exempt_users=nosuchuser", "'nosuchuser', who is no user here"),
-        ("gpu_memory=80G", "GPU 1 has 16 GiB, but gpu_memory= says 80 GiB"),
+        ("gpu_memory=8G", "GPU 1 has 16 GiB, but gpu_memory= says 8 GiB, so jobs get too little"),
+        ("gpu_memory=17G", "--shard-mem can give less than was asked; write 16384M for its type"),
         ("shards_per_gpu=64", "GPU 0,1 is too small for a CUDA context of 512 MiB"),
         ("shards_per_gpu=64", "ask for at least 4 shards"),
     ],
@@ -73,6 +73,29 @@ def test_a_fault_in_plugstack_conf_is_named(cluster, text, says):
 def test_a_setting_that_is_valid_but_unwise_is_a_warning(cluster, settings, says):
     cluster.configure(settings)
     assert says in found(cluster, "warning")
+
+
+@pytest.mark.parametrize(
+    "settings", ["partitions=gpus", "partitions=gpu,gpus", "partitions=GPU", "exempt_partitions=gpus"]
+)
+def test_a_partition_that_slurm_does_not_have_is_a_fault(cluster, settings):
+    cluster.configure(settings)
+    assert "which Slurm does not list; it has gpu, other" in found(cluster, "fault")
+
+
+def test_a_partition_without_nodes_is_no_fault(cluster, public_path):
+    conf = public_path / "slurm.conf"
+    conf.write_text((cluster.etc / "slurm.conf").read_text() + "PartitionName=soon\n")
+    cluster.configure("partitions=gpu,soon")
+    assert found(cluster, "fault", env={"SLURM_CONF": str(conf)}) == ""
+
+
+@pytest.mark.parametrize("size", ["32G", "a100:32G"])
+def test_a_size_above_the_cards_is_a_fault_and_raises_no_budget(cluster, size):
+    cluster.configure(f"gpu_memory={size}")
+    assert "GPU 1 has 16 GiB, but gpu_memory= says 32 GiB" in found(cluster, "fault")
+    assert cluster.srun("--gres=shard:1").env["SHARDGUARD_LIMIT_MB"] == "3584"
+    assert report(cluster, "fit", "6G")["gpus"][0]["shards"] == 2
 
 
 def test_includes_are_followed_in_the_order_of_their_names(cluster):
