@@ -1,4 +1,5 @@
 /* Streams, events, modules, copies and host memory. Work is done at once, and a kernel does nothing. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,7 +43,16 @@ SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamQuery)
 SUCCEEDS(cuStreamWaitEvent)
 
-REFUSES(cuGetExportTable)
+/* NVIDIA's runtime starts by asking for the driver's private tables, and then only says "error 801". */
+API CUresult cuGetExportTable(void)
+{
+	static bool has_told;
+	if (!__atomic_exchange_n(&has_told, true, __ATOMIC_RELAXED))
+		fputs("shardguard: this GPU is simulated, and cannot run NVIDIA's CUDA runtime, which PyTorch, JAX and "
+		      "TensorFlow need. It runs take-gpu-memory, nvidia-smi and the driver API's memory calls.\n",
+		      stderr);
+	return CUDA_ERROR_NOT_SUPPORTED;
+}
 
 /* PyTorch wants these to exist before it calls any other. */
 REFUSES(cuMemExportToShareableHandle)

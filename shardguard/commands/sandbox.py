@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         options = {"auth": args.auth, "configless": args.configless, "simulated_mib": sizes}
         cluster = stack.enter_context(Cluster(installation, " ".join(words), layouts, **options))
         if not args.program:
-            kind = "simulated" if args.simulate else "stand-ins"
+            kind = "simulated, and cannot run PyTorch" if args.simulate else "stand-ins"
             example = "take-gpu-memory" if args.simulate else "shardguard explain"
             print(
                 f"A throwaway cluster is up, with the partitions gpu and other. Its GPUs are {kind}.\n"

@@ -91,3 +91,14 @@ def test_nvidias_runtime_ends_up_with_the_hooks_in_the_drivers_places(job, tmp_p
     assert guarded == {"status": bare["status"], "held": list(map(starred, bare["held"]))}
     assert len(bare["held"]) > 300
     assert {"cuMemAllocManaged*", "cuMemFreeAsync_ptsz*", "cuDevicePrimaryCtxRetain*"} <= set(guarded["held"])
+
+
+@pytest.mark.parametrize("major", packages.RUNTIMES)
+def test_on_the_simulated_gpu_nvidias_runtime_is_told_once_what_can_run(job, major):
+    runtime = packages.toolkit(major) / f"lib/libcudart.so.{major}"
+    program = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).cudaFree(None))"
+    result = subprocess.run(
+        [sys.executable, "-Ic", program, runtime], env=job.env(), capture_output=True, text=True
+    )
+    (said,) = result.stderr.splitlines()
+    assert result.stdout == "801\n" and "simulated" in said and "It runs take-gpu-memory" in said
