@@ -11,13 +11,12 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..errors import SetupError
 
-NEEDED = (
-    "on Debian or Ubuntu: gcc make libc6-dev libslurm-dev libpython3-dev python3-venv; "
-    "on EL or Fedora: gcc make slurm-devel python3-devel python3-pip"
-)
+NEEDED = "on Debian or Ubuntu: libpython3-dev python3-venv; on EL or Fedora: python3-devel python3-pip"
+HEADERS = "slurm-smd-dev for SchedMD's debs, libslurm-dev for Debian's or Ubuntu's, slurm-devel for rpms"
 SYSTEM_PYTHONS = ("/usr/bin/python3", *(f"/usr/bin/python3.{minor}" for minor in range(20, 8, -1)))
 
 ASK_PYTHON = """
@@ -84,6 +83,14 @@ class Interpreter:
             raise SetupError(f"{self.program} cannot be embedded: it was built without --enable-shared")
 
 
+def _release(srun: str) -> str:
+    """'24.11', or "" if it does not say. Even `srun -V` needs a slurm.conf, which a build host lacks."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "slurm.conf").write_text("ClusterName=none\nSlurmctldHost=localhost\n")
+        said = subprocess.run(["env", f"SLURM_CONF={folder}/slurm.conf", srun, "-V"], capture_output=True)
+    return "".join(re.findall(r"slurm\S* (\d+\.\d+)", os.fsdecode(said.stdout))[:1])
+
+
 @dataclass(frozen=True)
 class Slurm:
     version: str  # of the headers
@@ -93,19 +100,24 @@ class Slurm:
     @classmethod
     def find(cls, prefix: Path | None = None) -> Slurm:
         """The one under `prefix`, or else the one whose srun is on PATH."""
-        srun = shutil.which("srun")
+        srun = shutil.which("srun", path=prefix / "bin" if prefix else None)
         if prefix and not (prefix / "include/slurm/spank.h").exists():
             raise SetupError(f"there is no include/slurm/spank.h under {prefix}")
         prefix = prefix or (Path(srun).resolve().parent.parent if srun else Path("/usr"))
         cflags = [] if prefix == Path("/usr") else ["-isystem", str(prefix / "include")]
         compiler = f"{os.environ.get('CC', 'cc')} {os.environ.get('CPPFLAGS', '')}".split()
         source = "#include <slurm/spank.h>\n#include <slurm/slurm.h>\n"
-        failure = f"a C compiler and Slurm's headers are needed ({NEEDED})"
+        failure = f"a C compiler and Slurm's headers are needed; install gcc, and {HEADERS}"
         macros = run([*compiler, *cflags, "-E", "-dM", "-"], failure, source)
         found = re.search(r"#define SLURM_VERSION_NUMBER 0x(\w\w)(\w\w)(\w\w)", macros)
         if not found:
             raise SetupError("Slurm's headers do not define SLURM_VERSION_NUMBER")
         major, minor, micro = (int(part, 16) for part in found.groups())
+        if srun and (release := _release(srun)) not in ("", f"{major}.{minor:02d}"):
+            raise SetupError(
+                f"the headers are of Slurm {major}.{minor:02d}, but {srun} is {release}; install its own "
+                f"({HEADERS}), or give the right Slurm's prefix as SLURM_PREFIX or --slurm-prefix"
+            )
         links = [*prefix.glob("lib*/libslurm.so"), *prefix.glob("lib/*-linux-*/libslurm.so")]
         library = str(links[0].resolve()).removesuffix(".0.0") if links else "libslurm.so"
         return cls(f"{major}.{minor:02d}.{micro}", " ".join(cflags), library)

@@ -9,7 +9,7 @@ import pytest
 
 from shardguard.installation import Installation
 from tests.helpers.quick import slow
-from tests.site.packaging.contents import assert_caps_a_job, assert_complete, files_under
+from tests.site.packaging.contents import assert_caps_a_job, assert_complete, files_under, slurm_releases
 
 
 def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_checkout, public_path):
@@ -130,3 +130,26 @@ def test_a_bad_setting_names_its_cause_and_installs_nothing(checkout, tmp_path, 
     result = checkout.make(*(word.format(tmp=tmp_path) for word in arguments), check=False)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
     assert not files_under(tmp_path)
+
+
+def test_headers_of_another_release_than_sruns_are_refused(checkout, tmp_path):
+    """As with SchedMD's debs and Debian's libslurm-dev. That Slurm would not load the plugin."""
+    srun = tmp_path / "slurm/bin/srun"
+    srun.parent.mkdir(parents=True)
+    srun.write_text("#!/bin/sh\necho slurm 21.08.8\n")
+    srun.chmod(0o755)
+    env = {**os.environ, "PATH": f"{srun.parent}:{os.environ['PATH']}"}
+    for target in ("install", "deb"):
+        result = checkout.make(target, f"PREFIX={tmp_path}/prefix", env=env, check=False)
+        assert result.returncode and f"but {srun} is 21.08" in result.stderr
+        assert "slurm-smd-dev" in result.stderr and not (tmp_path / "prefix").exists()
+    checkout.make("build-key", "SLURM_PREFIX=/usr", env=env)  # whose own srun counts
+
+
+def test_the_real_srun_is_compared_though_the_machine_has_no_slurm_conf(checkout, tmp_path):
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm/spank.h").touch()
+    (tmp_path / "slurm/slurm.h").write_text("#define SLURM_VERSION_NUMBER 0x150808\n")
+    env = {**os.environ, "CPPFLAGS": f"-I{tmp_path}", "SLURM_CONF": "/dev/null"}
+    result = checkout.make("install", f"PREFIX={tmp_path}/prefix", env=env, check=False)
+    assert "the headers are of Slurm 21.08, but" in result.stderr and slurm_releases()[0] in result.stderr

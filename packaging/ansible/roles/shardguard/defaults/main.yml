@@ -25,7 +25,7 @@ shardguard_python: ""
 shardguard_packages: pip
 # Where the unpacked sdist stays, for rebuilding and removal.
 shardguard_source_dir: /usr/local/src/shardguard
-# Leave out Slurm's headers if Slurm is not the distribution's.
+# With SchedMD's debs, replace libslurm-dev by slurm-smd-dev. For a Slurm built by hand, leave it out.
 shardguard_build_packages: >-
   {{ ['gcc', 'make', 'libc6-dev', 'libslurm-dev', 'libpython3-dev', 'python3-venv']
      if ansible_facts.os_family == 'Debian' else ['gcc', 'make', 'slurm-devel', 'python3-devel', 'python3-pip'] }}
