@@ -32,7 +32,7 @@ def stack(site: Site, findings: Findings) -> None:
     findings.ok("plugstack", f"{line.where} enables {line.plugin}")
     for ignored in plugstack.ignored:
         report = findings.fault if ignored.is_ours else findings.warn
-        report("plugstack", f"Slurm ignores {ignored.where}, as {ignored.cause}")
+        report("plugstack", str(ignored))
     for again in plugstack.ours[1:]:
         findings.fault("plugstack", f"{again.where} lists the plugin again, to no effect; keep one line")
     if line.required:
@@ -130,7 +130,7 @@ def settings(site: Site, findings: Findings) -> Settings:
         parsed = site.settings()
     except ShardguardError as error:
         raise ShardguardError(f"{site.line().where}: {error}") from None
-    findings.ok("settings", " ".join(site.line().words) or "the defaults")
+    findings.ok("settings", " ".join(site.line().words).strip() or "the defaults")
     return parsed
 
 

@@ -59,7 +59,8 @@ class Command:
 def _for_setting_up(commands: Any) -> None:
     details = "It keeps the settings that are there. Before it runs a job to find a GPU's size, it says so."
     setup = Command(commands, "setup", "look at the cluster, and print the plugstack line for it", details)
-    setup.switch("--write", "put the line in plugstack.conf")
+    setup.switch("--write", "put the line in plugstack.conf; without mode=report, that starts enforcing")
+    setup.switch("--report", "give the line mode=report, so that it caps nothing")
     setup.switch("--no-jobs", "run no job to find a GPU's size")
     setup.reads_cluster(node=False)
 
@@ -162,6 +163,11 @@ def _for_building(commands: Any) -> None:
     build.value("--prefix DIR", path, "default: that of this command's installation, or else /usr/local")
     build.value("--destdir DIR", path, "stage the files under this folder")
     build.builds()
+
+    details = "It refuses while the line enables it or this machine's jobs use it, unless SHARDGUARD_FORCE=1."
+    uninstall = Command(commands, "uninstall", "remove what `build` or `make install` installed", details)
+    uninstall.value("--prefix DIR", path, "default: that of this command's installation, or else /usr/local")
+    uninstall.switch("--dry-run", "only test whether it could be removed")
 
 
 def parser() -> argparse.ArgumentParser:

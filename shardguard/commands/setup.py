@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 from ..errors import SetupError, ShareError
+from ..installation import Installation
 from ..settings import Settings
 from ..sizing import setup_sizes
 from ..sizing.setup_sizes import Batch
@@ -21,6 +22,10 @@ from .build import own_installation
 from .exits import FOUND, OK
 from .output import Screen, print_json, table
 
+EFFECTS = {
+    "enforce": "This line ENFORCES: it caps shard jobs from their next step. To only watch, add --report.",
+    "report": "This line caps nothing: it only reports. To enforce, remove mode=report.",
+}
 ALIKE = 0.02  # cards of one model differ a little, by their driver and its settings
 
 
@@ -42,6 +47,13 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
         del sizes[""]
         notes.append("The GPUs without a type are left out too, since their size would apply to every type.")
     return sizes
+
+
+def _present(site: Site) -> Line | None:
+    """A line that Slurm ignores may be meant as the plugin's, whose settings a second line would overrule."""
+    for ignored in sorted(site.plugstack.ignored, key=lambda ignored: not ignored.is_ours):
+        raise SetupError(f"{ignored}. Correct that line first")
+    return next(iter(site.plugstack.ours), None)
 
 
 def _start(present: Line | None) -> str:
@@ -73,6 +85,11 @@ def _write(site: Site, present: Line | None, line: str) -> Path:
     path = Path(name).resolve()
     if conf.FETCHED in Path(name).parents or path.parent.name == "conf-cache":  # a configless slurmd's
         raise SetupError("this is a copy of the controller's plugstack.conf; use --write on the controller")
+    if path == Installation(path.parent.parent.parent).conf:
+        raise SetupError(f"an upgrade would reset {path}; give Slurm a copy of that file, and run this again")
+    site.reread()  # the jobs that found the sizes may have taken minutes
+    if _present(site) != present:
+        raise SetupError(f"{site.plugstack.path} has changed meanwhile; run this again")
     lines = path.read_bytes().split(b"\n") if path.exists() else [b""]
     if present:
         comment = b"".join(lines[int(number) - 1].partition(b"#")[1:])
@@ -102,8 +119,10 @@ def _row(batch: Batch) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     site = Site(args.plugstack, args.timeout)
-    present = next(iter(site.plugstack.ours), None)
+    present = _present(site)
     start, words = _start(present), present.words if present else []
+    if args.report:
+        words = [*(word for word in words if not word.startswith("mode=")), "mode=report"]
     settings, nodes = Settings(words), site.nodes()
     batches = setup_sizes.measure(site, settings, nodes, not args.no_jobs)
     if not batches:
@@ -111,8 +130,7 @@ def run(args: argparse.Namespace) -> int:
     notes: list[str] = []
     sizes = _gpu_memory(batches, notes)
     status = FOUND if notes else OK
-    if not present:
-        notes.append("This line caps shard jobs from their next step. To only watch, add mode=report.")
+    notes.append(EFFECTS[settings.mode])
     if not any("shard:" in node.gres for node in nodes):
         notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
     if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
@@ -135,7 +153,8 @@ def run(args: argparse.Namespace) -> int:
     screen.say()
     screen.say(line, "bold")
     screen.say()
-    screen.say("Once every node has it, restart slurmd and run `shardguard check`.")
     for note in notes:
         screen.say(note, "yellow")
+    screen.say("Once every node has it, restart slurmd. Then run:")
+    screen.say("shardguard check" + (" && shardguard check --job" if "driver" in settings.layers else ""))
     return status

@@ -18,6 +18,7 @@ from .conf import ConfFiles
 
 KEYWORDS = ("required", "optional", "include")
 LONGEST_LINE = 4095  # Slurm reads the rest as a line of its own
+NOT_IN_PATH = r"\s\"'\u200b-\u201f\ufeff"  # spaces and quotes, also those of word processors and web pages
 
 
 class Line(NamedTuple):
@@ -36,6 +37,9 @@ class Ignored(NamedTuple):
     cause: str
     is_ours: bool
 
+    def __str__(self) -> str:
+        return f"Slurm ignores {self.where}, as {self.cause}"
+
 
 def _flaw(words: list[str]) -> str:
     first = words[0]
@@ -51,7 +55,17 @@ def _flaw(words: list[str]) -> str:
         return f"{first} has no path after it"
     if words[1].endswith("\r"):
         return "its path ends in a carriage return; save the file with Unix line ends"
+    if odd := re.search(f"[{NOT_IN_PATH}]", words[1]):
+        return f"its path has {quote(odd[0])} in it; use plain spaces, and no quotes"
     return ""
+
+
+def _leads_to_us(line: str, folder: Path, files: ConfFiles) -> bool:
+    """Whether a line names the plugin, or includes a file that does, when read as its writer meant it."""
+    line = re.sub(r"#[^\r]*|\0", "", line)
+    patterns = re.findall(f"(?i)include[{NOT_IN_PATH}]+([^{NOT_IN_PATH}]+)", line)
+    paths = [path for pattern in patterns for path in files.matching(folder / pattern) if not path.is_dir()]
+    return any("shardguard" in (text or "") for text in (line, *map(files.read, paths)))
 
 
 class Plugstack:
@@ -70,19 +84,18 @@ class Plugstack:
         for number, whole in enumerate((files.read(path) or "").split("\n"), 1):
             where = f"{path}:{number}"
             words = re.findall(r"[^ \t]+", whole[:LONGEST_LINE].partition("\0")[0].partition("#")[0])
-            mentions_us = "shardguard" in whole.partition("#")[0].replace("\0", "")
-            if len(whole) > LONGEST_LINE:
-                self.ignored.append(Ignored(where, f"it is cut after {LONGEST_LINE} bytes", mentions_us))
+            flaw = cause = _flaw(words) if words else ""
             if "\r" in whole.rstrip("\r\0"):
                 cause = "carriage returns alone do not end its lines; save the file with Unix line ends"
-                self.ignored.append(Ignored(where, cause, "shardguard" in whole))
-            if words and (flaw := _flaw(words)):
-                self.ignored.append(Ignored(where, flaw, mentions_us))
-            elif words and words[0] == "include":
+            if cause or len(whole) > LONGEST_LINE:
+                is_wrapped = "=" in "".join(words[:1]) and any(line.is_ours for line in self.lines[-1:])
+                is_ours = is_wrapped or _leads_to_us(whole, path.parent, files)
+                self.ignored.append(Ignored(where, cause or f"it is cut after {LONGEST_LINE} bytes", is_ours))
+            if words and not flaw and words[0] == "include":
                 for included in files.matching(path.parent / words[1]):
                     if not included.is_dir():
                         self._read(included, files, (*including, path.resolve()))
-            elif words:
+            elif words and not flaw:
                 self.lines.append(Line(where, words[0] == "required", words[1], words[2:]))
 
     @property

@@ -68,9 +68,7 @@ class Site:
             raise SlurmError(self.conf.flaws[0])
         for ignored in self.plugstack.ignored:
             if ignored.is_ours:
-                raise NotEnabled(
-                    f"the plugin is not enabled: Slurm ignores {ignored.where}, as {ignored.cause}"
-                )
+                raise NotEnabled(f"the plugin is not enabled: {ignored}")
         state = "has no line for it" if self.plugstack.exists else "does not exist"
         raise NotEnabled(
             f"the plugin is not enabled: {self.plugstack.path} {state}; "

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from shardguard.errors import SlurmError
+from shardguard.installation import Installation
 from shardguard.sandbox.cluster import public_folder
 from shardguard.sandbox.config import Layout
 from shardguard.sizing.setup_sizes import parse_probe
@@ -80,6 +81,106 @@ def test_a_new_line_goes_before_a_container_plugin(cluster):
         "line"
     ]
     assert draft.read_text() == f"{line}\nrequired spank_pyxis.so\n"
+
+
+def write(cluster, *flags, **options):
+    return shardguard(cluster, "setup", "--write", "--no-jobs", *flags, user="root", **options)
+
+
+def test_write_says_that_it_enforces_unless_it_is_to_report_and_ends_with_the_next_command(cluster):
+    cluster.configure("mode=enforce gpu_memory=a100:40000M,t4:15000M")
+    for flags, says, is_capped in (
+        ([], "This line ENFORCES", True),
+        (["--report"], "This line caps nothing", False),
+        ([], "This line caps nothing", False),  # it never starts to enforce by itself
+    ):
+        output = write(cluster, *flags).stdout
+        assert says in output and output.endswith("shardguard check --job\n")
+        assert ("SHARDGUARD_LIMIT_MB" in cluster.srun("--gres=shard:1").env) == is_capped
+    cluster.configure(None)
+    assert "This line ENFORCES" in write(cluster).stdout
+    cluster.configure(None)
+    write(cluster, "--report")
+    assert "mode=report" in (cluster.etc / "plugstack.conf").read_text().split()
+
+
+def lay_out(cluster, text, encoding="utf-8"):
+    """plugstack.conf, beside a sound file for it to include. Gives the contents of both."""
+    rest = f"{cluster.installation.plugin} mode=report state_dir={cluster.state_dir}"
+    (cluster.etc / "ours.conf").write_text(f"optional {rest}\n")
+    text = text.format(rest=rest, plugin=cluster.installation.plugin)
+    (cluster.etc / "plugstack.conf").write_bytes(text.encode(encoding, "surrogateescape"))
+    return contents(cluster)
+
+
+def contents(cluster):
+    return b"\n".join((cluster.etc / name).read_bytes() for name in ("plugstack.conf", "ours.conf"))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "number", "cause"),
+    [
+        ("optional {rest}\n", "utf-8-sig", 1, "byte order mark"),
+        ("optional {rest}\n", "utf-16", 1, "UTF-16"),
+        ("# ours\nOptional {rest}\n", "utf-8", 2, "starts with 'Optional'"),
+        ("optional\xa0{rest}\n", "utf-8", 1, "starts with 'optional\\xa0"),
+        ("optional {plugin}\xa0mode=report\n", "utf-8", 1, "its path has '\\xa0'"),
+        ('optional "{plugin}" mode=report\n', "utf-8", 1, "no quotes"),
+        ("optional {plugin}\n  mode=report\n", "utf-8", 2, "starts with 'mode=report'"),
+        ("# ours\r\ninclude our*.conf\r\n", "utf-8", 2, "ends in a carriage return"),
+        ("# ours\rinclude ours.conf\r", "utf-8", 1, "Unix line ends"),
+        ("Include ours.conf\n", "utf-16", 1, "UTF-16"),
+        ("include \u201cours.conf\u201d\n", "utf-8", 1, "no quotes"),
+    ],
+)
+def test_a_line_of_ours_that_slurm_ignores_is_named_and_no_second_one_is_written(
+    cluster, text, encoding, number, cause
+):
+    before = lay_out(cluster, text, encoding)
+    named = f"Slurm ignores {cluster.etc}/plugstack.conf:{number}, as "
+    result = write(cluster)
+    assert result.returncode == 3 and named in result.stderr and cause in result.stderr
+    assert contents(cluster) == before
+    checks = report(cluster, "check", status=1)["checks"]
+    assert any(check["level"] == "fault" and named in check["message"] for check in checks)
+
+
+def test_a_file_in_utf_16_gets_no_line_in_utf_8(cluster):
+    before = lay_out(cluster, "optional spank_pyxis.so\n", "utf-16")
+    assert "UTF-16" in write(cluster).stderr and contents(cluster) == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# caf\udce9\r\noptional {rest} # why\r\noptional other.so a=b\r\n",
+        "\n\n\toptional\t{rest}  \noptional other.so",
+        "include ours.conf # why\r\n",
+    ],
+)
+def test_a_file_that_slurm_reads_though_it_is_untidy_loses_nothing(cluster, text):
+    before = lay_out(cluster, text)
+    assert "This line caps nothing" in write(cluster).stdout
+    assert contents(cluster).split() == before.split()
+
+
+def test_it_does_not_write_where_the_next_upgrade_would_drop_the_settings(cluster, public_path):
+    shipped = Installation(public_path).conf
+    shipped.parent.mkdir(parents=True)
+    shutil.copy(cluster.installation.conf, shipped)
+    lay_out(cluster, f"include {shipped}\n")
+    assert "an upgrade would reset" in write(cluster, "--report").stderr
+    assert "mode=report" not in shipped.read_text()
+
+
+def test_a_file_that_is_edited_while_the_sizes_are_found_is_left_alone(cluster, public_path):
+    lay_out(cluster, "optional {rest}\n")
+    srun = public_path / "srun"
+    srun.write_text(f"#!/bin/sh\nsed -i '1i optional other.so' {cluster.etc}/plugstack.conf\n")
+    srun.chmod(0o755)
+    env = {"PATH": f"{public_path}:{cluster.environment()['PATH']}"}
+    error = report(cluster, "setup", "--write", user="root", env=env, status=3)["error"]
+    assert "has changed meanwhile" in error and contents(cluster).startswith(b"optional other.so\n")
 
 
 def test_a_type_whose_cards_differ_in_size_is_left_out(start_cluster, public_path):
