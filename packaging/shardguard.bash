@@ -13,10 +13,10 @@ _shardguard() {
 
 	case $command:$before in
 	# arms: written by tools/generate.py
-	:*) offer=(-W "setup check explain exec login fit status usage watch demo sandbox build --version --help") ;;
+	:*) offer=(-W "setup check explain exec login fit status usage watch demo sandbox build uninstall --version --help") ;;
 	setup:--plugstack) offer=(-f) ;;
 	setup:--timeout) offer=() ;;
-	setup:*) offer=(-W "--help --write --no-jobs --plugstack --timeout --json") ;;
+	setup:*) offer=(-W "--help --write --report --no-jobs --plugstack --timeout --json") ;;
 	check:--gres) offer=() ;;
 	check:--partition) offer=() ;;
 	check:--plugstack) offer=(-f) ;;
@@ -83,6 +83,8 @@ _shardguard() {
 	build:--slurm-prefix) offer=(-d) ;;
 	build:--packages) offer=(-W "pip system") ;;
 	build:*) offer=(-W "--help --prefix --destdir --python --slurm-prefix --packages") ;;
+	uninstall:--prefix) offer=(-d) ;;
+	uninstall:*) offer=(-W "--help --prefix --dry-run") ;;
 	# end of arms
 	esac
 	[[ " ${COMP_WORDS[*]:0:COMP_CWORD} " != *" -- "* ]] || offer=(-f)

@@ -49,6 +49,8 @@ gzip -9n %{buildroot}/usr/share/man/man?/*
 
 %preun
 if [ $1 = 0 ]; then
+	# 3 is its refusal. An installation that is too damaged to run can still be removed.
+	/usr/bin/shardguard uninstall --dry-run || [ $? != 3 ] || exit 1
 	[ ! -d /run/systemd/system ] || systemctl disable --now shardguard-watch.service || :
 fi
 

@@ -63,9 +63,12 @@ def for_sandbox(args: argparse.Namespace, modules: str) -> Iterator[Installation
         yield _install(args, Path(prefix))
 
 
+def target(args: argparse.Namespace) -> Installation:
+    return Installation(args.prefix) if args.prefix else own_installation() or Installation(DEFAULT_PREFIX)
+
+
 def run(args: argparse.Namespace) -> int:
-    own = own_installation()
-    prefix = args.prefix or (own.prefix if own else DEFAULT_PREFIX)
-    _as_before(Installation(prefix), args)
-    print(recipe.summary(_install(args, prefix, args.destdir)))
+    installation = target(args)
+    _as_before(installation, args)
+    print(recipe.summary(_install(args, installation.prefix, args.destdir)))
     return OK

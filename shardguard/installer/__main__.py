@@ -28,10 +28,8 @@ def _do(args: argparse.Namespace) -> None:
     elif args.action == "install":
         options = Options(args.prefix, args.destdir, args.python, args.slurm_prefix, args.packages)
         print(summary(install(options, args.work, args.strict)))
-    elif uninstall(Installation(prefix := Path(f"{args.destdir or ''}{args.prefix}"))):
-        print(f"Removed from {prefix}. Remove its line from plugstack.conf, if that is still there.")
     else:
-        print(f"Nothing is installed under {prefix}.")
+        print(uninstall(Installation(Path(f"{args.destdir or ''}{args.prefix}"))))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from ..installation import Installation
 from ..slurm.library import built_for
 from . import handover, packages, resources, tree
 from .toolchain import Interpreter, Slurm, run
+from .use import require_unused
 
 PACKAGE = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = ("spank", "guard", "simulator", "packaging", "acceptance")
@@ -147,8 +148,11 @@ def summary(installed: Installation) -> str:
     return f"{where}. This line in plugstack.conf enables it:\n    {installed.conf.read_text().strip()}"
 
 
-def uninstall(installation: Installation) -> bool:
-    """Whether there was anything to remove. The plugin goes first, so that no job starts on half of it."""
+def uninstall(installation: Installation) -> str:
+    """Tells what it did. The plugin goes first, so that no job starts on half of it."""
+    if installation.simulator.exists():
+        raise SetupError(f"a deb or an rpm installed this under {installation.prefix}; remove that package")
+    require_unused(installation)
     files = [installation.plugin, installation.command, installation.conf]
     files += [installation.prefix / name for name in resources.FILES]
     found = [path for path in (*files, *_own_folders(installation)) if os.path.lexists(path)]
@@ -163,4 +167,4 @@ def uninstall(installation: Installation) -> bool:
                 folder.rmdir()
     except OSError as error:
         raise _failure("uninstall", error) from None
-    return bool(found)
+    return f"{'Removed from' if found else 'Nothing is installed under'} {installation.prefix}."

@@ -69,6 +69,8 @@ def test_a_python_that_others_cannot_read_gives_a_demo_and_an_installation(sourc
     shutil.rmtree(home)
     assert_complete(public_path)
     assert_caps_a_job(public_path)
+    subprocess.run([public_path / "bin/shardguard", "uninstall"], cwd="/", check=True)
+    assert not files_under(public_path)
 
 
 def test_the_archives_hold_every_source_and_nothing_built(sources, checkout):

@@ -106,6 +106,9 @@ def test_the_deb_caps_a_real_job_in_a_clean_chroot_and_purges_cleanly(built, mac
     assert "--gres=shard:a100:3" in run("shardguard sandbox -- shardguard fit 10G")  # which needs rich
     assert "per_process_memory_fraction:0.21875" in run("shardguard demo")
 
+    refused = run("! shardguard sandbox --user root -- /usr/bin/env PATH=$PATH dpkg --remove shardguard")
+    assert "First remove the line at" in refused and not run("dpkg --verify shardguard")
+
     run(
         "touch /usr/lib/shardguard/python/shardguard/hook/__pycache__/caps.cpython-39.pyc"
     )  # as root's job would
@@ -135,3 +138,11 @@ def test_the_rpm_is_tied_to_this_slurm_and_enables_nothing(built, tmp_path, pack
         archive = subprocess.check_output(["rpm2archive", "-"], stdin=package)
     subprocess.run(["tar", "-xzp", "-C", root], input=archive, check=True)
     assert_sound(root)
+
+
+def test_the_rpm_refuses_its_removal_but_not_an_upgrade_while_it_is_enabled(built, tmp_path, start_cluster):
+    cluster = start_cluster()
+    script = output("rpm", "--dbpath", tmp_path / "db", "-qp", built("rpm", "pip"), "--qf", "%{PREUN}")
+    script = script.replace("/usr/bin/shardguard", str(cluster.installation.command))
+    erase, upgrade = (cluster.run("sh", "-c", script, "preun", left) for left in "01")
+    assert (erase.returncode, upgrade.returncode) == (1, 0) and "First remove the line at" in erase.stderr
