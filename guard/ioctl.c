@@ -16,7 +16,8 @@ static int dispatch(const struct call *call, unsigned escape, unsigned size, voi
 	if (escape == ESC_FREE && size == sizeof *freeing)
 		return kernel_frees(call, freeing->object, &freeing->status);
 	if (escape == ESC_CONTROL && size == sizeof *control)
-		return (control->command == CONTROL_TIME_SLICE ? kernel_sets_slice : kernel_controls)(call, control);
+		return control->command == CONTROL_TIME_SLICE ? kernel_sets_slice(call, control)
+							      : kernel_controls(call, control);
 	if (escape == ESC_DUPLICATE && size == sizeof(struct kernel_duplicate))
 		return kernel_duplicates(call, argument);
 	if (escape == ESC_ALLOC_MEMORY && size == sizeof(struct kernel_alloc_memory))

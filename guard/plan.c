@@ -84,8 +84,7 @@ const char *plan_parse(const char *text, struct plan *plan)
 			return fault;
 		char digits[NAME_SIZE];
 		slices = read_field(slices, digits);
-		if (!read_count(digits, "", &share->slice))
-			share->slice = 0;
+		share->slice = read_count(digits, "", &share->slice) ? share->slice : 0;
 		plan->has_slices |= share->slice > 0;
 		plan->lacks_uuid |= !has_uuid(share);
 		plan->count++;
