@@ -148,12 +148,12 @@ def test_a_step_that_joins_a_batch_job_leaves_the_receipt_to_it(cluster):
 
 
 def test_the_steps_of_salloc_add_up_to_one_account_and_none_is_advised_alone(cluster):
-    before, requests = cluster.launches(), cluster.requests()[0]
+    before, requests = cluster.ends(), cluster.requests()[0]
     steps = "; ".join(f"srun {TAKE} {mib}" for mib in (500, 7000, 500, 10))
     assert receipts(shell(cluster, f"salloc {THREE} sh -c '{steps}'")) == []
     account = last_account(cluster)
     assert (account.peak // MIB, account.is_whole) == (7400, True)
-    assert (cluster.launches() - before)["ended_within_budget"] == 1
+    assert cluster.ends() - before == {"ended_within_budget": 1}
     assert cluster.requests()[0] - requests <= 2, "the record, and salloc's own"
 
 

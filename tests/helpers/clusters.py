@@ -143,7 +143,13 @@ class TestCluster(Cluster):
 
     def launches(self, node="n1"):
         """The node's counters, as a Counter: subtracting an earlier one leaves what has happened since."""
-        return collections.Counter(launches.read(str(self.state_dir), node))
+        counts = launches.read(str(self.state_dir), node)
+        return collections.Counter({name: n for name, n in counts.items() if name not in launches.ENDS})
+
+    def ends(self, node="n1"):
+        """The same for the jobs that have ended."""
+        counts = launches.read(str(self.state_dir), node)
+        return collections.Counter({name: n for name, n in counts.items() if name in launches.ENDS})
 
     def requests(self):
         """How often the controller has been asked about one job, and for the whole queue."""
