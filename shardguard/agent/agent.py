@@ -1,4 +1,4 @@
-"""The node's agent, which keeps the inventory and the warm policy. agent/supervisor.py starts it, as root.
+"""The node's agent, which keeps the inventory, the warm policy and the reader. supervisor.py starts it.
 
 No launch depends on it. On a node without shards it writes the inventory and ends.
 """
@@ -23,6 +23,7 @@ from . import warm
 from .changes import Changes
 from .keeper import Backoff, Keeper
 from .notes import Notes
+from .reader import Reader
 
 LOOK_EVERY = 1.0  # seconds, as are the others
 PATIENCE, LONG_PATIENCE = 10, 250  # that the supervisor is asked for, until the next heartbeat
@@ -43,6 +44,7 @@ class Agent:
         self._keeper = Keeper(state_dir, slurmd, self._say)
         self._warm = warm.WarmPolicy(own)
         self._notes = Notes(self._say)
+        self._reader = Reader(state_dir)
         self._site: Site | None = None
         self._said: dict[str, str] = {}
         self._changes = Changes()
@@ -139,6 +141,7 @@ class Agent:
                 return
             self._tend_warm_policy()
             self._tend_notes()
+            self._say("the cards are not read", self._reader.tend(self._slurmd.node))
             listing = self._keeper.listing
             files = [self._life, listing.answers.fileno()] if listing else [self._life]
             ready = select.select(files, [], [], LOOK_EVERY)[0]
@@ -149,6 +152,7 @@ class Agent:
 
     def stop(self) -> None:
         self._warm.stop()
+        self._reader.stop()
         if self._keeper.listing:
             self._keeper.listing.cancel()
 

@@ -129,7 +129,7 @@ def _for_monitoring(commands: Any) -> None:
 
     details = "shardguard-watch.service runs it."
     watch = Command(commands, "watch", "publish metrics and report overruns, as a service", details)
-    watch.value("--interval SECONDS", seconds, "between polls", "10")
+    watch.value("--interval SECONDS", seconds, "between polls, at most", "10")
     serve = "serve the metrics here (default: 127.0.0.1:9874, unless there is a --textfile)"
     watch.value("--listen [HOST:]PORT", arguments.address, serve)
     watch.value("--textfile FILE", path, "write the metrics here, for node_exporter")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import os
 import signal
 import sys
@@ -17,8 +18,10 @@ from ..errors import SetupError
 from ..monitor import metrics
 from ..monitor.events import EventCommand
 from ..monitor.overruns import Overruns
-from ..monitor.poll import Poller
+from ..monitor.poll import Poller, Snapshot
+from ..monitor.service import LOOK_EVERY, Service
 from ..slurm.site import Site
+from ..state import marks
 from ..text import plain
 from .exits import FAILED, OK
 
@@ -30,41 +33,28 @@ def log(line: str) -> None:
     print(f"shardguard: {plain(line)}\n", end="", file=sys.stderr, flush=True)  # one write: two threads log
 
 
-class Service:
+class Watch(Service):
     def __init__(
         self, poller: Poller, overruns: Overruns, textfile: Path | None, hides_names: Callable[[], bool]
     ) -> None:
-        self._poller, self._overruns = poller, overruns
+        super().__init__(poller, overruns, log)
         self._textfile, self._hides_names = textfile, hides_names
         self._latest = metrics.Latest()
         self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
         self.registry.register(self._latest)
-        self.problems: dict[str, str] = {}
 
-    def _log_changes(self, problems: dict[str, str]) -> None:
-        for source, problem in problems.items():
-            if self.problems.get(source) != problem:
-                log(f"event=down source={source} error: {problem}")
-        for source in sorted(self.problems.keys() - problems.keys()):
-            log(f"event=up source={source}")
-        self.problems = problems
-
-    def step(self) -> None:
-        snapshot = self._poller.poll(ask_controller=self._overruns.any_due(time.monotonic()))
-        self._overruns.update(snapshot, time.monotonic())
-        counts = self._overruns.seen, self._overruns.cancelled
+    def publish(self, snapshot: Snapshot) -> dict[str, str]:
+        counts = self.overruns.seen, self.overruns.cancelled
         self._latest.families = metrics.families(snapshot, *counts, with_names=not self._hides_names())
-        problems = {f"gpu{gpu.name}": gpu.problem for gpu in snapshot.gpus if "nvml" not in snapshot.problems}
-        problems.update(snapshot.problems)
         if self._textfile:
             try:  # A reader sees the old file or the new one, whole.
                 prometheus_client.write_to_textfile(str(self._textfile), self.registry)
             except OSError as error:
-                problems["textfile"] = f"cannot write {self._textfile}: {error.strerror}"
-        self._log_changes({source: problem for source, problem in problems.items() if problem})
+                return {"textfile": f"cannot write {self._textfile}: {error.strerror}"}
+        return {}
 
 
-def _keep_polling(service: Service, node: str, args: argparse.Namespace) -> NoReturn:
+def _keep_polling(service: Watch, node: str, args: argparse.Namespace) -> NoReturn:
     listen = "none"
     if args.listen or not args.textfile:
         host, port = args.listen or LOOPBACK
@@ -78,10 +68,13 @@ def _keep_polling(service: Service, node: str, args: argparse.Namespace) -> NoRe
         signal.signal(number, lambda *_: sys.exit(OK))
     cancel = f"{args.cancel_after:g}" if args.cancel_after else "never"
     log(f"event=start node={node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
+    atexit.register(marks.drop, service.poller.node_dir, marks.WATCHED)  # the agent takes over at once
     while True:
-        due = time.monotonic() + args.interval
-        service.step()
-        time.sleep(max(due - time.monotonic(), args.interval / 10))
+        marks.renew(service.poller.node_dir, marks.WATCHED)
+        is_due = service.is_due(set(service.poller.folders().ids()))
+        if is_due or time.monotonic() >= service.polled + args.interval:
+            service.step()
+        time.sleep(min(LOOK_EVERY, args.interval / 4))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -96,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     events = EventCommand(args.on_event, args.timeout, log) if args.on_event else None
     announce = events.send if events else lambda event: None
     overruns = Overruns(poller.controller, args.cancel_after, log, announce, args.admin_comment)
-    service = Service(poller, overruns, args.textfile, lambda: not args.publish_names and site.hides_jobs())
+    service = Watch(poller, overruns, args.textfile, lambda: not args.publish_names and site.hides_jobs())
     os.umask(0o022)  # node_exporter runs as another user
     try:
         if not args.once:

@@ -133,7 +133,7 @@ def _busy(nvml: Any, handle: Any) -> dict[int, int] | None:
 
 
 def read(reading: Reading, with_processes: bool) -> None:
-    """Adds this vendor's cards. NVML is closed again afterwards, since it keeps GPUs from being reset."""
+    """Adds this vendor's cards. NVML then keeps the GPUs from being reset, until this process ends."""
     nvml = load()
     try:
         nvml.nvmlInit()
@@ -158,5 +158,3 @@ def read(reading: Reading, with_processes: bool) -> None:
                 own.busy = _busy(nvml, own_handle)
             except nvml.NVMLError as error:
                 own.problem = f"NVML cannot list its processes: {error}"
-    with contextlib.suppress(nvml.NVMLError):
-        nvml.nvmlShutdown()

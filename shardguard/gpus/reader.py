@@ -30,7 +30,8 @@ def layouts() -> list[object]:
     return [vendor.layout() for vendor in VENDORS]
 
 
-def _read(devices: Sequence[Device], with_processes: bool) -> Reading:
+def read_here(devices: Sequence[Device], with_processes: bool = True) -> Reading:
+    """Only for a process that is a helper itself."""
     os.environ[plan.VARIABLE] = ""  # inside a job, the `view` layer would show the budget as the card
     reading, errors, vendors = Reading(), [], vendors_of(devices)
     for vendor in vendors:
@@ -53,7 +54,7 @@ class CardReader:
 
     def start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
         self._helper.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
-        return self._helper.start(lambda: _read(devices, with_processes))
+        return self._helper.start(lambda: read_here(devices, with_processes))
 
     def read(self, devices: Sequence[Device] = ()) -> Reading:
         """The cards with their processes. `devices` are Slurm's, where they are known."""

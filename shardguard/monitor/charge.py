@@ -1,4 +1,4 @@
-"""What `watch` has against one job in one poll, as text for its owner and as JSON for the site."""
+"""What the monitor has against one job in one poll, as text for its owner and as JSON for the site."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cached_property
 from ..plan import MIB
 from ..slurm import processes
 from ..text import word
+from . import causes
 from .poll import Snapshot
 from .usage import Use, total
 
@@ -19,7 +20,7 @@ MOST_EXCUSED = 8  # processes
 PTS_MAJOR = 136
 
 
-def _mib(size: int | None) -> int:
+def mib(size: int | None) -> int:
     return -(-(size or 0) // MIB)
 
 
@@ -27,19 +28,19 @@ def facts(use: Use) -> str:
     """The words of a log line."""
     return (
         f"job={use.job.id} user={word(use.job.user)} name={word(use.job.name)} gpu={use.gpu.name} "
-        f"used={_mib(use.used)}M budget={(use.budget or 0) // MIB}M policy={use.policy}"
+        f"used={mib(use.used)}M budget={(use.budget or 0) // MIB}M policy={use.policy}"
     )
 
 
 class Process:
     def __init__(self, pid: int, use: Use) -> None:
-        self.pid, self.gpu, self.used = pid, use.gpu, use.pids[pid]
+        self.pid, self.use, self.gpu, self.used = pid, use, use.gpu, use.pids[pid]
         self.stat = processes.stat(pid)
-        self.is_login = b"/step_extern" in processes.read(pid, "cgroup")  # where pam_slurm_adopt puts one
+        self.is_login = causes.is_login(pid)
 
     def __str__(self) -> str:
         name = f" ({word(self.stat.name)})" if self.stat.name else ""
-        size = "memory" if self.used is None else f"{_mib(self.used)} MiB"
+        size = "memory" if self.used is None else f"{mib(self.used)} MiB"
         where = ", in an ssh login" if self.is_login else ""
         return f"process {self.pid}{name} holds {size} of GPU {self.gpu.name}{where}"
 
@@ -72,10 +73,24 @@ class Charge:
         found = [Process(pid, use) for use in self._uses for pid in use.pids]
         return sorted(found, key=lambda process: (-(process.used or 0), process.pid))
 
+    @cached_property
+    def _named(self) -> list[tuple[Process, str]]:
+        """Each with a key of CAUSES."""
+        named = self._processes[:MOST_NAMED]
+        found = causes.of({process.pid: process.use for process in named})
+        return [(process, found[process.pid]) for process in named]
+
+    def log_lines(self) -> list[str]:
+        return [
+            f"event=process job={self.job.id} gpu={process.gpu.name} pid={process.pid} "
+            f"name={word(process.stat.name)} used={mib(process.used)}M cause={cause}"
+            for process, cause in self._named
+        ]
+
     @property
     def complaint(self) -> str:
         gpu, use = self.use.gpu, self.use
-        start = f"job {use.job.id} uses {_mib(use.used)} MiB of GPU {gpu.name} on {word(self.snapshot.node)}"
+        start = f"job {use.job.id} uses {mib(use.used)} MiB of GPU {gpu.name} on {word(self.snapshot.node)}"
         if not use.budget:
             return (
                 f"{start}, of which it holds no shard; keep CUDA_VISIBLE_DEVICES as Slurm set it, "
@@ -84,7 +99,8 @@ class Charge:
         return f"{start}, over its budget of {use.budget // MIB} MiB ({use.shards} of {gpu.shards} shards)"
 
     def message(self, first_line: str) -> str:
-        lines = [f"shardguard: {first_line}", *map(str, self._processes[:MOST_NAMED])]
+        lines = [f"shardguard: {first_line}"]
+        lines += [f"{process}{causes.CAUSES[cause]}" for process, cause in self._named]
         if len(self._processes) > MOST_NAMED:
             lines.append(f"and {len(self._processes) - MOST_NAMED} more")
         return "\n  ".join(lines)

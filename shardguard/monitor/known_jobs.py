@@ -21,11 +21,12 @@ class KnownJobs:
     there is one. A job without one is asked about once.
     """
 
-    def __init__(self, controller: Controller, keep: float) -> None:
+    def __init__(self, controller: Controller, keep: float, for_agent: bool = False) -> None:
+        """The agent of every node runs this, so it asks only about shard jobs on a GPU, and never pings."""
         self.jobs: dict[int, Job] = {}
         self.problem = ""  # with this poll's requests
         self._controller = controller
-        self._keep = keep
+        self._keep, self._for_agent = keep, for_agent
         self._stored: dict[int, Job] = {}
         self._answers: dict[Owner, tuple[float, Job | None]] = {}  # None: it does not hold the node
         self._ids_by_sluid: dict[int, int] = {}
@@ -48,12 +49,14 @@ class KnownJobs:
         sluids = {**self._ids_by_sluid, **{job.sluid: job.id for job in self._stored.values()}}
         self._ids_by_sluid = {owner.sluid: sluids[owner.sluid] for owner in owners if owner.sluid in sluids}
         present = {Owner(self.id_of(owner)) if self.id_of(owner) else owner for owner in owners}
-        present.update(map(Owner, folders.ids()))
+        with_shards = set(map(Owner, folders.ids()))
+        wanted = present & with_shards if self._for_agent else present | with_shards
+        present |= with_shards
         self._answers = {owner: answer for owner, answer in self._answers.items() if owner in present}
         for job in self._stored.values():
             if job.id not in earlier or earlier[job.id].restarts != job.restarts:
                 self._answers.pop(Owner(job.id), None)  # it may be from before a requeue
-        missing = [owner for owner in present - hidden if owner.job_id not in self._stored]
+        missing = [owner for owner in wanted - hidden if owner.job_id not in self._stored]
         unknown = [owner for owner in missing if not self._answers.get(owner, NEVER)[1]]
         self._ask(self._due(unknown, self._keep))
 
@@ -65,7 +68,8 @@ class KnownJobs:
         """Asks about these jobs, unless their answers are recent. Gives whether it has asked."""
         keep = 0 if at_once else self._keep
         owners = self._due(map(Owner, ids), keep)
-        self._ask(owners, or_ping=self._answered + keep < self._began)  # so that an outage shows
+        pings = not self._for_agent and self._answered + keep < self._began  # so that an outage shows
+        self._ask(owners, pings)
         return bool(owners)
 
     def are_fresh(self, ids: Collection[int]) -> bool:

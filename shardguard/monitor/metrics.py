@@ -69,7 +69,7 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool
         add(
             "job_share_ratio", use.shards / use.gpu.shards if use.shards and use.gpu.shards else None, *labels
         )
-    for job in dict.fromkeys(use.job for use in snapshot.uses()):
+    for job in snapshot.by_job():
         add("job_info", 1, str(job.id), *_whose(job, with_names), plain(job.partition))
     for source in snapshot.sources:
         add("source_up", source not in snapshot.problems, source)

@@ -1,4 +1,4 @@
-"""What `watch` does about the jobs that are over their budgets, from poll to poll.
+"""What the monitor does about the jobs that are over their budgets, from poll to poll.
 
 An overrun is logged for each GPU. A job is warned and cancelled as a whole, and cancelled only if:
 
@@ -16,12 +16,14 @@ from dataclasses import dataclass, field
 from ..errors import ShardguardError
 from ..gpus.helper import NoAnswer
 from ..slurm.controller import Controller
+from ..state import marks
 from .charge import Charge, facts
 from .poll import Snapshot
 from .usage import ACTED_ON, ENFORCED, Use
 
 TELL_EVERY = 600.0  # seconds; a job that hovers at its budget would otherwise fill its own output
 THREAT = "threat"  # the kind of a warning that announces a cancellation; another's kind is the job's policy
+LOGGED = "logged"  # stands for the log's lines about its processes
 
 Attempt = tuple[int, int]  # a job's id and restarts: a requeued job starts with a clean slate
 
@@ -33,6 +35,7 @@ class Overrun:
     gpus: set[str] = field(default_factory=set)  # those that it was logged for
     due: float | None = None  # the end of the grace period
     told: str = ""  # its policy when it was last warned
+    is_explained: bool = False
     cancelled: bool = False
     failure: str = ""  # the last one, which is not logged again
 
@@ -64,8 +67,7 @@ class Overruns:
         self._controller_is_silent = "controller" in snapshot.problems
         self._warned = {key: then for key, then in self._warned.items() if now - then[0] < TELL_EVERY}
         runs: dict[Attempt, list[Use]] = {run: [] for run in self._open}
-        for use in snapshot.uses():
-            runs.setdefault((use.job.id, use.job.restarts), []).append(use)
+        runs.update({(job.id, job.restarts): uses for job, uses in snapshot.by_job().items()})
         for run, uses in runs.items():
             overrun = self._open.pop(run, None) or Overrun()
             self._log_changes(run[0], overrun, uses)
@@ -73,6 +75,11 @@ class Overruns:
                 self._open[run] = overrun
             if any(use.over for use in uses):
                 charge = Charge(snapshot, uses)
+                if not overrun.is_explained and (run, LOGGED) not in self._warned:
+                    self._warned[run, LOGGED] = now, charge.pids
+                    for line in charge.log_lines():
+                        self._log(line)
+                overrun.is_explained = True
                 with self._requests(overrun, charge):
                     self._pursue(run, overrun, charge, now)
             else:  # its use may only be unknown
@@ -125,17 +132,20 @@ class Overruns:
         elif overrun.due <= now and charge.snapshot.certain:
             self._cancel(overrun, charge, grace)
 
-    def _tell(self, charge: Charge, first_line: str) -> str:
-        message = charge.message(first_line)
-        self._controller.ask(lambda api: api.notify(charge.job.id, message))
-        charge.tell_logins(message)
+    def _tell(self, charge: Charge, first_line: str, is_urgent: bool = True) -> str:
+        """The mark says that the agent or `watch` has told the job, whichever ran before this process."""
+        message, mark = charge.message(first_line), marks.told(charge.job.id, charge.use.policy)
+        if is_urgent or marks.age(charge.snapshot.node_dir, mark) > TELL_EVERY / 2:
+            self._controller.ask(lambda api: api.notify(charge.job.id, message))
+            charge.tell_logins(message)
+            marks.renew(charge.snapshot.node_dir, mark)
         return message
 
     def _warn(self, charge: Charge, grace: float | None) -> None:
         outcome = f"; it will be cancelled if that lasts for {grace:g} s" if grace else ""
-        outcome = outcome if charge.use.policy == ENFORCED else "; the site does not enforce that yet"
+        outcome = "; the site does not enforce that yet" if charge.use.policy == "report_mode" else outcome
         text = f"{charge.complaint}{outcome}; `shardguard fit SIZE` tells what to ask for"
-        self._announce(charge.event("warning", self._tell(charge, text), grace))
+        self._announce(charge.event("warning", self._tell(charge, text, is_urgent=bool(grace)), grace))
 
     def _cancel(self, overrun: Overrun, charge: Charge, grace: float) -> None:
         job, reason = charge.job.id, f"after {grace:g} s: {charge.complaint}"

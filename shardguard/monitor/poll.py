@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..gpus.card import Reading
-from ..gpus.reader import CardReader, vendors_of
+from ..gpus.reader import CardReader, read_here, vendors_of
 from ..inventory.device import Device
+from ..slurm.job import Job
 from ..slurm.owners import Owners
 from ..slurm.site import Site
 from ..state import launches
+from ..state.job_folders import JobFolders
 from ..text import quote
 from . import usage
+from .daemons import Daemons
 from .known_jobs import KnownJobs
 
 
@@ -27,9 +30,22 @@ class Snapshot:
     notes: list[str] = field(default_factory=list)
     certain: bool = False  # whether every source has answered in this very poll, on each job that is over
     launches: dict[str, int] = field(default_factory=dict)  # by the names of state/launches.py
+    node_dir: str = ""
+    unplaced: dict[int, int | None] = field(default_factory=dict)  # as in `Daemons`
 
     def uses(self) -> list[usage.Use]:
         return [use for gpu in self.gpus for use in gpu.jobs.values()]
+
+    def by_job(self) -> dict[Job, list[usage.Use]]:
+        found: dict[Job, list[usage.Use]] = {}
+        for use in self.uses():
+            found.setdefault(use.job, []).append(use)
+        return found
+
+    def is_complete(self, use: usage.Use) -> bool:
+        """A process of no job may be a daemon of this one, unless it is another user's."""
+        users = {self.unplaced[pid] for pid in use.gpu.strays if pid in self.unplaced}
+        return use.used is not None and users.isdisjoint((use.job.uid, None))
 
     def as_json(self) -> dict[str, object]:
         gpus = [gpu.as_json() for gpu in self.gpus]
@@ -37,17 +53,26 @@ class Snapshot:
 
 
 class Poller:
-    def __init__(self, site: Site, node: str | None, tolerance: int = 0, keep_jobs: float = 0) -> None:
+    def __init__(
+        self, site: Site, node: str | None, tolerance: int = 0, keep_jobs: float = 0, for_agent: bool = False
+    ) -> None:
         """Every `keep_jobs` seconds it tries the controller, and renews the records of jobs that are over."""
         self._site = site
         self._settings = site.settings()
         self.node = site.node(node, self._settings)
         self.controller = site.controller(self.node)
-        self._cards = CardReader(site.timeout)
-        self._finder = Owners(site.daemon_uid)
+        self._read = read_here if for_agent else CardReader(site.timeout).read
+        self._finder, self._daemons = Owners(site.daemon_uid), Daemons(site.daemon_uid)
         self._tolerance = tolerance
         self._devices: list[Device] = []
-        self._jobs = KnownJobs(self.controller, keep_jobs)
+        self._jobs = KnownJobs(self.controller, keep_jobs, for_agent)
+
+    @property
+    def node_dir(self) -> str:
+        return f"{self._settings.state_dir}/{self.node}"
+
+    def folders(self) -> JobFolders:
+        return self._site.job_folders(self.node, self._settings)
 
     def _read_site(self, snapshot: Snapshot) -> None:
         try:
@@ -69,7 +94,7 @@ class Poller:
         drivers = [vendor.SOURCE for vendor in vendors_of(self._devices)]
         snapshot.sources = ("settings", "inventory", *drivers, "controller")
         try:
-            reading = self._cards.read(self._devices)
+            reading = self._read(self._devices)
         except (ShardguardError, OSError) as error:
             snapshot.problems.update(dict.fromkeys(drivers, str(error)))
             return None
@@ -87,8 +112,9 @@ class Poller:
         reading = self._read_cards(snapshot)
         # The jobs come after the processes, so that every process's job is among them.
         pids = {pid for card in (reading.cards if reading else ()) for pid in card.processes or ()}
-        owners = self._finder.of(pids)
-        folders, known = self._site.job_folders(self.node, self._settings), self._jobs
+        owners, folders, known = self._finder.of(pids), self.folders(), self._jobs
+        owners.update(self._daemons.of(pids - owners.keys(), folders))
+        snapshot.node_dir, snapshot.unplaced = self.node_dir, self._daemons.unplaced
         known.gather(folders, set(owners.values()))
         job_of = {pid: known.id_of(owner) for pid, owner in owners.items()}
 

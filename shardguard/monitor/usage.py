@@ -16,7 +16,7 @@ from ..slurm.job import Job
 
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
-ACTED_ON = (ENFORCED, "report_mode")  # the policies under which an overrun has consequences
+ACTED_ON = (ENFORCED, "report_mode", "opted_out")  # the policies under which a job is told of an overrun
 
 
 def total(sizes: Collection[int | None]) -> int | None:
@@ -33,6 +33,7 @@ class Use:
     budget: int | None  # 0 on a GPU that a shard job does not hold
     tolerance: int
     shards: int = 0
+    has_driver_layer: bool = True
     pids: dict[int, int | None] = field(default_factory=dict)  # with what each holds
 
     @property
@@ -76,6 +77,10 @@ class GpuUse:
         self.jobs: dict[int, Use] = {}
         self.strays: dict[int, int | None] = {}  # the processes of no known job
 
+    @property
+    def free(self) -> int | None:
+        return max(self.memory - self.used, 0) if self.memory and self.used is not None else None
+
     def as_json(self) -> dict[str, object]:
         return {
             "index": self.index,
@@ -102,11 +107,15 @@ def _gpus(devices: Sequence[Device], reading: Reading | None, settings: Settings
     return gpus
 
 
-def _policy(held: allocation.Allocation, settings: Settings, options: Mapping[str, str] | None) -> str:
-    """While any of its steps on the node has opted out, the job has."""
-    is_off = any(request and request.off for request in map(parse, (options or {}).values()))
-    reason = budget.decide(held, settings, Request(off=is_off)).reason
-    return reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
+def _policy(
+    held: allocation.Allocation, settings: Settings, options: Mapping[str, str] | None
+) -> tuple[str, bool]:
+    """With whether it has the driver layer. While any step on the node has opted out, the job has."""
+    requests = [*filter(None, map(parse, (options or {}).values()))]
+    request = max(requests, key=lambda request: (request.off, bool(request.layers)), default=Request())
+    decision = budget.decide(held, settings, request)
+    policy = decision.reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
+    return policy, "driver" in decision.layers
 
 
 def account(
@@ -131,13 +140,13 @@ def account(
             elsewhere[job.id] = UNKNOWN, None
             continue
         held = allocation.Allocation(None, job, by_detail[job.detail].gpus, by_detail[job.detail].whole)
-        policy, matched = _policy(held, settings, options(job.id)), 0
+        (policy, has_driver), matched = _policy(held, settings, options(job.id)), 0
         for own in held.gpus:
             if own.index < len(devices):
                 gpu = gpus[own.index]
                 is_agreed = own.device is gpu.device  # by the inventory and the controller
                 size = own.job_budget if is_agreed or not gpu.uuid else 0
-                gpu.jobs[job.id] = Use(job, gpu, policy, size or None, tolerance, own.job)
+                gpu.jobs[job.id] = Use(job, gpu, policy, size or None, tolerance, own.job, has_driver)
                 matched += is_agreed and bool(gpu.uuid or (gpu.card and not gpu.device.mig))
         # Where those two disagree, or a card is missing, any card could be the job's own.
         elsewhere[job.id] = policy, 0 if held.gpus and matched == len(held.gpus) else None

@@ -47,11 +47,11 @@ def why_no_room(node_dir: str, size: int, files: int, daemon_uid: int) -> str:
     return "has no free inodes" if disk.f_files and inodes < files else ""
 
 
-def replace_file(folder: int, name: str, data: bytes) -> None:
+def replace_file(folder: int, name: str, data: bytes, mode: int = 0o644) -> None:
     """A reader sees the old file or the new one, whole."""
-    draft = f".{name}.{os.getpid()}"
+    draft = f"{name}.{os.getpid()}.new"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as file:
             file.write(data)
         os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:

@@ -12,13 +12,16 @@ import sys
 import time
 from pathlib import Path
 
+from shardguard.agent import reader
 from shardguard.sandbox.cluster import public_folder
+from shardguard.sandbox.config import Layout
 from tests.bench._report import Report
 from tests.bench.launch import SETTINGS, launch
-from tests.helpers.clusters import TestCluster, install_checkout, wait_for
+from tests.helpers.clusters import PYTHON, TestCluster, install_checkout, wait_for
 from tests.helpers.simgpu import SimulatedGpus
+from tests.helpers.simgpu.test_cards import HOLDER
 
-ROUNDS = 7
+ROUNDS, JOBS = 7, 32
 
 
 def run_steps(cluster, count):
@@ -63,6 +66,38 @@ def idle(cluster, report, seconds):
     what = f"MB of RSS for it, its warm policy and the waiting child ({megabytes(pids, 'Pss'):.0f} MB of PSS)"
     report.at_most(what, megabytes(pids, "Rss"), 40)
     report.at_most("MB of RSS for its supervisor", megabytes(supervisor, "Rss"), 14)
+
+
+def children_cpu_seconds(pids):
+    """Of those that have been reaped, such as the reader's helpers."""
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids)
+    return sum(int(own[13]) + int(own[14]) for own in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def reading(installation, folder, report, seconds):
+    """Beside JOBS jobs on four GPUs, each with a process on its card."""
+    gpus, layout = SimulatedGpus(folder, [81920] * 4), Layout.of([("a100", JOBS // 4)] * 4)
+    cluster = TestCluster(installation, SETTINGS, gpus, [layout], embedded=False)
+    conf = cluster.etc / "slurm.conf"  # each job needs a core
+    conf.write_text(re.sub(r"CoresPerSocket=\d+", f"CoresPerSocket={JOBS}", conf.read_text()))
+    with cluster:
+        (cluster.work / "hold.py").write_text(HOLDER)
+        submit = ["--gres=shard:1", "--mem=1", "-o/dev/null", f"--wrap=sleep 1h | {PYTHON} hold.py 1000"]
+        for _ in range(JOBS):
+            cluster.run("sbatch", *submit)
+        wait_for(lambda: sum(len(gpus.processes(gpu)) for gpu in range(4)) == JOBS, timeout=300)
+        parts = [*cluster.agent().values(), *wait_for(lambda: cluster.named(reader.NAME))]
+        pids = parts + cluster.named("shardguard-tend")
+        before = cpu_seconds(pids) + children_cpu_seconds(pids)
+        time.sleep(seconds)
+        used = cpu_seconds(pids) + children_cpu_seconds(pids) - before
+        kept = [path.read_text() for path in cluster.state_dir.glob("n1/jobs/*/readings")]
+        assert len(kept) == JOBS and all(f" {1000 << 20} " in text for text in kept), kept
+        assert all(int(text.split()[2]) >= seconds // 5 for text in kept), "it was not read every 5 s"
+        what = f"% of a core for the agent, its reader and its supervisor beside {JOBS} jobs"
+        report.at_most(what, 100 * used / seconds, 0.5)
+        what = f"MB of RSS for the three and the reader ({megabytes(parts, 'Pss'):.0f} MB of PSS)"
+        report.at_most(what, megabytes(parts, "Rss"), 45)
 
 
 def growth(cluster, report, steps):
@@ -121,6 +156,7 @@ def main(steps=5000, idle_seconds=60):
             growth(cluster, report, steps)
             broken(cluster, report)
             health(cluster, report)
+        reading(installation, folder / "busy", report, idle_seconds)
     finally:
         shutil.rmtree(installation.prefix)
         shutil.rmtree(folder)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 
-from shardguard.commands.watch import Service
+from shardguard.commands.watch import Watch
 from shardguard.monitor.overruns import Overruns
 from shardguard.monitor.poll import Poller
 from shardguard.sandbox import config
@@ -96,7 +96,7 @@ def measure(installation, stepd, scale):
         fill(cluster, stepd, jobs, processes, stack)
 
         poller = Poller(Site(None, 60), "n1")
-        service, times = Service(poller, Overruns(poller.controller, None, print), None, lambda: False), []
+        service, times = Watch(poller, Overruns(poller.controller, None, print), None, lambda: False), []
         for _ in range(POLLS):
             start = cpu_ms()
             service.step()

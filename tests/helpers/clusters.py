@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from shardguard.agent import warm
+from shardguard.agent import reader, warm
 from shardguard.installation import Installation
 from shardguard.inventory import inventory
 from shardguard.sandbox.cluster import Cluster, public_folder
@@ -121,7 +121,8 @@ class TestCluster(Cluster):
         """The ids of a lone node's agent, its warm policy and the waiting child, once all are idle."""
 
         def find():
-            agents, warm_ones = self.running("agent.main()"), self.named("shardguard-warm")
+            agents = list({*self.running("agent.main()")} - {*self.named(reader.NAME)})
+            warm_ones = self.named("shardguard-warm")
             if len(agents) == 1 and len(warm_ones) == 2:
                 for parent, child in (warm_ones, warm_ones[::-1]):
                     if child in self.running(f"PPid:\t{parent}\n", "status"):

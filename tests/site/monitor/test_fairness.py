@@ -95,10 +95,11 @@ def test_check_names_an_empty_slurm_conf(cluster, public_path):
 
 def test_a_suspended_job_is_left_alone_and_warned_anew_when_it_resumes(cluster, watch):
     job = Holder(cluster, 6000, *ON_N1)
+    wait_for(lambda: "over its budget" in job.told)  # by the agent
     as_root(cluster, "scontrol", "suspend", str(job.id))
     service = watch(cluster, AT_ONCE, "--node=n1")
     assert (over(service.after_polls(ENOUGH_POLLS), job), job.state) == ("enforced", "SUSPENDED")
-    assert "budget" not in job.told
+    assert job.told.count("budget") == 1
     as_root(cluster, "scontrol", "resume", str(job.id))
     wait_for(lambda: "cancelling" in job.told)
     assert job.told.index("it will be cancelled") < job.told.index("cancelling")

@@ -1,5 +1,7 @@
 """The grace period, poll by poll, on a clock that the test sets."""
 
+import collections
+
 import pytest
 from prometheus_client import generate_latest
 
@@ -96,7 +98,9 @@ def test_a_job_that_hovers_at_its_budget_is_logged_each_time_and_told_once_in_te
     overruns = Overruns(requests, None, lines.append)
     for number, poll in enumerate("Ou" * 35):
         overruns.update(snapshot(poll), 10.0 * number)
-    assert (requests.made, overruns.seen, len(lines)) == (["tell", "tell"], 35, 70)
+    events = collections.Counter(line.split()[0] for line in lines)
+    assert (requests.made, overruns.seen) == (["tell", "tell"], 35)
+    assert events == {"event=overrun": 35, "event=ended": 35, "event=process": 2}
 
 
 def test_a_warning_that_a_dead_controller_did_not_take_starts_no_grace_period(mocker):
@@ -168,7 +172,8 @@ def test_a_job_whose_warning_is_refused_is_never_cancelled_and_that_is_logged_on
     overruns = Overruns(requests, GRACE, lines.append)
     for now in range(0, 200, 10):
         overruns.update(snapshot("O"), now)
-    assert (requests.made, [line.split()[0] for line in lines]) == ([], ["event=overrun", "event=failed"])
+    assert requests.made == []
+    assert [line.split()[0] for line in lines] == ["event=overrun", "event=process", "event=failed"]
 
 
 def test_a_job_is_not_cancelled_by_a_record_that_is_not_fresh():
@@ -226,5 +231,5 @@ def test_a_warning_names_the_largest_processes_and_the_event_all_of_them():
     many = on_two_cards("shard:1(1/4,0/4)", range(1000, 1010), [])
     Overruns(requests, GRACE, print, events.append).update(many, 0)
     lines = requests.messages[0].split("\n")
-    assert lines[1].startswith("  process 10 ") and lines[1].endswith("holds 1009 MiB of GPU 0")
+    assert lines[1].startswith("  process 10 ") and "holds 1009 MiB of GPU 0" in lines[1]
     assert (lines[9:], len(events[0]["processes"])) == (["  and 2 more"], 10)

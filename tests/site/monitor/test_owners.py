@@ -43,7 +43,9 @@ def test_only_slurms_own_cgroups_name_a_job(cgroups, owner):
 def test_a_slurmstepds_title_counts_only_on_a_process_of_slurmds_user(public_path):
     program = shutil.copy("/bin/sleep", public_path / "slurmstepd")
     owners = Owners(os.getuid())
-    with subprocess.Popen(["slurmstepd: [7.batch]", "60"], executable=program) as lookalike:
+    with subprocess.Popen(
+        ["slurmstepd: [7.batch]", "60"], executable=program, start_new_session=True
+    ) as lookalike:
         try:
             assert wait_for(lambda: owners.of([lookalike.pid])) == {lookalike.pid: Owner(7)}
             assert Owners(os.getuid() + 1).of([lookalike.pid]) == {}

@@ -1,0 +1,78 @@
+"""The agent's child that reads the cards, while a shard job runs and `watch` does not.
+
+It keeps NVML open, which can take seconds to start. Its alarm ends it if a driver or /proc hangs.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import syslog
+import time
+from pathlib import Path
+
+from ..errors import ShardguardError
+from ..gpus.helper import Call, Helper
+from ..slurm.site import Site
+from ..state import marks
+from ..state.job_folders import JobFolders
+from ..text import plain
+from .keeper import Backoff
+
+NAME = "shardguard-read"
+HANGS_AFTER = 60  # seconds, as are the others
+CONTROLLER_TIMEOUT = 4.0
+WATCH_LAPSES = 5.0
+
+
+def _jobs_to_read(state_dir: str, node: str) -> set[int]:
+    is_watched = marks.age(f"{state_dir}/{node}", marks.WATCHED) < WATCH_LAPSES
+    return set() if is_watched else set(JobFolders(state_dir, node, os.geteuid()).ids())
+
+
+def _read(state_dir: str, node: str) -> None:
+    from ..monitor import overruns, poll, service  # an idle agent is smaller without them
+
+    def log(line: str) -> None:
+        syslog.syslog(syslog.LOG_WARNING, f"node {node}: {plain(line)}")
+
+    syslog.closelog()  # the helper has closed its socket
+    syslog.openlog("shardguard", syslog.LOG_PID, syslog.LOG_DAEMON)
+    Path("/proc/self/comm").write_text(NAME)
+    gc.freeze()  # the agent's objects, whose descriptors are closed too
+    gc.enable()
+    poller = poll.Poller(Site(None, CONTROLLER_TIMEOUT), node, keep_jobs=60, for_agent=True)
+    monitor = service.Service(poller, overruns.Overruns(poller.controller, None, log), log)
+    while jobs := _jobs_to_read(state_dir, node):
+        signal.alarm(HANGS_AFTER)
+        if monitor.is_due(jobs):
+            monitor.step()
+        time.sleep(service.LOOK_EVERY)
+
+
+class Reader:
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir = state_dir
+        self._helper = Helper("the reader", HANGS_AFTER)
+        self._call: Call[None] | None = None
+        self._retry = Backoff()
+        self._retry.after(0)
+
+    def tend(self, node: str) -> str:
+        """It never waits. Gives the reader's failure, if any, after which it tries less and less often."""
+        try:
+            if self._call and self._call.has_ended():
+                call, self._call = self._call, None
+                call.result()
+                self._retry.after(0)
+            if not self._call and _jobs_to_read(self._state_dir, node) and self._retry.take():
+                self._call = self._helper.start(lambda: _read(self._state_dir, node))
+        except (ShardguardError, OSError) as error:
+            self._retry.later()
+            return str(error)
+        return ""
+
+    def stop(self) -> None:
+        if self._call:
+            self._call.cancel()

@@ -1,0 +1,61 @@
+"""What the agent's reader and `watch` both do with each poll, and when they poll."""
+
+from __future__ import annotations
+
+import resource
+import time
+from collections.abc import Callable
+
+from . import recorder
+from .overruns import Overruns
+from .poll import Poller, Snapshot
+from .victims import Victims
+
+LOOK_EVERY = 0.25  # seconds between calls of `is_due`
+LONGEST_PAUSE = 4.0  # seconds between polls while a shard job runs
+# Polls come sooner only within this part of a core, of which so many seconds can be saved up.
+CPU_SHARE, CPU_SAVED = 0.002, 0.05
+
+
+def _cpu_seconds() -> float:
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+class Service:
+    def __init__(self, poller: Poller, overruns: Overruns, log: Callable[[str], None]) -> None:
+        self.poller, self.overruns, self._log = poller, overruns, log
+        self._victims = Victims(poller.controller, log)
+        self.problems: dict[str, str] = {}
+        self._jobs: set[int] = set()
+        self.polled = self._looked = self._job_came = -1e9  # long ago
+        self._cpu_limit = _cpu_seconds() + CPU_SAVED
+
+    def is_due(self, jobs: set[int]) -> bool:
+        """A pause is half the age of the youngest of these shard jobs, so that short jobs are seen."""
+        now, cpu = time.monotonic(), _cpu_seconds()
+        self._cpu_limit = min(self._cpu_limit + CPU_SHARE * (now - self._looked), cpu + CPU_SAVED)
+        self._job_came = now if jobs - self._jobs else self._job_came
+        self._jobs, self._looked = jobs, now
+        early = (self.polled - self._job_came) / 2 if cpu < self._cpu_limit else LONGEST_PAUSE
+        return bool(jobs) and now - self.polled >= min(early, LONGEST_PAUSE)
+
+    def publish(self, snapshot: Snapshot) -> dict[str, str]:
+        """Gives its own problems, by source."""
+        return {}
+
+    def step(self) -> None:
+        self.polled = time.monotonic()
+        snapshot = self.poller.poll(ask_controller=self.overruns.any_due(self.polled))
+        recorder.record(snapshot)
+        self.overruns.update(snapshot, time.monotonic())
+        self._victims.update(snapshot)
+        gpus = [gpu for gpu in snapshot.gpus if gpu.problem and "nvml" not in snapshot.problems]
+        problems = (
+            {f"gpu{gpu.name}": gpu.problem for gpu in gpus} | snapshot.problems | self.publish(snapshot)
+        )
+        for source, problem in problems.items():
+            if self.problems.get(source) != problem:
+                self._log(f"event=down source={source} error: {problem}")
+        for source in sorted(self.problems.keys() - problems.keys()):
+            self._log(f"event=up source={source}")
+        self.problems = problems
