@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from .settings import choose_layers
-from .sizes import is_count
+from .sizes import is_count, parse_size
 
 TWIN = "SHARDGUARD"
 MOST_PROCS = 65535
+ANY_SIZE = 1 << 60
 LONGEST = 127  # bytes, as in spank/option.h
+PLAIN, WITH_VALUE = ("off", "on", "quiet", "grow"), ("procs=", "layers=", "grow=")
 VALID = (
     f"off, on, quiet, procs=N (1 to {MOST_PROCS}) or layers=A+B (of env, python, driver and view, which "
-    "needs driver), or several with commas between them"
+    "needs driver), grow or grow=SIZE (such as 20G), or several with commas between them"
 )
 
 
@@ -24,12 +26,21 @@ class Request:
         layers: tuple[str, ...] = (),
         quiet: bool = False,
         on: bool = False,
+        grow: int | None = None,
     ) -> None:
         self.off = off
         self.procs = procs
         self.layers = layers  # empty for the site's
         self.quiet = quiet
         self.on = on  # it also volunteers, where the site only reports
+        self.grow = grow  # the largest budget that the job may grow to, in bytes
+
+
+def _size(text: str) -> int:
+    """Only the forms that spank/option.c takes too."""
+    if not all(is_count(digits) and len(digits) <= 6 for digits in text.rstrip("kKmMgGiIbB").split(".")):
+        raise ValueError(text)
+    return parse_size(text)
 
 
 def in_force(*values: str) -> str:
@@ -40,7 +51,7 @@ def in_force(*values: str) -> str:
 def parse(text: str) -> Request | None:
     """'procs=3,layers=env+driver'. None for a bad value."""
     words = text.split(",")
-    if not all(word in ("off", "on", "quiet") or word.startswith(("procs=", "layers=")) for word in words):
+    if not all(word in PLAIN or word.startswith(WITH_VALUE) for word in words):
         return None
     values = dict(word.partition("=")[::2] for word in words)
     if len(text) > LONGEST or len(values) < len(words) or ("off" in words and "on" in words):
@@ -50,6 +61,9 @@ def parse(text: str) -> Request | None:
         return None
     try:
         layers = choose_layers(values["layers"].split("+")) if "layers" in values else ()
+        grow = ANY_SIZE if "grow" in words else _size(values["grow"]) if "grow" in values else None
     except ValueError:
         return None
-    return Request("off" in words, int(procs) if procs else None, layers, "quiet" in words, "on" in words)
+    return Request(
+        "off" in words, int(procs) if procs else None, layers, "quiet" in words, "on" in words, grow
+    )

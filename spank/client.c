@@ -1,6 +1,5 @@
 /* srun, sbatch and salloc: keep what belongs to one job out of the next. No interpreter runs here. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "option.h"
 #include "plugin.h"
@@ -9,7 +8,6 @@
 #define REMOTE_CARRIER_VARIABLE "_SLURM_SPANK_OPTION_shardguard_shardguard"
 
 static bool twin_in_carrier;
-static char *inherited;
 
 static const char *valid_twin(void)
 {
@@ -23,20 +21,20 @@ void client_init(void)
 
 	unsetenv(REMOTE_CARRIER_VARIABLE);
 	unsetenv(INHERITED_VARIABLE);
-	if (!is_srun || !getenv("SLURM_JOB_ID"))
-		unsetenv(CARRIER_VARIABLE); /* this command makes a new job */
-	else
+	if (!is_srun || !getenv("SLURM_JOB_ID")) { /* this command makes a new job */
+		unsetenv(CARRIER_VARIABLE);
+		unsetenv(SPARE_VARIABLE);
+	} else {
 		setenv(INNER_VARIABLE, "1", 1);
+		if (getenv(SPARE_VARIABLE))
+			setenv(CARRIER_VARIABLE, getenv(SPARE_VARIABLE), 0);
+	}
 
 	/* srun reads the carrier before its own arguments, so the twin beats an inherited flag only. */
-	if (is_srun && valid_twin()) {
-		const char *carrier = getenv(CARRIER_VARIABLE);
-		inherited = carrier ? strdup(carrier) : NULL;
-		twin_in_carrier = setenv(CARRIER_VARIABLE, valid_twin(), 1) == 0;
-	}
+	twin_in_carrier = is_srun && valid_twin() && setenv(CARRIER_VARIABLE, valid_twin(), 1) == 0;
 }
 
-void client_after_options(int options_given)
+void client_after_options(const char *option, int options_given)
 {
 	/* Slurm keeps these in a job that has whole GPUs, where they are no longer true. */
 	unsetenv(SHARDS_VARIABLE);
@@ -44,8 +42,8 @@ void client_after_options(int options_given)
 
 	if (twin_in_carrier) {
 		/* What srun was given is for its own step, not for the steps inside it. */
-		if (inherited)
-			setenv(CARRIER_VARIABLE, inherited, 1);
+		if (getenv(SPARE_VARIABLE))
+			setenv(CARRIER_VARIABLE, getenv(SPARE_VARIABLE), 1);
 		else
 			unsetenv(CARRIER_VARIABLE);
 	} else if (spank_context() == S_CTX_LOCAL) {
@@ -56,7 +54,9 @@ void client_after_options(int options_given)
 			setenv(INHERITED_VARIABLE, job, 1);
 		else
 			unsetenv(INHERITED_VARIABLE);
-	} else if (spank_context() == S_CTX_ALLOCATOR && !options_given && valid_twin()) {
+	} else if (options_given) {
+		setenv(SPARE_VARIABLE, option, 0);
+	} else if (valid_twin()) {
 		/* Not earlier, where it would beat an #SBATCH line. The carrier survives --export=NONE. */
 		setenv(CARRIER_VARIABLE, valid_twin(), 1);
 	}

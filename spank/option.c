@@ -1,60 +1,36 @@
 /* The syntax of --shardguard=. shardguard/option.py reads the same, and gives it its meaning. */
 #include "option.h"
 
+#include <regex.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { BAD = 0, SWITCH = 1, QUIET = 2, PROCS = 4, LAYERS = 8 };
+#define LAYER "(env|python|driver|view)"
+#define SIZE "[0-9]{1,6}(\\.[0-9]{1,6})?([kKmMgG]([iI]?[bB])?)?"
+#define WORD "(off|on|quiet|procs=[0-9]{1,5}|layers=" LAYER "(\\+" LAYER ")*|grow(=" SIZE ")?)"
 
-static bool is_procs(const char *count)
+/* For a word of the right form. */
+static bool is_possible(const char *word)
 {
-	size_t digits = strspn(count, "0123456789");
-	return digits <= 5 && count[digits] == '\0' && atoi(count) >= 1 && atoi(count) <= 65535;
-}
-
-static bool are_layers(char *names)
-{
-	bool has_driver = false, has_view = false;
-
-	for (char *name; (name = strsep(&names, "+"));) {
-		if (strcmp(name, "driver") == 0)
-			has_driver = true;
-		else if (strcmp(name, "view") == 0)
-			has_view = true;
-		else if (strcmp(name, "env") != 0 && strcmp(name, "python") != 0)
-			return false;
-	}
-	return has_driver || !has_view;
-}
-
-/* What one word is about, or BAD. */
-static int topic_of(char *word)
-{
-	const char *key = strsep(&word, "=");
-
-	if (!word && (strcmp(key, "off") == 0 || strcmp(key, "on") == 0))
-		return SWITCH;
-	if (!word)
-		return strcmp(key, "quiet") == 0 ? QUIET : BAD;
-	if (strcmp(key, "procs") == 0)
-		return is_procs(word) ? PROCS : BAD;
-	return strcmp(key, "layers") == 0 && are_layers(word) ? LAYERS : BAD;
+	if (word[0] == 'p')
+		return atoi(word + strlen("procs=")) >= 1 && atoi(word + strlen("procs=")) <= 65535;
+	return !strstr(word, "view") || strstr(word, "driver");
 }
 
 bool option_is_valid(const char *value)
 {
 	char copy[OPTION_LONGEST + 1], *rest = copy;
-	int seen = 0;
+	bool seen['z' + 1] = { false }; /* a word's first letter tells its topic, which no other word may have */
+	regex_t form;
 
-	if (!value || strlen(value) > OPTION_LONGEST)
+	if (!value || strlen(value) > OPTION_LONGEST || regcomp(&form, "^" WORD "(," WORD ")*$", REG_EXTENDED) != 0)
 		return false;
-	strcpy(copy, value);
-	for (char *word; (word = strsep(&rest, ","));) {
-		int topic = topic_of(word);
+	bool is_valid = regexec(&form, strcpy(copy, value), 0, NULL, 0) == 0;
 
-		if (topic == BAD || (seen & topic))
-			return false;
-		seen |= topic;
+	regfree(&form);
+	for (char *word; is_valid && (word = strsep(&rest, ","));) {
+		is_valid = is_possible(word) && !seen[(int)word[0]];
+		seen[(int)word[0]] = true;
 	}
-	return true;
+	return is_valid;
 }

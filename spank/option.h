@@ -5,7 +5,7 @@
 
 #define OPTION_VALUES                                                                                        \
 	"off, on, quiet, procs=N (1 to 65535) or layers=A+B (of env, python, driver and view, which needs " \
-	"driver), or several with commas between them"
+	"driver), grow or grow=SIZE (such as 20G), or several with commas between them"
 #define OPTION_LONGEST 127
 
 bool option_is_valid(const char *value);

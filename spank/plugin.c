@@ -38,9 +38,10 @@ static int on_option(int id, const char *value, int remote)
 
 static struct spank_option flag = {
 	.name = "shardguard",
-	.arginfo = "off|on|quiet|procs=N|layers=A+B",
+	.arginfo = "off|on|quiet|procs=N|layers=A+B|grow[=SIZE]",
 	.usage = "GPU memory cap of shard jobs: opt out (off) or back in (on), drop the notice and the receipt, say how many "
-		 "processes share each GPU, or choose the layers; combine them with commas",
+		 "processes share each GPU, choose the layers, or requeue a batch job that ran out with more shards "
+		 "(grow); combine them with commas",
 	.has_arg = 1,
 	.cb = on_option,
 };
@@ -75,7 +76,7 @@ int slurm_spank_init_post_opt(spank_t spank, int count, char **words)
 	static bool done;
 
 	if (spank_context() != S_CTX_REMOTE) {
-		client_after_options(options_given);
+		client_after_options(option, options_given);
 		shard_mem_apply(spank, option, count, words);
 	} else if (is_first(&done)) {
 		config_read(&step.config, count, words);

@@ -17,6 +17,8 @@
 #define TWIN_VARIABLE "SHARDGUARD"
 /* How Slurm hands an option from sbatch or salloc to the job's own srun commands. */
 #define CARRIER_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_shardguard_shardguard"
+/* A copy, for scripts that drop Slurm's variables before an inner srun, as Snakemake does. */
+#define SPARE_VARIABLE "SHARDGUARD_JOB_OPTION"
 /* From srun to slurmstepd: the option was not typed, but inherited from the job with this id. */
 #define INHERITED_VARIABLE "SLURM_SHARDGUARD_INHERITED"
 #define INNER_VARIABLE "SLURM_SHARDGUARD_INNER" /* the same way: this srun runs inside a job */
@@ -33,7 +35,7 @@ void config_read(struct config *config, int count, char **words);
 
 /* client.c: srun, sbatch and salloc */
 void client_init(void);
-void client_after_options(int options_given);
+void client_after_options(const char *option, int options_given);
 
 /* shard_mem.c: the same commands. `option` is the value of --shardguard, and `words` are the plugstack line's. */
 void shard_mem_register(spank_t spank);
@@ -52,7 +54,7 @@ void count_launch(unsigned slot);
 enum { TAKE, POST }; /* the mailbox's ends */
 struct step {
 	struct config config;
-	bool has_shards, has_policy, is_warm, has_ended;
+	bool has_shards, has_policy, is_warm, has_ended, may_grow;
 	uint32_t job_id, tasks, exited;
 	int latest, status; /* the task that exited last, and the status of the first that failed */
 	char name[16];

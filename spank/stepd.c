@@ -1,4 +1,5 @@
 /* slurmstepd, as root, once per step and node: start a policy process early, and another at the step's end. */
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -13,7 +14,8 @@
 #include "option.h"
 #include "plugin.h"
 
-#define ENDING_PATIENCE_MS 1000
+/* Growing must finish before the controller hears of the failure, and well within UnkillableStepTimeout. */
+#define ENDING_PATIENCE_MS (step->may_grow && step->status ? 30000 : 1000)
 
 /* For shardguard/launch/facts.py. A later fact replaces an earlier one of the same key. */
 #define FACT(format, ...) fprintf(step->fact_writer, format "%c", __VA_ARGS__, '\0')
@@ -76,6 +78,23 @@ static bool describe(struct step *step, spank_t spank, const char *node, const c
 	return !ferror(step->fact_writer);
 }
 
+/* Under --export=NONE, the job has the carrier but not sbatch's spare, and on Slurm 22.05 not the flag. */
+static void begin_batch(struct step *step, spank_t spank, const char *flag)
+{
+	char value[OPTION_LONGEST + 1] = "";
+
+	if (spank_getenv(spank, CARRIER_VARIABLE, value, sizeof value) == ESPANK_SUCCESS)
+		spank_setenv(spank, SPARE_VARIABLE, value, 1);
+	else
+		spank_getenv(spank, TWIN_VARIABLE, value, sizeof value);
+	step->may_grow = strstr(*flag ? flag : value, "grow");
+
+	/* The default for --open-mode, in this process alone. Slurm opens the output before it tells of a restart. */
+	slurm_conf_t *conf = step->may_grow ? dlsym(RTLD_DEFAULT, "slurm_conf") : NULL;
+	if (conf)
+		conf->job_file_append = 1;
+}
+
 void stepd_begin(struct step *step, spank_t spank, const char *flag)
 {
 	const char *node = getenv("SLURMD_NODENAME"); /* this process's own, which no job can set */
@@ -98,6 +117,8 @@ void stepd_begin(struct step *step, spank_t spank, const char *flag)
 		snprintf(step->name, sizeof step->name, "%u", id);
 	}
 
+	if (id == SLURM_BATCH_SCRIPT)
+		begin_batch(step, spank, flag);
 	if (!node)
 		strcpy(step->fault, "Slurm gave no node name for this step");
 	else if (!describe(step, spank, node, flag) || !make_channels(step) || !handoff(step, true))

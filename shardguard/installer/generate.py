@@ -17,26 +17,30 @@ from pathlib import Path
 from typing import Any
 
 # Root's part of the bundle, and the part that a policy process loads once it is the job's user.
-PARTS = {"root": ["launch.process"], "user": ["launch.measuring", "launch.telling", "launch.server"]}
+PARTS = {"root": ["launch.process"], "user": ["launch.measuring", "launch.growth", "launch.server"]}
 
 DECLARATIONS = """
 enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };
 #define JOB_STATE_BASE ...
 #define NO_VAL ...
+#define SHOW_ALL ...
 typedef int... time_t;
 typedef struct {
     uint32_t user_id, job_state, num_nodes, array_job_id, array_task_id, het_job_id, het_job_offset;
-    uint16_t restart_cnt, batch_flag;
-    time_t start_time, resize_time;
+    uint16_t restart_cnt, batch_flag, requeue;
+    time_t start_time, resize_time, preempt_time;
     uint32_t gres_detail_cnt;
     char **gres_detail_str;
-    char *account, *qos, *partition, *name, *nodes;
+    char *account, *qos, *partition, *name, *nodes, *comment, *tres_per_node;
     ...;
 } job_info_t;
 typedef struct { uint32_t record_count; job_info_t *job_array; ...; } job_info_msg_t;
-typedef struct { char *job_id_str, *admin_comment; ...; } job_desc_msg_t;
+typedef struct { char *job_id_str, *admin_comment, *comment, *tres_per_node; ...; } job_desc_msg_t;
 typedef struct { uint32_t job_array_count; uint32_t *error_code; ...; } job_array_resp_msg_t;
+typedef struct { char *gres; ...; } node_info_t;
+typedef struct { uint32_t record_count; node_info_t *node_array; ...; } node_info_msg_t;
 
+int slurm_load_node(time_t, node_info_msg_t **, uint16_t);
 int load_plugins(void);
 int load_job(job_info_msg_t **, uint32_t);
 int load_job_by_sluid(job_info_msg_t **, uint64_t);
@@ -44,6 +48,7 @@ int notify_job(uint32_t, char *);
 uint32_t id_of(const job_info_t *);
 uint64_t sluid_of(const job_info_t *);
 int slurm_kill_job2(const char *, uint16_t, uint16_t, const char *);
+int slurm_requeue2(char *, uint32_t, job_array_resp_msg_t **);
 void slurm_init_job_desc_msg(job_desc_msg_t *);
 int slurm_update_job2(job_desc_msg_t *, job_array_resp_msg_t **);
 char *slurm_strerror(int);

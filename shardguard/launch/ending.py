@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 OUTPUT = b"e"  # the message in the mailbox that has the first task's standard error
 PATIENCE = 0.6  # seconds for the children; spank/stepd.c ends this process after one
+PATIENCE_TO_GROW = 5  # of 30
 SIGKILL, SIGTERM = 9, 15
 # The ledger's word counts for these keys of an account, and root's own for the others.
 MEASURED = "shards total memory policy used peak process_peak procs sampled refused stopped need".split()
@@ -71,7 +72,7 @@ class Ending:
         self._facts, self._channels, self._become_user = facts, channels, become_user
         self._state = state = JobState(channels.node_dir, facts.step.job_id)
         self._job = state.record(facts.uid)
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + (PATIENCE_TO_GROW if facts.may_grow else PATIENCE)
         self._seen = readings.load(state)
         try:
             self._ledger = state.open("ledger", posix.O_RDONLY)  # which another step may remove
@@ -170,10 +171,11 @@ class Ending:
 
     def _tell_user(self, account: Account, output: int, may_advise: bool) -> None:
         self._become_user()
-        from . import telling
+        from . import growth, telling
 
         try:
             telling.give_receipt(self._facts, self._job, account, output, may_advise)
+            growth.grow(self._facts, account, output)
         except (OSError, ShardguardError):
             pass  # the job's output has gone, or the launch has told of the fault
 

@@ -53,6 +53,10 @@ class Facts:
         self.status = int(facts.get("status", 0))  # as from wait(), of the first task that failed
         self.terminal = facts.get("terminal", "")  # a task has named it, so only the job's user may open it
 
+    @property
+    def may_grow(self) -> bool:
+        return self.request.grow is not None and self.step.name == "batch" and self.status != 0
+
     def deadline(self, part: float) -> float:
         """The time.monotonic() at which that part of `timeout` has passed."""
         return self._started + part * self.timeout

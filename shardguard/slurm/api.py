@@ -5,8 +5,8 @@ from __future__ import annotations
 import pwd
 
 from ..errors import SlurmError
-from . import hostlist
-from .job import Job
+from . import gres, hostlist
+from .job import Job, Submission
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Api:
         self._node = node
         self._name_of = name_of
         self._users: dict[int, str] = {}
+        self._named: dict[int, Any] = {}
 
     def job(self, job_id: int) -> Job:
         job = self.find(job_id)
@@ -65,7 +66,7 @@ class Api:
 
     def _exact_name(self, job_id: int, action: str, by_component: bool) -> bytes:
         """One element of an array has the whole job's id, as has a heterogeneous job's first component."""
-        record = self._load(action, job_id)
+        record = self._named[job_id] = self._named.get(job_id) or self._load(action, job_id)
         if record and record.array_task_id != self._lib.NO_VAL:
             return b"%d_%d" % (record.array_job_id, record.array_task_id)
         if record and record.het_job_id and by_component:
@@ -84,16 +85,49 @@ class Api:
 
     def set_admin_comment(self, job_id: int, text: str) -> None:
         """Of this job alone, also in an array or a heterogeneous job. Only root may, while the job runs."""
-        ffi, lib, action = self._ffi, self._lib, f"set the AdminComment of job {job_id}"
-        name = ffi.new("char[]", self._exact_name(job_id, action, by_component=True))
-        comment = ffi.new("char[]", text.encode("utf-8", "replace"))
-        update, parts = ffi.new("job_desc_msg_t *"), ffi.new("job_array_resp_msg_t **")
-        lib.slurm_init_job_desc_msg(update)
-        update.job_id_str, update.admin_comment = name, comment
-        self._check(lib.slurm_update_job2(update, parts), action)
+        self.update(job_id, f"set the AdminComment of job {job_id}", admin_comment=text)
+
+    def update(self, job_id: int, action: str, **fields: str) -> None:
+        """Sets these strings of `job_desc_msg_t`, for this job alone."""
+        update = self._ffi.new("job_desc_msg_t *")
+        self._lib.slurm_init_job_desc_msg(update)
+        values = {key: text.encode("utf-8", "surrogateescape") for key, text in fields.items()}
+        values["job_id_str"] = self._exact_name(job_id, action, by_component=True)
+        strings = {key: self._ffi.new("char[]", value) for key, value in values.items()}  # alive for the call
+        for key, string in strings.items():
+            setattr(update, key, string)
+        self._change(action, self._lib.slurm_update_job2, update)
+
+    def requeue(self, job_id: int) -> None:
+        """With JOB_RUNNING, Slurm leaves alone a job that has ended meanwhile, and reports success."""
+        name = self._exact_name(job_id, "requeue it", by_component=False)
+        self._change("requeue it", self._lib.slurm_requeue2, name, self._lib.JOB_RUNNING)
+
+    def submission(self, job_id: int) -> Submission | None:
+        """None unless the job runs, and is not being preempted."""
+        lib, record = self._lib, self._load("ask the controller", job_id)
+        if not record or record.job_state & lib.JOB_STATE_BASE != lib.JOB_RUNNING or record.preempt_time:
+            return None
+        request, comment = self._text(record.tres_per_node), self._text(record.comment)
+        return Submission(request, self._details(record), comment, record.restart_cnt, bool(record.requeue))
+
+    def has_unlike_shards(self) -> bool:
+        """Whether the cluster has shards of several types. True also where PrivateData hides the nodes."""
+        answer = self._ffi.new("node_info_msg_t **")
+        if self._lib.slurm_load_node(0, answer, self._lib.SHOW_ALL) != 0:
+            return True
+        listed = {self._text(answer[0].node_array[node].gres) for node in range(answer[0].record_count)}
+        return len({name for text in listed for name, shards in gres.node_shards(text) if shards}) != 1
+
+    def _change(self, action: str, call: Callable[..., int], *arguments: object) -> None:
+        parts = self._ffi.new("job_array_resp_msg_t **")
+        self._check(call(*arguments, parts), action)
         if parts[0] and parts[0].job_array_count:  # an array element's refusal comes as a list of one code
-            ffi.errno = refusal = parts[0].error_code[0]
+            self._ffi.errno = refusal = parts[0].error_code[0]
             self._check(refusal, action)
+
+    def _details(self, record: Any) -> list[str]:
+        return [self._text(record.gres_detail_str[node]) for node in range(record.gres_detail_cnt)]
 
     def _check(self, result: int, action: str) -> None:
         if result != 0:
@@ -106,7 +140,7 @@ class Api:
         uid = record.user_id
         if uid not in self._users:
             self._users[uid] = self._name_of(uid)
-        details = [self._text(record.gres_detail_str[node]) for node in range(record.gres_detail_cnt)]
+        details = self._details(record)
         return Job(
             id=self._lib.id_of(record),
             uid=uid,

@@ -66,6 +66,20 @@ def job_shards(detail: str) -> dict[int, Shards]:
     return found
 
 
+def with_shards(request: str, count: int, gpu_type: str = "") -> str:
+    """A job's `tres_per_node`, with that many shards: 'gres:shard:t4:1,gres:nic', or later 'gres/shard:1'."""
+    entries = request.split(",")
+    for position, entry in enumerate(entries):
+        name, *fields = entry[len("gres:") :].replace("=", ":").split(":")
+        if name == "shard":
+            types = (
+                [gpu_type] if gpu_type else [field for field in fields if not is_count(field.rstrip("kK"))]
+            )
+            entries[position] = ":".join([entry[: len("gres:shard")], *types, str(count)])
+            return ",".join(entries)
+    raise ShareError("its shards were not asked for with --gres or --shard-mem")
+
+
 def node_shards(gres: str) -> list[tuple[str, int]]:
     """The type and the shard count of each GPU of a node, judged from the node's totals.
 

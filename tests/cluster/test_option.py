@@ -41,7 +41,7 @@ def test_procs_1_gives_every_task_the_whole_share(cluster):
 
 
 @pytest.mark.parametrize("command", [["srun"], ["salloc"], ["sbatch", "--wrap"]])
-@pytest.mark.parametrize("value", ["bogus", "", "OFF", "procs=0", "procs=-1", "on,off", "%n%s"])
+@pytest.mark.parametrize("value", ["bogus", "", "OFF", "procs=0", "procs=-1", "on,off", "%n%s", "grow=x"])
 def test_a_bad_value_stops_the_command_and_lists_the_good_ones(cluster, command, value):
     result = cluster.run(command[0], f"--shardguard={value}", *command[1:], "true")
     assert result.returncode != 0
@@ -93,6 +93,19 @@ def test_what_sbatch_was_given_reaches_its_steps(cluster, header, flags, env):
     script = f"{header}\nexport PATH={cluster.environment()['PATH']}\n{SHOW}; {STEPS}"
     output = cluster.sbatch(script, "--gres=shard:1", *flags, env=env)
     assert caps(output) == ["none", "none", "none", ONE, ONE, "none"]
+
+
+# As snakemake-executor-plugin-slurm-jobstep 0.6.1 does before its srun.
+STRIP = "for name in ${!SLURM_@}; do case $name in SLURM_JOB_ID|SLURM_CONF) ;; *) unset $name;; esac; done"
+
+
+@pytest.mark.parametrize(("value", "cap"), [("off", "none"), ("procs=2", ONE)])
+def test_the_flag_reaches_the_steps_of_a_script_that_drops_slurms_variables(cluster, value, cap):
+    script = f"export PATH={cluster.environment()['PATH']}; {STRIP}; {STEPS}"
+    flags, expected = ["--gres=shard:2", f"--shardguard={value}"], [cap, cap, TWO, TWO, "none"]
+    assert caps(cluster.sbatch(script, *flags)) == expected
+    assert caps(cluster.sbatch(script, *flags, "--export=NIL")) == expected
+    assert caps(cluster.run("salloc", *flags, "bash", "-c", script).stdout) == expected
 
 
 def test_what_salloc_was_given_reaches_its_steps(cluster):

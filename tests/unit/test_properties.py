@@ -97,8 +97,9 @@ def in_c(tmp_path_factory):
     joined(
         ["off", "on", "procs", "procs=", "=", "0", "1", "6553", "5", "6", "-", "+", " ", "\n", "٣", "_", ","]
     )
+    | joined(["0", "8", "99999", ".", "G", "m", "K", "T", "i", "b", "B", " ", "\u212a"])
     | st.lists(
-        st.sampled_from(["off", "on", "quiet", "quiet=", "procs=2", ""])
+        st.sampled_from(["off", "on", "quiet", "quiet=", "procs=2", "", "grow", "grow=8G"])
         | st.lists(st.sampled_from([*LAYERS, "", "Env", "env+" * 30]), max_size=4)
         .map("+".join)
         .map("layers=".__add__),
@@ -106,7 +107,7 @@ def in_c(tmp_path_factory):
     ).map(",".join)
 )
 def test_c_and_python_take_the_same_options(in_c, text):
-    for value in (text, "procs=" + text):
+    for value in (text, "procs=" + text, "grow=" + text, "grow=8" + text):
         assert in_c.option_is_valid(value.encode()) == (option.parse(value) is not None)
 
 

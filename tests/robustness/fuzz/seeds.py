@@ -35,7 +35,7 @@ WORDS = (
 SEEDS = {
     "settings": [*WORDS.split(), WORDS, "state_dir=/run/x", "quiet=yes", "exempt_users=a,b", "procs=3"],
     "c_readers": [WORDS, "on_error=fail", "state_dir=/run/x", "procs=3", "off"],
-    "option_values": ["off", "on,quiet", "procs=65535,layers=env+python+driver+view", "layers=driver"],
+    "option_values": ["off", "on,quiet", "procs=65535,layers=env+python+driver+view", "grow=1.5GiB"],
     "job_record": [records.EXAMPLE, records.EXAMPLE.replace("1(1/4,0/4)", "3(IDX:0-1)")],
     "task_message": ["SLURM_SHARDS_ON_NODE=1\0SLURM_STEP_GPUS=0\0SHARDGUARD=procs=2\0PYTHONPATH=."],
     "receipt": ["\1" * 64, "".join(f"{word:c}".ljust(8, "\0") for word in (1, 100, 4, 1, 1, 20, 10, 1))],
