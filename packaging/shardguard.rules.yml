@@ -40,3 +40,12 @@ groups:
         annotations:
           summary: Shard steps on {{ $labels.instance }} have the outcome {{ $labels.outcome }}
           description: slurmd's log has a line with the cause for each. Run `shardguard check` there.
+
+      - alert: ShardJobsHitTheirCaps
+        # Over all nodes. One such job is its owner's business.
+        expr: round(sum(increase(shardguard_job_ends_total{outcome="at_cap"}[1h]))) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $value }} shard jobs ran into their GPU memory caps in the last hour'
+          description: '`shardguard usage` and the logs of slurmd name them, with what they needed.'

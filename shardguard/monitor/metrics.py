@@ -34,6 +34,7 @@ METRICS = {
     "launches_total": (("outcome",), "Steps with shards that have started on the node."),
     "launch_paths_total": (("path",), "The same, by where their policy process came from."),
     "launches_without_record_total": ((), "Those that had no record of their job."),
+    "job_ends_total": (("outcome",), "Shard jobs that have ended on the node."),
 }
 
 
@@ -81,6 +82,8 @@ def families(snapshot: Snapshot, overruns: int, cancelled: int, with_names: bool
     for path in launches.PATHS:
         add("launch_paths_total", snapshot.launches.get(path), path)
     add("launches_without_record_total", snapshot.launches.get(launches.NO_RECORD))
+    for end in launches.ENDS:
+        add("job_ends_total", snapshot.launches.get(end), end.removeprefix("ended_"))
     return list(made.values())
 
 

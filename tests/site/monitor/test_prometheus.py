@@ -4,6 +4,8 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from shardguard.sandbox.cluster import free_ports
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB
 from tests.helpers.clusters import wait_for
@@ -49,7 +51,7 @@ def test_prometheus_scrapes_an_overrun_and_the_rule_sees_it(cluster, watch, tmp_
 
 
 def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path):
-    assert "SUCCESS: 4 rules found" in promtool("check", "rules", RULES)
+    assert "SUCCESS: 5 rules found" in promtool("check", "rules", RULES)
     series = {
         'shardguard_job_over_budget{instance="a",job_id="1",policy="enforced"}': "1x20",
         'shardguard_job_over_budget{instance="a",job_id="2",policy="opted_out"}': "1x20",
@@ -72,6 +74,29 @@ def test_promtool_accepts_the_rules_and_each_fires_only_when_it_should(tmp_path)
         '{alertname="ShardguardWatchStalled",instance="stalled"}',
         '{alertname="ShardguardWatchStalled",instance="dead"}',
     ]
+    check_alerts(tmp_path, series, firing)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fires"),
+    [
+        ("0x10 2x9", "0x15 1x4", True),
+        ("0x10 2x9", "0x20", False),
+        ("7x20", "9x20", False),
+        ("7x10 0x9", "9x10 1x9", False),
+    ],
+    ids=["three on two nodes", "two", "long ago", "one after a reboot"],
+)
+def test_three_jobs_at_their_caps_raise_the_alert(tmp_path, first, second, fires):
+    series = {
+        'shardguard_job_ends_total{instance="a",outcome="at_cap"}': first,
+        'shardguard_job_ends_total{instance="b",outcome="at_cap"}': second,
+        'shardguard_job_ends_total{instance="a",outcome="within_budget"}': "0+5x20",
+    }
+    check_alerts(tmp_path, series, ['{alertname="ShardJobsHitTheirCaps"}'] * fires)
+
+
+def check_alerts(tmp_path, series, firing):
     expectation = {
         "expr": 'count by (alertname, instance, job_id) (ALERTS{alertstate="firing"})',
         "eval_time": "20m",

@@ -1,5 +1,6 @@
 """`shardguard watch` on a real cluster with simulated GPUs."""
 
+import collections
 import shutil
 import subprocess
 import time
@@ -220,6 +221,19 @@ def test_a_jobs_name_stays_plain_text_in_the_log_and_the_metrics(cluster, watch)
     assert all(line.isprintable() and line.startswith("shardguard: ") for line in service.log.splitlines())
     name = HOSTILE_SHOWN + " policy=exempt"
     assert ("job_info", "", str(job.id), name, "gpu", cluster.user) in service.after_polls(1)
+
+
+def test_the_metrics_count_the_jobs_that_ran_into_their_caps_while_it_was_not_running(cluster, gpus):
+    def ends():
+        metrics = parse_metrics(shardguard(cluster, "watch", "--once").stdout)
+        return collections.Counter(
+            {key[1]: value for key, value in metrics.items() if key[0] == "job_ends_total"}
+        )
+
+    before = ends()
+    for mib in (6000, 6000, 6000, 1000):
+        cluster.run("srun", "--gres=shard:1", gpus.take_gpu_memory, str(mib))
+    wait_for(lambda: ends() - before == {"at_cap": 3, "within_budget": 1})
 
 
 def test_it_listens_on_loopback_alone(cluster, watch):
