@@ -47,7 +47,7 @@ struct machine {
 	uint32_t count; /* of cards, after which come the instances */
 	_Atomic uint32_t clients_seen; /* no client at or past this index was ever used */
 	_Atomic uint64_t frees;
-	_Atomic uint64_t nvml_calls;
+	_Atomic uint64_t nvml_calls, time_queries;
 	uint64_t context_bytes, module_bytes, reserved_bytes, channel_bytes;
 	uint32_t has_device, alloc_size, status_offset, video_class; /* how the kernel driver is asked for memory */
 	uint32_t slicing; /* one of SLICES_* */

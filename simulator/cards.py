@@ -81,6 +81,7 @@ class _Machine(ctypes.Structure):
         ("clients_seen", ctypes.c_uint32),
         ("frees", ctypes.c_uint64),
         ("nvml_calls", ctypes.c_uint64),
+        ("time_queries", ctypes.c_uint64),
         ("context_bytes", ctypes.c_uint64),
         ("module_bytes", ctypes.c_uint64),
         ("reserved_bytes", ctypes.c_uint64),
@@ -246,6 +247,11 @@ class SimulatedGpus:
     def nvml_calls(self) -> int:
         """A count, over all processes, that rises with every NVML call."""
         return int(self._machine.nvml_calls)
+
+    @property
+    def time_queries(self) -> int:
+        """How often NVML was asked for the processes' use of a card's time."""
+        return int(self._machine.time_queries)
 
     def set_nvml_faults(self, *faults: str, gpu: int | None = None) -> None:
         """Replaces the faults of one card, or of all, in running processes too.

@@ -364,6 +364,7 @@ API nvmlReturn_t nvmlDeviceGetProcessUtilization(struct card *card, struct utili
 						 uint64_t since)
 {
 	TRY(enter_card(card));
+	machine()->time_queries++;
 	if (card->mig || card->parent || !machine()->tells_time)
 		return NVML_ERROR_NOT_SUPPORTED;
 	machine_reap();

@@ -47,6 +47,7 @@ class Reading:
     problems: list[str] = field(default_factory=list)  # of cards that could not be read at all
     worth_retrying: bool = False  # whether another reading may lack those problems
     failures: dict[str, str] = field(default_factory=dict)  # by source, where another vendor did answer
+    with_time: bool = False  # whether the cards are asked for `busy`, which only people look at
 
     def card_at(self, path: str) -> Card | None:
         return next((card for card in self.cards if card.has_file(path)), None)

@@ -155,6 +155,6 @@ def read(reading: Reading, with_processes: bool) -> None:
         for own, own_handle in usable if with_processes else ():
             try:
                 own.processes = _processes(nvml, own, own_handle)
-                own.busy = _busy(nvml, own_handle)
+                own.busy = _busy(nvml, own_handle) if reading.with_time else None
             except nvml.NVMLError as error:
                 own.problem = f"NVML cannot list its processes: {error}"

@@ -30,10 +30,10 @@ def layouts() -> list[object]:
     return [vendor.layout() for vendor in VENDORS]
 
 
-def read_here(devices: Sequence[Device], with_processes: bool = True) -> Reading:
+def read_here(devices: Sequence[Device], with_processes: bool = True, with_time: bool = False) -> Reading:
     """Only for a process that is a helper itself."""
     os.environ[plan.VARIABLE] = ""  # inside a job, the `view` layer would show the budget as the card
-    reading, errors, vendors = Reading(), [], vendors_of(devices)
+    reading, errors, vendors = Reading(with_time=with_time), [], vendors_of(devices)
     for vendor in vendors:
         try:
             vendor.read(reading, with_processes)
@@ -54,7 +54,7 @@ class CardReader:
 
     def start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
         self._helper.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
-        return self._helper.start(lambda: read_here(devices, with_processes))
+        return self._helper.start(lambda: read_here(devices, with_processes, with_time=with_processes))
 
     def read(self, devices: Sequence[Device] = ()) -> Reading:
         """The cards with their processes. `devices` are Slurm's, where they are known."""

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.commands.running import report, rows, shardguard
+from tests.helpers.clusters import wait_for
 from tests.site.monitor.actors import Holder
 
 
@@ -45,3 +46,11 @@ def test_an_impossible_figure_is_left_out(cluster, timed):
     job = Holder(cluster, 100, "--gres=shard:1")
     timed.set_busy({job.pid: 2**32 - 1})
     assert busy(cluster) == {job.id: None}
+
+
+def test_the_agents_readings_do_not_pay_for_it(cluster, timed):
+    before, job = timed.time_queries, Holder(cluster, 100, "--gres=shard:1")
+    wait_for((cluster.state_dir / f"n1/jobs/{job.id}/readings").exists)
+    assert timed.time_queries == before
+    busy(cluster)
+    assert timed.time_queries > before
