@@ -151,6 +151,7 @@ class Agent:
         self._say("the agent ends", "its supervisor has gone; restart slurmd")
 
     def stop(self) -> None:
+        self._notes.stop()
         self._warm.stop()
         self._reader.stop()
         if self._keeper.listing:

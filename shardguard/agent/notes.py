@@ -61,7 +61,7 @@ def _ended_run(account: Account, runs: list[Row]) -> Row | None:
 
 def _is_news(account: Account, known: list[Account]) -> bool:
     others = [other for other in known if other.start == account.start]
-    if any(other.node == account.node for other in others):
+    if any(other.node == account.node.lower() for other in others):
         return False
     is_first_refusal = account.refused and not any(other.refused for other in others)
     is_first_use = account.used == "yes" and not any(other.used == "yes" for other in others)
@@ -84,7 +84,7 @@ def _note(account: Account, rows: list[Row]) -> bool:
         return True
     if run.state.startswith(KILLED) and account.end != "failed":
         account = account.changed(end="killed")
-    note = (runs[-1].note + "; " if runs[-1].note else accounts.NOTE) + account.encode()
+    note = (runs[-1].note + "; " if runs[-1].note else accounts.NOTE) + account.encode().lower()
     if len(note) > LONGEST_NOTE or not accounts.PLAIN.issuperset(
         note.translate(str.maketrans("", "", " =:;"))
     ):
@@ -104,9 +104,15 @@ def _note_all(node_dir: str, names: list[str]) -> None:
             if account := JobState(node, job).account(start):
                 waiting[name] = account
         rows = _rows({account.job for account in waiting.values()}) if waiting else []
+        failure = None
         for name, account in waiting.items():
-            if _note(account, rows):
-                os.unlink(f"recent/{name}", dir_fd=node)
+            try:
+                if _note(account, rows):
+                    os.unlink(f"recent/{name}", dir_fd=node)
+            except ShardguardError as error:
+                failure = error  # the other jobs still get theirs
+        if failure:
+            raise failure
 
 
 def _has_step(node_dir: str, name: str) -> bool:
@@ -150,4 +156,8 @@ class Notes:
             if not self._call and os.path.isdir(f"{node_dir}/recent"):
                 self._start_round(node_dir)
         except (ShardguardError, OSError) as error:
-            self._say("cannot write a job's note", error)
+            self._say("cannot write a job's note", str(error).removesuffix("; raise --timeout"))
+
+    def stop(self) -> None:
+        if self._call:
+            self._call.cancel()

@@ -5,7 +5,8 @@
     need=5048M doubts=none v=1
 
 The note, a job's SystemComment in Slurm's accounting, has one such line for each node and run.
-A line has no quotes or other marks, since slurmdbd puts it into SQL as it is. Readers skip unknown keys.
+It is in lower case, as sacctmgr leaves it. A line has no quotes or other marks, since slurmdbd puts it into
+SQL as it is. Readers skip unknown keys.
 """
 
 from __future__ import annotations
@@ -105,7 +106,7 @@ def _value(key: str, text: str) -> object:
     if isinstance(default, bool):
         return bool(("no", "yes").index(text))
     if isinstance(default, int):
-        digits = text.removesuffix("M") if key in SIZES else text
+        digits = text.lower().removesuffix("m") if key in SIZES else text
         if not digits.isdigit() or len(digits) > 10:
             raise ValueError(key)
         return int(digits) * (MIB if key in SIZES else 1)
