@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 
 from ..errors import SetupError
 
-NEEDED = "on Debian or Ubuntu: libpython3-dev python3-venv; on EL or Fedora: python3-devel python3-pip"
 HEADERS = "slurm-smd-dev for SchedMD's debs, libslurm-dev for Debian's or Ubuntu's, slurm-devel for rpms"
 SYSTEM_PYTHONS = ("/usr/bin/python3", *(f"/usr/bin/python3.{minor}" for minor in range(20, 8, -1)))
 
@@ -78,7 +77,9 @@ class Interpreter:
             if closed := hidden_from_users(Path(path)):
                 raise SetupError(f"jobs could not load {path}, since {closed} is closed to other users")
         if not Path(self.include, "Python.h").exists() or not Path(self.library).is_file():
-            raise SetupError(f"{self.program} lacks its headers or its shared library; install, {NEEDED}")
+            raise SetupError(
+                f"{self.program} lacks headers or a library; install libpython3-dev or python3-devel"
+            )
         if ".so" not in Path(self.library).name:
             raise SetupError(f"{self.program} cannot be embedded: it was built without --enable-shared")
 

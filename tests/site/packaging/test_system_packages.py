@@ -143,6 +143,8 @@ def test_the_rpm_is_tied_to_this_slurm_and_enables_nothing(built, tmp_path, pack
 def test_the_rpm_refuses_its_removal_but_not_an_upgrade_while_it_is_enabled(built, tmp_path, start_cluster):
     cluster = start_cluster()
     script = output("rpm", "--dbpath", tmp_path / "db", "-qp", built("rpm", "pip"), "--qf", "%{PREUN}")
-    script = script.replace("/usr/bin/shardguard", str(cluster.installation.command))
+    script = script.replace("/usr/bin/shardguard", str(cluster.installation.command)).replace(
+        "systemctl", ":"
+    )
     erase, upgrade = (cluster.run("sh", "-c", script, "preun", left) for left in "01")
     assert (erase.returncode, upgrade.returncode) == (1, 0) and "First remove the line at" in erase.stderr
