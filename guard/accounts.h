@@ -29,6 +29,9 @@ struct plan {
 	bool view, has_slices;
 	bool lacks_uuid; /* so a device's index is needed */
 	char gres[NAME_SIZE]; /* "shard" or "shard:TYPE", or "" where no --gres can be advised */
+	uint64_t by_size; /* the processes that --shard-mem was for, or 0 */
+	char larger[NAME_SIZE]; /* the type of a larger GPU, or "" */
+	uint64_t larger_memory, larger_total;
 	int count;
 	struct share shares[MAX_GPUS];
 };

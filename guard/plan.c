@@ -77,6 +77,10 @@ const char *plan_parse(const char *text, struct plan *plan)
 	plan->reserve = (uint64_t)plan_number(text, "reserve=", 0);
 	plan->headroom = (uint64_t)plan_number(text, "headroom=", 0);
 	read_field(gres ? gres - strlen("shard") : "", plan->gres);
+	plan->by_size = (uint64_t)plan_number(text, "by_size=", 0);
+	const char *sizes = read_field(find_word(text, "larger=") ?: "", plan->larger);
+	if (read_count(sizes, ",", &plan->larger_memory) && (sizes = strchr(sizes, ',')))
+		read_count(sizes + 1, SPACES, &plan->larger_total);
 	for (; (text = find_word(text, "gpu=")); text += strcspn(text, SPACES)) {
 		struct share *share = &plan->shares[plan->count];
 		const char *fault = plan->count == MAX_GPUS ? "it names more than 64 GPUs" : read_share(text, share);

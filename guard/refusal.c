@@ -3,7 +3,7 @@
 
 #include "accounts.h"
 
-enum { LONGEST_REFUSAL = 512 };
+enum { LONGEST_REFUSAL = 640 };
 
 /* Under the lock. */
 static bool told;
@@ -22,7 +22,7 @@ void refusals_forget(void)
 }
 
 struct words {
-	char text[64 + NAME_SIZE];
+	char text[96 + 2 * NAME_SIZE];
 };
 
 /* "3.5 GiB", "200 MiB" or "512 bytes". */
@@ -40,19 +40,33 @@ static struct words size_text(uint64_t bytes)
 static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held)
 {
 	const struct share *share = gpu->limits.share;
-	uint64_t memory = share->memory ?: gpu->device.memory;
-	uint64_t shards = (uint64_t)(((unsigned __int128)least(needed, memory) * share->total + memory - 1) / memory);
-	struct words said = {"only a whole GPU would do"};
-
+	uint64_t memory = share->memory ?: gpu->device.memory, total = share->total, by_size = plan.by_size;
+	bool moves = (needed > memory || held >= total) && plan.larger_memory >> 30;
+	if (moves) {
+		memory = plan.larger_memory, held = 0, by_size = by_size ?: !plan.larger_total;
+		total = by_size ? memory >> 30 : plan.larger_total;
+		needed = plus(needed, by_size * plan.headroom); /* so that the size is no less than the need */
+	}
+	uint64_t shards = (uint64_t)(((unsigned __int128)least(needed, memory) * total + memory - 1) / memory);
 	shards = shards > held ? shards : held + 1;
-	if (needed > memory || shards > share->total)
-		strcpy(said.text, "even the whole GPU is too small");
-	else if (shards == share->total && *plan.gres)
-		snprintf(strchr(said.text, '\0'), 16 + NAME_SIZE, ": --gres=gpu%.75s:1", plan.gres + strlen("shard"));
-	else if (shards < share->total && *plan.gres)
-		snprintf(said.text, sizeof said.text, "ask for --gres=%s:%lu", plan.gres, shards);
-	else if (shards < share->total)
-		snprintf(said.text, sizeof said.text, "ask for %lu shards of this GPU", shards);
+	if (needed > memory || shards > total)
+		return (struct words){"even the whole GPU is too small"};
+
+	struct words said = {"ask for "};
+	if (moves)
+		snprintf(said.text, sizeof said.text, "only a larger GPU would do, such as %s: ", plan.larger);
+	else if (shards == total)
+		strcpy(said.text, by_size || *plan.gres ? "only a whole GPU would do: " : "only a whole GPU would do");
+	char *flag = strchr(said.text, '\0');
+	const char *colon = moves ? ":" : "", *type = moves ? plan.larger : plan.gres + strlen("shard");
+	uint64_t part = (uint64_t)((unsigned __int128)memory * shards / total) / (by_size ?: 1);
+	if (by_size)
+		snprintf(flag, 48, "--shard-mem=%luM", (part - least(plan.headroom, part - part / 2)) >> 20);
+	else if (*plan.gres)
+		snprintf(flag, 40 + NAME_SIZE, "--gres=%s%s%.79s:%lu", shards < total ? "shard" : "gpu", colon, type,
+			 shards < total ? shards : 1);
+	else if (shards < total)
+		snprintf(flag, 48, "%lu shards of this GPU", shards);
 	return said;
 }
 

@@ -68,7 +68,7 @@ _shardguard() {
 	demo:--slurm-prefix) offer=(-d) ;;
 	demo:--packages) offer=(-W "pip system") ;;
 	demo:*) offer=(-W "--help --python --slurm-prefix --packages") ;;
-	sandbox:--settings) offer=(-W "mode= layers= compute= partitions= exempt_partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom= gpu_memory= shards_per_gpu= expandable_segments= on_error= timeout= quiet= note= state_dir=") ;;
+	sandbox:--settings) offer=(-W "mode= layers= compute= partitions= exempt_partitions= exempt_users= exempt_accounts= exempt_qos= allow_off= headroom= gpu_memory= shards_per_gpu= shard_layouts= expandable_segments= on_error= timeout= quiet= note= state_dir=") ;;
 	sandbox:--gpu) offer=() ;;
 	sandbox:--nodes) offer=() ;;
 	sandbox:--user) offer=(-u) ;;

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .layers.apply import suited
 from .plan import RESERVE, Plan
 from .settings import choose_layers
+from .sizing.requests import gres_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -92,6 +93,19 @@ def _layers(settings: Settings, request: Request) -> tuple[str, ...]:
     return choose_layers({*settings.layers, *request.layers})
 
 
+def _larger(allocation: Allocation, settings: Settings) -> tuple[str, int, int] | None:
+    """The cluster's largest type of GPU with shards, if it is larger than the job's."""
+    layouts = sorted(settings.shard_layouts, key=lambda layout: max(layout[1]))
+    totals = {name: settings.shards_per_gpu.get(name) or max(counts) for name, counts in layouts}
+    sizes = [(size, name) for name, size in settings.gpu_memory.types.items() if name in totals or not totals]
+    size, name = max(sizes, default=(0, ""))
+    own = allocation.gpus[0]
+    if not allocation.gres or size <= own.memory or name == own.type.lower() or gres_name(name) == "shard":
+        return None
+    # Where the job's own shards have no type, a request cannot name one.
+    return name, size, totals.get(name, 0) if ":" in allocation.gres else 0
+
+
 def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
     reason = _reason(allocation, settings, request)
     if allocation.slurm_enforces:
@@ -112,6 +126,8 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         reserve=RESERVE if "view" in layers else 0,
         quiet=settings.quiet or request.quiet,
         gres=allocation.gres,
+        by_size=allocation.asked[1] if allocation.asked else 0,
+        larger=_larger(allocation, settings),
         rocm=allocation.is_rocm,
         limited=[gpu for gpu in gpus if gpu.is_limited],
         slices=slices if settings.compute == "share" and "driver" in layers and any(slices) else (),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .settings import WITHOUT_LIBRARY
 from .sizes import describe
+from .sizing.advice import room
 from .slurm import gres
 from .text import word
 
@@ -100,6 +101,20 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan) -> str:
     if decision.reason:
         return _sentence(allocation, "would get", each, start="report mode: ")
     return _sentence(allocation, "has", each)
+
+
+def less_than_asked(allocation: Allocation, headroom: int) -> list[str]:
+    """The submitting machine knows the GPUs only from Slurm and the plugstack line, which can be wrong."""
+    size, procs = allocation.asked or (0, 1)
+    caps = [
+        room(gpu.changed(procs=procs), gpu.step, headroom) for gpu in allocation.gpus if size and gpu.memory
+    ]
+    if min(caps, default=size) >= size:
+        return []
+    return [
+        f"--shard-mem asked for {describe(size)}, but this GPU gives only {describe(min(caps))}; "
+        "the admin should run `shardguard setup` and `shardguard check`"
+    ]
 
 
 def limited_by_slurm(allocation: Allocation) -> str:

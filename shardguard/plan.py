@@ -8,6 +8,7 @@ Each `gpu=` holds the fields of `Gpu`, in order. `view=1` and `quiet=1` are ther
 and `gres=shard:a100` where a job can get more of its GPU with that name and a larger count.
 With `view=1` come `reserve=`, the most bytes that CUDA's total leaves out of the budget, and `scale=`,
 which in millionths converts the variables' fractions of the real card to the visible one.
+`by_size=1` and `larger=a100,85899345920,8` serve the advice in errors.
 `rocm=1` says that the GPUs are AMD's, and `limited=0,2` has the positions of those that Slurm limits.
 `slices=2048,4096` has the job's time slice on each GPU, in microseconds, or 0 for the driver's own.
 Readers skip keys that they do not know.
@@ -124,6 +125,8 @@ class Plan(Copyable):
         reserve: int = 0,
         quiet: bool = False,
         gres: str = "",
+        by_size: int = 0,
+        larger: "tuple[str, int, int] | None" = None,
         rocm: bool = False,
         limited: "Sequence[Gpu]" = (),
         slices: "Sequence[int]" = (),
@@ -136,6 +139,8 @@ class Plan(Copyable):
         self.reserve = reserve  # that card's, in bytes; at most half of it is kept back
         self.quiet = quiet  # whether the user wants no notices
         self.gres = gres  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
+        self.by_size = by_size  # the processes that --shard-mem was for; 0 where it was not used
+        self.larger = larger  # a larger GPU of the cluster: its type, its bytes, and its shards or 0
         self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
         self.limited = limited  # those that Slurm limits, whose total may already be the limit
         self.slices = slices  # one for each GPU, or none
@@ -211,6 +216,10 @@ class Plan(Copyable):
             words.append("quiet=1")
         if self.gres:
             words.append(f"gres={self.gres}")
+        if self.by_size:
+            words.append(f"by_size={self.by_size}")
+        if self.larger:
+            words.append("larger=" + ",".join(map(str, self.larger)))
         if self.rocm:
             words.append("rocm=1")
         limited = [str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited]
@@ -229,6 +238,7 @@ class Plan(Copyable):
             raise ValueError(f"{VARIABLE} names no GPU")
         values = dict(pairs)
         limited = values.get("limited", "").split(",")
+        name, memory, total, *_ = (values.get("larger", "") + ",0,0").split(",")
         return cls(
             values.get("step", ""),
             parse_count(values.get("headroom", "0")),
@@ -238,6 +248,8 @@ class Plan(Copyable):
             reserve=parse_count(values.get("reserve", "0")),
             quiet=values.get("quiet") == "1",
             gres=values.get("gres", ""),
+            by_size=parse_count(values.get("by_size", "0")),
+            larger=(name, parse_count(memory), parse_count(total)) if name else None,
             rocm=values.get("rocm") == "1",
             limited=[gpu for position, gpu in enumerate(gpus) if str(position) in limited],
             slices=[parse_count(length) for length in values.get("slices", "").split(",") if length],

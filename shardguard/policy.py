@@ -78,6 +78,7 @@ def run(
             lines.append(messages.limited_by_slurm(allocation))
         if decision.plan and decision.reason != "other_partition" and not is_quiet:
             lines.append(messages.notice(allocation, decision, decision.plan))
+        lines += messages.less_than_asked(allocation, settings.headroom)
         if decision.off_ignored and not decision.reason:
             lines.append(messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT)
     return Outcome(new, decision, lines)

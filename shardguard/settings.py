@@ -90,6 +90,11 @@ def _by_type(parse_one: Callable[[str], int]) -> Callable[[str], ByType]:
     return parse
 
 
+def _layouts(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    entries = (entry.lower().rpartition(":") for entry in text.split(",") if entry)
+    return [(gpu_type, tuple(map(_count, counts.split("+")))) for gpu_type, _, counts in entries]
+
+
 def _seconds(text: str) -> float:
     if not is_decimal(text) or not 0 < float(text) <= LONGEST_TIMEOUT:
         raise ValueError(f"expected seconds, above 0 and at most {LONGEST_TIMEOUT}")
@@ -139,6 +144,9 @@ class Settings:
         "", _by_type(parse_size), "`80G`, or by type: `a100:80G,t4:16G`. Empty: from the inventory."
     )
     shards_per_gpu = _setting("", _by_type(_count), "`8`, or by type: `a100:8,t4:2`. Empty: from Slurm.")
+    shard_layouts = _setting(
+        "", _layouts, "Each GPU's shards on each kind of node: `a100:8+2,a100:4+4+0+0`. `setup` writes it."
+    )
     expandable_segments = _setting(
         "no", _switch, "`yes` turns on PyTorch's `expandable_segments` where the user has not set it."
     )

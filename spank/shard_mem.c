@@ -1,43 +1,39 @@
 /*
- * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/sizing/shard_mem.py turns the size into a --gres,
- * in a process of its own, which only a command with that option starts.
- *
+ * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/sizing/shard_mem.py turns the size into a request.
  * This is the only file that uses Slurm's private symbols: the command's own `opt`, and the functions through
- * which cli_filter plugins change it. Each release from 22.05 to 26.11 exports them. SPANK has no call that reads
- * or changes a request, and SBATCH_GRES can neither add to a --gres nor differ between a job's parts.
+ * which cli_filter plugins change it. SPANK has no call that reads or changes a request.
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <slurm/slurm.h>
 
 #include "plugin.h"
 
-#define PROGRAM \
-	"import sys; sys.path.insert(0, sys.argv[1] + '/python'); " \
-	"from shardguard.sizing import shard_mem; shard_mem.main()"
+/* The first line of its input is our folder, which would need quoting here. */
+#define COMMAND \
+	"exec '" PYTHON "' -ISBc \"import os, sys; " \
+	"sys.path.insert(0, os.fsdecode(sys.stdin.buffer.readline()[:-1]) + '/python'); " \
+	"from shardguard.sizing import shard_mem; shard_mem.main()\""
 #define CARRIER "_SLURM_SPANK_OPTION_shardguard_shard_mem"
-#define INSTEAD "; ask with --gres=shard:N, which `shardguard fit SIZE --flags` prints"
-#define LENGTH(array) (sizeof(array) / sizeof *(array))
-
-/* The options of Slurm that bear on the answer. Older releases lack some. */
-static const char *const READ[] = {
-	"gres", "tres-per-task", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "partition", "nodelist",
-	"exclude", "constraint", "nodes", "ntasks", "cluster", "clusters", "jobid",
-};
+#define ASKED "SLURM_SHARDGUARD_ASKED" /* as in shardguard/slurm/variables.py */
 
 static char *size; /* for the part of the job whose options are being read */
 
+/* Slurm ignores the failure of an optional plugin's hook, and would submit the job without a GPU. */
+static _Noreturn void refuse(const char *problem, const char *cause)
+{
+	slurm_error("shardguard: --shard-mem %s: %s; use the flag from `shardguard fit SIZE --flags`", problem, cause);
+	exit(1);
+}
+
 static int on_size(int id, const char *value, int remote)
 {
-	(void)id;
-	if (remote)
-		return 0;
-	free(size);
+	(void)id, (void)remote;
+	if (strcmp(program_invocation_short_name, "scrontab") == 0)
+		refuse("does not work in scrontab", "it lets no plugin change a job");
 	return (size = strdup(value ? value : "")) ? 0 : -1;
 }
 
@@ -54,13 +50,6 @@ void shard_mem_register(spank_t spank)
 	spank_option_register(spank, &flag);
 }
 
-/* Slurm ignores the failure of an optional plugin's hook, and would submit the job without a GPU. */
-static _Noreturn void refuse(const char *problem, const char *cause)
-{
-	slurm_error("shardguard: --shard-mem %s: %s" INSTEAD, problem, cause);
-	exit(1);
-}
-
 static void *private_symbol(const char *name)
 {
 	void *found = dlsym(RTLD_DEFAULT, name);
@@ -70,67 +59,76 @@ static void *private_symbol(const char *name)
 	return found;
 }
 
-/* Gives what the command printed. If it refused, it has said why, and this exits. */
-static const char *run(const char **command)
+static void tell(FILE *python, const char *name, const char *value)
 {
-	static char answer[8192];
-	posix_spawn_file_actions_t files;
-	int error, output = memfd_create("gres", MFD_CLOEXEC);
-	pid_t pid;
-
-	posix_spawn_file_actions_init(&files);
-	if ((error = output < 0 ? errno : posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO)) ||
-	    (error = posix_spawn(&pid, PYTHON, &files, NULL, (char **)command, environ)))
-		refuse("cannot run " PYTHON, strerror(error));
-	posix_spawn_file_actions_destroy(&files);
-	while (waitpid(pid, NULL, 0) < 0 && errno == EINTR)
-		;
-	/* The NUL marks a whole answer. The exit status is lost where the caller ignores SIGCHLD. */
-	ssize_t length = pread(output, answer, sizeof answer, 0);
-	if (length < 2 || answer[length - 1] != '\0')
-		exit(1);
-	close(output);
-	return answer;
+	fprintf(python, "%s%c%s%c", name, 0, value ?: "", 0);
 }
 
-/* Slurm's strings are not freed: this happens once for each part of a job, in a command that soon ends. */
-static const char *ask(void *opt, const char *option, int count, char **words)
+static char *next_field(FILE *answer)
 {
-	bool (*is_set)(void *, const char *) = private_symbol("slurm_option_isset");
-	char *(*get)(void *, const char *) = private_symbol("slurm_option_get");
-	const char *start[] = {
-		PYTHON, "-I", "-B", "-c", PROGRAM, library_dir(), "size", size, "option", option,
-		/* srun sets this for each part of a step, without marking it as set. */
-		"het-group", spank_context() == S_CTX_LOCAL ? get(opt, "het-group") ?: "" : "",
-	};
-	const char *command[LENGTH(start) + 2 * LENGTH(READ) + count + 2], **next = command + LENGTH(start);
+	char *field = NULL;
 
-	memcpy(command, start, sizeof start);
-	for (size_t i = 0; i < LENGTH(READ); i++)
-		if (is_set(opt, READ[i])) {
-			*next++ = READ[i];
-			*next++ = get(opt, READ[i]) ?: "";
-		}
-	*next++ = "--";
-	for (int i = 0; i < count; i++)
-		*next++ = words[i];
-	*next = NULL;
-	return run(command);
+	if (getdelim(&field, &(size_t){ 0 }, 0, answer) < 0)
+		exit(1); /* Python has said why */
+	return field;
 }
 
+/* While Python starts. On a cluster of thousands of nodes, sinfo would take seconds. */
+static void list_nodes(FILE *to)
+{
+	partition_info_msg_t *partitions;
+	node_info_msg_t *nodes;
+
+	if (slurm_load_partitions(0, &partitions, SHOW_ALL) || slurm_load_node(0, &nodes, SHOW_ALL | SHOW_DETAIL))
+		refuse("cannot list the nodes", slurm_strerror(errno));
+	for (uint32_t i = 0; i < partitions->record_count; i++)
+		if (partitions->partition_array[i].flags & PART_FLAG_DEFAULT)
+			tell(to, "default", partitions->partition_array[i].name);
+	slurm_populate_node_partitions(nodes, partitions);
+	fprintf(to, "listing%c", 0);
+	for (node_info_t *node = nodes->node_array; node < nodes->node_array + nodes->record_count; node++)
+		if (node->name && node->partitions)
+			fprintf(to, "%s - %s %s %s %s\n", node->name, node->partitions, node->gres ?: "",
+				node->gres_used ?: "", node->features ?: "");
+}
+
+/* Nothing is freed: this happens once for each part of a job, in a command that soon ends. */
 void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 {
 	/* Slurm has just stored the option for the job's later parts and its inner commands. It is not theirs. */
 	unsetenv(CARRIER);
 	spank_job_control_unsetenv(spank, CARRIER);
+	if (spank_context() != S_CTX_LOCAL || !getenv("SLURM_JOB_ID"))
+		unsetenv(ASKED);
 	if (!size)
 		return;
 
-	void *opt = private_symbol("opt");
+	bool (*next_set)(void *, char **name, char **value, size_t *) = private_symbol("slurm_option_get_next_set");
 	int (*set)(void *, const char *name, const char *value, bool early) = private_symbol("slurm_option_set");
+	bool (*reset)(void *, const char *name) = private_symbol("slurm_option_reset");
+	char *(*get)(void *, const char *name) = private_symbol("slurm_option_get");
+	char *opt = private_symbol("opt"), *name, *value;
+	FILE *answer = fdopen(memfd_create("answer", 0), "r"), *python = answer ? popen(COMMAND, "w") : NULL;
 
-	if (set(opt, "gres", ask(opt, option, count, words), false) != 0)
-		refuse("does not work with this Slurm", "it refused the --gres");
-	free(size);
+	if (!python)
+		refuse("cannot run " PYTHON, strerror(errno));
+	dprintf(fileno(python), "%s\nanswer%c%d%c", library_dir(), 0, fileno(answer), 0);
+	tell(python, "size", size);
+	tell(python, "option", option);
+	/* srun sets this for each part of a step, without marking it as set. */
+	tell(python, "het-group", spank_context() == S_CTX_LOCAL ? get(opt, "het-group") : NULL);
+	for (size_t place = 0; next_set(opt, &name, &value, &place);)
+		tell(python, name, value);
+	for (int i = 0; i < count; i++)
+		tell(python, "word", words[i]);
+	list_nodes(python);
+	pclose(python); /* its status is lost where the caller ignores SIGCHLD */
+	for (name = next_field(answer); strcmp(name, ASKED) != 0; name = next_field(answer))
+		if (!*(value = next_field(answer)))
+			reset(opt, name);
+		else if (set(opt, name, value, false) != 0)
+			refuse("does not work with this Slurm", "it refused the request");
+	setenv(ASKED, next_field(answer), 1);
+	fclose(answer);
 	size = NULL;
 }

@@ -12,7 +12,7 @@ from ..errors import SetupError, ShareError
 from ..installation import Installation
 from ..settings import Settings
 from ..sizing import setup_sizes
-from ..sizing.setup_sizes import Batch
+from ..sizing.setup_sizes import ALIKE, Batch
 from ..slurm import conf
 from ..slurm.plugstack import LONGEST_LINE, Line
 from ..slurm.site import Site
@@ -26,7 +26,6 @@ EFFECTS = {
     "enforce": "This line ENFORCES: it caps shard jobs from their next step. To only watch, add --report.",
     "report": "This line caps nothing: it only reports. To enforce, remove mode=report.",
 }
-ALIKE = 0.02  # cards of one model differ a little, by their driver and its settings
 
 
 def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
@@ -39,6 +38,8 @@ def _gpu_memory(batches: list[Batch], notes: list[str]) -> dict[str, int]:
         which = f"the type {name}" if name else "the GPUs without a type"
         if why := next((batch.origin for batch in own if not batch.sizes), ""):
             notes.append(f"The size of {which} is unknown ({why}). Run this again, or add it to gpu_memory=.")
+        elif any(batch.origin == setup_sizes.OVERSTATED for batch in own):
+            notes.append(f"A card of {which} has only {min(found)} MiB. Lower gpu_memory= to that.")
         elif max(found) > min(found) * (1 + ALIKE):
             notes.append(f"Cards of {which} differ in size, so it is left out. Give each size its own Type=.")
         else:
@@ -65,12 +66,15 @@ def _start(present: Line | None) -> str:
     raise SetupError("this command is no part of an installation; run `make install` or `shardguard build`")
 
 
-def _line(start: str, words: list[str], sizes: dict[str, int]) -> str:
-    """With the present line's `words`, and these further sizes."""
+def _line(start: str, words: list[str], sizes: dict[str, int], layouts: str) -> str:
+    """With the present line's `words`, these further sizes, and these layouts in place of its own."""
     values = dict(word.strip().partition("=")[::2] for word in words if word.strip())
     entries = [f"{name}:{mib}M" if name else f"{mib}M" for name, mib in sizes.items()]
     if memory := ",".join(filter(None, (values.get("gpu_memory"), *entries))):
         values["gpu_memory"] = memory
+    values.pop("shard_layouts", None)
+    if layouts:
+        values["shard_layouts"] = layouts
     settings = [f"{key}={value}" for key, value in values.items()]
     Settings(settings)  # raises for a line that the plugin would refuse
     line = " ".join((start, *settings))
@@ -129,6 +133,7 @@ def run(args: argparse.Namespace) -> int:
         raise ShareError("Slurm lists no GPUs on any node; `sinfo -N -o '%N %G'` shows what it has")
     notes: list[str] = []
     sizes = _gpu_memory(batches, notes)
+    layouts = setup_sizes.shard_layouts(site, settings, nodes, notes)
     status = FOUND if notes else OK
     notes.append(EFFECTS[settings.mode])
     if not any("shard:" in node.gres for node in nodes):
@@ -136,7 +141,7 @@ def run(args: argparse.Namespace) -> int:
     if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
         notes.append(f"`shardguard usage` needs --prometheus, or else: {'; '.join(lacks)}.")
     new_sizes = {name: mib for name, mib in sizes.items() if not settings.gpu_memory.get(name)}
-    line = _line(start, words, new_sizes)
+    line = _line(start, words, new_sizes, layouts)
     written = _write(site, present, line) if args.write else None
 
     if args.json:

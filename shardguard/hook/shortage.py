@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any, Callable
 
 from ..sizes import describe
-from ..sizing import advice
 from ..sizing.requests import remedy
 from . import caps, driver
 from .faults import tell
@@ -40,19 +39,18 @@ def _by_cap(device: int, needed: int, keeps: bool, is_exact: bool) -> str:
     plan = caps.current_plan()
     if not plan:
         return ""
-    plan = plan.leaving_reserve() if keeps else plan
-    gpu = caps.share_with_workers(plan, device)
-    cap = plan.cap(gpu).size
+    limiting = plan.leaving_reserve() if keeps else plan
+    gpu = caps.share_with_workers(limiting, device)
+    cap = limiting.cap(gpu).size
     if not cap or 0 < needed <= (cap - ROUNDING if is_exact else cap // 2):
         return ""  # the program's own limit refused it, or the card is full
     least = max(needed + ROUNDING, cap + 1)
-    driver.note_need(device, min(least + plan.headroom, 2 * least) * gpu.procs)
+    driver.note_need(device, min(least + limiting.headroom, 2 * least) * gpu.procs)
     shards = f"{gpu.step} of {gpu.total} shards"
     if gpu.procs > 1:
         shards += f", divided among {gpu.procs} processes"
-    fewest = advice.fewest_shards(least, gpu, plan.headroom)
     need = f"it needed at least {describe(needed)};" if needed > cap else "for more,"
-    request = remedy(fewest, gpu.total, plan.gres)
+    request = remedy(least, gpu, plan, limiting.headroom)
     return f"this process's cap on GPU {device} is {describe(cap)} ({shards}); {need} {request}"
 
 

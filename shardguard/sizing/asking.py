@@ -16,7 +16,11 @@ from .kinds import Kind
 
 ANY_TYPE = "shard"
 MOST_WASTE = 2  # times the shards that a job needs on the GPU where it lands
-NO_SIZES = "the size of some GPUs is unknown here; the admin can set gpu_memory= on the plugstack line"
+NO_SIZES = "the size of some GPUs is unknown here; the admin can run `shardguard setup`, or set gpu_memory="
+NO_LAYOUT = (
+    "how the shards lie on some nodes' GPUs is unknown here; the admin can run `shardguard setup`, "
+    "or set shard_layouts="
+)
 NOT_TOLD_APART = (
     "no request is sure to give that size, since Slurm does not tell the GPUs that have it from those "
     "that do not; choose nodes or a partition from those that `shardguard fit SIZE` lists"
@@ -33,8 +37,9 @@ class Need(NamedTuple):
     settings: Settings
 
     def on(self, kind: Kind) -> int | None:
-        """The fewest shards. None where the GPU is too small, or its size is unknown."""
-        return advice.fewest_shards(self.size, kind.gpu(1, self.procs), self.settings.headroom)
+        """The fewest shards. None where the GPU is too small, or its size or its shards are unknown."""
+        gpu = kind.gpu(1, self.procs)
+        return None if kind.is_guess else advice.fewest_shards(self.size, gpu, self.settings.headroom)
 
 
 class Offer(NamedTuple):
@@ -42,13 +47,23 @@ class Offer(NamedTuple):
     shards: int
     kinds: list[Kind]  # those on which it can land; none if the request is not sure to give the size
 
+    def flag(self, spans: bool) -> str:
+        """Where Slurm may take a job's shards from several GPUs, it still takes each task's from one."""
+        if spans and self.shards > 1:
+            return f"--tres-per-task=gres/{self.request}:{self.shards}"
+        return f"--gres={self.request}:{self.shards}"
 
-def in_partitions(nodes: Sequence[listing.Node], names: Collection[str]) -> list[listing.Node]:
+
+def in_partitions(nodes: list[listing.Node], names: Collection[str], default: str) -> list[listing.Node]:
+    """Without `names`, the `default`. If that has no shards, a job_submit plugin may yet choose any."""
+    if not names:
+        usual = [node for node in nodes if default in node.partitions]
+        return usual if any("shard:" in node.gres for node in usual) else nodes
     known = {name for node in nodes for name in node.partitions}
     for name in names:
         if name not in known:
             raise ShareError(f"Slurm lists no partition {quote(name)}; it has {', '.join(sorted(known))}")
-    return [node for node in nodes if any(name in node.partitions for name in names)]
+    return [node for node in nodes if not set(names).isdisjoint(node.partitions)]
 
 
 def may_span(site: Site) -> bool:
@@ -56,18 +71,19 @@ def may_span(site: Site) -> bool:
     return bool(site.conf and "multiple_sharing_gres_pj" in site.conf.get("SelectTypeParameters").lower())
 
 
-def offer(request: str, kinds: Sequence[Kind], need: Need, spans: bool) -> Offer:
+def offer(request: str, kinds: Sequence[Kind], need: Need) -> Offer:
     """The fewest shards that are enough on every GPU that has so many. Slurm passes over the other GPUs."""
     rivals = [kind for kind in kinds if request in (ANY_TYPE, kind.request)]
-    shards = max(need.on(kind) or kind.shards + 1 for kind in rivals)
-    hosts = [kind for kind in rivals if shards <= kind.shards]
-    return Offer(request, shards, [] if spans and hosts != rivals else hosts)
+    shards = max(need.on(kind) or kind.most + 1 for kind in rivals)
+    return Offer(request, shards, [kind for kind in rivals if shards <= kind.most])
 
 
 def obstacle(kinds: Sequence[Kind], need: Need) -> str:
-    """That the size of some of these GPUs is unknown, or that all are too small; otherwise nothing."""
+    """That something about these GPUs is unknown, or that all are too small; otherwise nothing."""
     if not all(kind.memory for kind in kinds):
         return NO_SIZES
+    if any(kind.is_guess for kind in kinds):
+        return NO_LAYOUT
     if any(map(need.on, kinds)):
         return ""
     wanted, largest = describe(need.size * need.procs), describe(max(kind.memory for kind in kinds))
@@ -75,11 +91,12 @@ def obstacle(kinds: Sequence[Kind], need: Need) -> str:
 
 
 def for_job(
-    kinds: Sequence[Kind], need: Need, spans: bool, named: Collection[str] = (), least_nodes: int = 1
-) -> str:
-    """Such as 'shard:a100:2'. `kinds` are all that the job can get, and `named` are nodes that it must have.
+    kinds: Sequence[Kind], need: Need, named: Collection[str] = (), least_nodes: int = 1
+) -> list[Offer]:
+    """The requests that are sure to give the size, the best first.
 
-    Of the requests that can run and waste little, it is the one that opens the most nodes to the job.
+    `kinds` are all that the job can get, and `named` are nodes that it must have. Of the requests that can
+    run and waste little, the best opens the most nodes to the job.
     """
 
     def rank(offer: Offer) -> tuple[int, ...]:
@@ -96,22 +113,21 @@ def for_job(
         )
 
     requests = sorted({ANY_TYPE, *(kind.request for kind in kinds)})
-    offers = [made for request in requests if (made := offer(request, kinds, need, spans)).kinds]
+    offers = [made for request in requests if (made := offer(request, kinds, need)).kinds]
     if not offers:
         raise NoFit(obstacle(kinds, need) or NOT_TOLD_APART)
-    best = min(offers, key=rank)
-    return f"{best.request}:{best.shards}"
+    return sorted(offers, key=rank)
 
 
-def for_step(held: Sequence[tuple[Kind, int]], need: Need) -> str:
+def for_step(held: Sequence[tuple[Kind, int]], need: Need) -> Offer:
     """`held` has the job's shards on each of its GPUs. A step that names no type gets the job's."""
-    if not all(kind.memory for kind, _ in held):
-        raise NoFit(NO_SIZES)
-    shards = max(need.on(kind) or kind.shards + 1 for kind, _ in held)
+    if any(kind.is_guess or not kind.memory for kind, _ in held):
+        raise NoFit(obstacle([kind for kind, _ in held], need))
+    shards = max(need.on(kind) or kind.most + 1 for kind, _ in held)
     if any(shards > count for _, count in held):
         least = min(kind.cap(count, need.procs, need.settings) for kind, count in held)
         raise NoFit(
             f"a step can have only its job's shards, which give {describe(least)} per process; "
             "ask for more with the job"
         )
-    return f"{ANY_TYPE}:{shards}"
+    return Offer(ANY_TYPE, shards, [])

@@ -1,5 +1,8 @@
 """A request for more or fewer shards, in words. The hook loads this, so it runs on Python 3.6."""
 
+from ..plan import MIB, Gpu, Plan
+from .advice import fewest_shards
+
 LONGEST_TYPE = 64
 
 
@@ -11,13 +14,25 @@ def gres_name(gpu_type: str) -> str:
     return f"shard:{gpu_type}" if is_plain else "shard"
 
 
-def remedy(shards: "int | None", total: int, gres: str) -> str:
-    """For a job that needs so many of a GPU's `total` shards; None for more than all.
+def remedy(size: int, gpu: Gpu, plan: Plan, headroom: int) -> str:
+    """For a job whose processes each need a cap of `size`, in the flag that it was asked for with.
 
-    `gres` is the plan's. guard/refusal.c has the same words.
+    guard/refusal.c has the same words.
     """
+    shards, gres, by_size = fewest_shards(size, gpu, headroom), plan.gres, plan.by_size
+    start = "only a whole GPU would do: " if shards == gpu.total else "ask for "
+    if not shards and plan.larger:
+        name, memory, total = plan.larger
+        gres, by_size = f"shard:{name}", by_size or int(not total)
+        gpu = gpu.changed(memory=memory, total=(memory >> 30 or 1) if by_size else total)
+        shards, start = fewest_shards(size, gpu, headroom), f"only a larger GPU would do, such as {name}: "
     if not shards:
         return "even the whole GPU is too small"
-    if shards >= total:
-        return "only a whole GPU would do" + (f": --gres=gpu{gres[len('shard') :]}:1" if gres else "")
-    return f"ask for --gres={gres}:{shards}" if gres else f"ask for {shards} shards of this GPU"
+    if by_size:
+        cap = Plan.of_shards(gpu.memory, gpu.total, shards, plan.headroom, by_size).smallest_cap()
+        return f"{start}--shard-mem={(cap.size or 0) // MIB}M"
+    if not gres:
+        return start[:-2] if shards == gpu.total else f"ask for {shards} shards of this GPU"
+    return start + (
+        f"--gres=gpu{gres[len('shard') :]}:1" if shards == gpu.total else f"--gres={gres}:{shards}"
+    )

@@ -1,26 +1,31 @@
-"""The memory of each type of GPU in the cluster, for `shardguard setup`."""
+"""The memory of each type of GPU in the cluster, and the layouts of its shards, for `shardguard setup`."""
 
 from __future__ import annotations
 
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import SlurmError
+from ..inventory.device import Device
 from ..plan import MIB
 from ..settings import Settings
-from ..slurm import command, gres, new_job
+from ..slurm import allocation, command, gres, new_job
 from ..slurm.listing import Node
 from ..slurm.site import Site
-from ..text import plain, quote
-from .kinds import request_name
+from ..text import listed, plain, quote
+from . import layouts
+from .kinds import MIG_TYPE, request_name
 
-MIG_TYPE = re.compile(r"\d+g\.\d+gb", re.IGNORECASE)
+ALIKE = 0.02  # cards of one model differ a little, by their driver and its settings
+OVERSTATED = "the present line, and this machine's inventory"
 # Without LD_PRELOAD it sees the true card. An old driver has no memory.reserved.
 PROBE = (
     'export SHARDGUARD_PLAN=; echo "gpu=$CUDA_VISIBLE_DEVICES"; q="nvidia-smi --format=csv,noheader,nounits '
-    '--query-gpu=index,uuid,memory.total"; $q,memory.reserved 2>/dev/null || $q'
+    '--query-gpu=index,uuid,memory.total"; $q,memory.reserved 2>/dev/null || $q && '
+    "{ ls -d /proc/driver/nvidia/capabilities/gpu*/mig/gi* 2>/dev/null || true; }"
 )
 CARD = re.compile(r"^(\d{1,4}), (\S+), (\d{1,9})(?:, (?:(\d{1,9})|.*))?$", re.MULTILINE)
 
@@ -34,11 +39,18 @@ class Batch(NamedTuple):
     origin: str  # of the sizes, or why there are none
 
 
-def parse_probe(output: str) -> int:
-    """The MiB that CUDA sees of the job's GPU, from 'gpu=1' and lines like '1, GPU-8f6e, 40960, 620'."""
+def parse_probe(output: str, types: Sequence[str] = ()) -> int:
+    """The MiB that CUDA sees of the job's GPU, from 'gpu=1' and lines like '1, GPU-8f6e, 40960, 620'.
+
+    `types` has the type of each of the node's GPUs. They must tell its sizes apart.
+    """
     cards = [(*names, int(total) - int(reserved or 0)) for *names, total, reserved in CARD.findall(output)]
     visible = re.search(r"^gpu=(\S+)", output, re.MULTILINE)
     sizes = {size for *_, size in cards}
+    if "/mig/gi" in output and not any(map(MIG_TYPE.search, types)):
+        raise SlurmError("the node has MIG instances, and no Type= such as 1g.5gb names them")
+    if len(set(types)) == 1 and len(types) == len(cards) and max(sizes) > min(sizes) * (1 + ALIKE):
+        raise SlurmError("the node's cards differ in size; give each size its own Type=")
     if len(sizes) > 1:
         sizes = {size for *names, size in cards if visible and visible[1] in names}
     if len(sizes) != 1 or min(sizes) <= 0:
@@ -59,19 +71,27 @@ def _probe(site: Site, gpu_type: str, node: Node, others: list[Node]) -> int:
         flags.append(f"--exclude={','.join(rivals)}")
     flags += ["--job-name=shardguard-setup", *new_job.ONE_TASK, f"--immediate={site.timeout + 1:.0f}"]
     env = new_job.environment()
-    return parse_probe(command.run(2 * site.timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env))
+    output = command.run(2 * site.timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env)
+    return parse_probe(output, [name for name, _ in gres.node_shards(node.gres)])
 
 
 def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: bool) -> list[Batch]:
     def sizes(gpu_type: str, own: dict[str, Node]) -> tuple[set[int], str]:
-        """From the first that has them: the present line, an inventory on this machine, or a job."""
-        if given := settings.gpu_memory.get(gpu_type):
+        """From the present line and the inventories on this machine, or else from a job."""
+        is_mig = bool(MIG_TYPE.search(gpu_type))
+        given = allocation.memory_of(Device(0, mig=is_mig), gpu_type, settings)
+        devices = [
+            device for name in own if (kept := site.inventory(name, settings)) for device in kept.devices
+        ]
+        measured = {device.memory // MIB for device in devices if device.type == gpu_type and device.memory}
+        if smaller := {size for size in measured if size * (1 + ALIKE) < given // MIB}:
+            return {given // MIB, *smaller}, OVERSTATED
+        if given:
             return {given // MIB}, "the present line"
-        if MIG_TYPE.search(gpu_type):
+        if measured:
+            return measured, "this machine's inventory"
+        if is_mig:
             return set(), "a MIG instance: add its size yourself"
-        devices = [device for node in own.values() for device in site.devices(node, settings)]
-        if kept := {device.memory // MIB for device in devices if device.type == gpu_type and device.memory}:
-            return kept, "this machine's inventory"
         if not may_run_jobs:
             return set(), "it takes a job, and --no-jobs was given"
         others = [node for node in nodes if node.name not in own]
@@ -87,3 +107,27 @@ def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: boo
             alike.setdefault((gpu_type, (*gpus, *sorted(node.partitions))), {})[node.name] = node
     by_type = sorted(alike.items(), key=lambda item: item[0][0])
     return [Batch(gpu_type, list(own), *sizes(gpu_type, own)) for (gpu_type, _), own in by_type]
+
+
+def shard_layouts(site: Site, settings: Settings, nodes: list[Node], notes: list[str]) -> str:
+    """The value of shard_layouts=. A node's own word or the controller's counts before gres.conf's."""
+    lines = layouts.gres_conf(site.conf)
+    found: set[layouts.Layout] = set()
+    unknown: dict[object, str] = {}
+    for node in (node for node in nodes if "shard:" in node.gres):
+        kept = site.inventory(node.name, settings)
+        gpus = [(gpu.type, gpu.shards) for gpu in kept.devices] if kept else gres.listed_shards(node.used)
+        known = layouts.by_type(gpus) or layouts.configured(node, lines[""] + lines.get(node.name, []))
+        found.update(known)
+        for layout, most in () if known else layouts.possible(node, settings.shard_layouts):
+            unknown.update({layouts.totals(layout): node.name} if most else {})
+            found.add(layout)
+    if unknown:
+        names = listed(sorted(set(unknown.values())), 3)
+        notes.append(
+            f"No gres.conf here tells how the shards lie on the GPUs of {names}, so --shard-mem "
+            "avoids them. Run this where there is one, or add them to shard_layouts=."
+        )
+    # An unknown node would be taken for another that has the same totals.
+    sure = sorted(layout for layout in found if any(layout[1]) and layouts.totals(layout) not in unknown)
+    return ",".join(f"{name}:{'+'.join(map(str, counts))}".lstrip(":") for name, counts in sure)

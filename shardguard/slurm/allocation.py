@@ -29,7 +29,15 @@ class HeldGpu(Gpu):
 
 
 class Allocation:
-    def __init__(self, step: Step | None, job: Job | None, gpus: list[HeldGpu], whole: bool = False) -> None:
+    def __init__(
+        self,
+        step: Step | None,
+        job: Job | None,
+        gpus: list[HeldGpu],
+        whole: bool = False,
+        asked: tuple[int, int] | None = None,
+    ) -> None:
+        self.asked = asked  # with --shard-mem: the bytes, for each of so many processes
         self.step = step  # None for a job as a whole
         self.job = job  # None where the controller did not answer
         self.gpus = gpus  # those that the task sees, in its order; empty without shards
@@ -201,4 +209,4 @@ def resolve(
     gpus = [shares.divided(gpu, is_tasks_only_gpu=len(gpus) == 1) for gpu in gpus]
     gpus = _surrounded(gpus, job, vendor, variables.limited if limited is None else limited)
     is_whole = shares.fills(of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus)
-    return Allocation(step, job, _named(gpus, variables), is_whole)
+    return Allocation(step, job, _named(gpus, variables), is_whole, variables.asked)

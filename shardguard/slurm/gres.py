@@ -30,7 +30,7 @@ def _entries(text: str, name: str) -> list[tuple[list[str], str]]:
     return [(head.split(":")[1:], bracket) for head, bracket in entries if head.split(":")[0] == name]
 
 
-def _count(text: str) -> int:
+def parse_count(text: str) -> int:
     """'96K' is 98304."""
     power = "KMG".find(text[-1:] or "?") + 1
     digits = text[:-1] if power else text
@@ -54,10 +54,10 @@ def job_shards(detail: str) -> dict[int, Shards]:
         for fields, bracket in _entries(detail, "shard"):
             if bracket.startswith("IDX:"):
                 indices = hostlist.numbers(bracket[4:]) if bracket[4:] else []
-                counts = [(int(index), _count(fields[-1]), 0) for index in indices]
+                counts = [(int(index), parse_count(fields[-1]), 0) for index in indices]
             else:
                 pairs = [pair.partition("/") for pair in bracket.split(",")]
-                counts = [(index, _count(k), _count(n)) for index, (k, _, n) in enumerate(pairs)]
+                counts = [(index, parse_count(k), parse_count(n)) for index, (k, _, n) in enumerate(pairs)]
             for index, held, total in counts:
                 if held:
                     found.setdefault(index, Shards(0, total, _type(fields))).held += held
@@ -91,11 +91,11 @@ def node_shards(gres: str) -> list[tuple[str, int]]:
     try:
         # Some sites list their GPUs once more, as gpu:TYPE:TYPE:N.
         cards = [fields for fields, _ in _entries(gres, "gpu") if len(fields) <= 2]
-        if sum(_count(fields[-1]) for fields in cards) > MOST_GPUS:
+        if sum(parse_count(fields[-1]) for fields in cards) > MOST_GPUS:
             raise ValueError(gres)
-        types = [_type(fields) for fields in cards for _ in range(_count(fields[-1]))]
+        types = [_type(fields) for fields in cards for _ in range(parse_count(fields[-1]))]
         counts = [0] * len(types)
-        totals = {_type(fields): _count(fields[-1]) for fields, _ in _entries(gres, "shard")}
+        totals = {_type(fields): parse_count(fields[-1]) for fields, _ in _entries(gres, "shard")}
     except (ValueError, IndexError):
         raise ShareError(f"cannot read the node's shards from {quote(gres)}") from None
     for shard_type, total in totals.items():
@@ -104,6 +104,14 @@ def node_shards(gres: str) -> list[tuple[str, int]]:
         for position, index in enumerate(own):
             counts[index] += (total + position) // len(own)
     return list(zip(types, counts))
+
+
+def listed_shards(used: str) -> list[tuple[str, int]]:
+    """The true counts, from a node's GresUsed: 'shard:a100:1(1/8,0/2)'. Empty before Slurm 23.11."""
+    pairs = [
+        (_type(fields), pair) for fields, bracket in _entries(used, "shard") for pair in bracket.split(",")
+    ]
+    return [(name, int(total)) for name, pair in pairs if is_count(total := pair.partition("/")[2])]
 
 
 def node_devices(gres: str) -> list[Device]:

@@ -19,7 +19,8 @@ class Node(NamedTuple):
     host: str
     gres: str
     partitions: list[str]
-    features: tuple[str, ...] = ()
+    used: str = ""  # its GresUsed
+    features: str = ""
 
     def is_this_host(self) -> bool:
         return self.host in host_names()
@@ -40,21 +41,26 @@ def release(timeout: float, name: str) -> str:
     return found[0]
 
 
-def nodes_and_default(timeout: float, sinfo: str = "sinfo") -> tuple[list[Node], str]:
-    """The nodes and the default partition, from a line for each node and partition:
+def parse_nodes(text: str) -> list[Node]:
+    """A node has a line for each partition, or one that lists them all:
 
-    n1 n1.example gpu* gpu:a100:2,shard:a100:8 ib,large
+    n1 n1.example gpu* gpu:a100:2,shard:a100:8 gpu:a100:0(IDX:N/A),shard:a100:1(1/4,0/4) ib,large
     """
     found: dict[str, Node] = {}
-    default = ""
-    for line in run(timeout, sinfo, "--all", "--noheader", "--Node", "--format=%N %n %P %G %f").split("\n"):
-        if len(fields := line.split(" ", 4)) == 5:
-            name, host, partition, gres, features = fields
-            if partition.endswith("*"):
-                default = partition = partition[:-1]
-            node = found.setdefault(name, Node(name, host, gres, [], tuple(features.split(","))))
-            node.partitions.append(partition)
-    return list(found.values()), default
+    for line in text.split("\n"):
+        if len(fields := line.split(" ", 5)) == 6:
+            name, host, partitions, gres, used, features = fields
+            node = found.setdefault(name, Node(name, host, gres, [], used, features.strip()))
+            node.partitions.extend(partitions.rstrip("*").split(","))
+    return list(found.values())
+
+
+def nodes_and_default(timeout: float, sinfo: str = "sinfo") -> tuple[list[Node], str]:
+    """The nodes, and the default partition."""
+    form = "--Format=NodeList: ,NodeHost: ,Partition: ,Gres: ,GresUsed: ,Features: "
+    text = run(timeout, sinfo, "--all", "--noheader", "--Node", form)
+    default = re.search(r"^\S+ \S+ (\S+)\* ", text, re.MULTILINE)
+    return parse_nodes(text), default[1] if default else ""
 
 
 class Listed(NamedTuple):

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import SetupError, ShardguardError, SlurmError
-from ..gpus.helper import Helper
 from ..installation import Installation
 from ..inventory import inventory
-from ..inventory.device import Device
 from ..settings import Settings
 from ..state.job_folders import JobFolders
-from . import command, conf, gres, library, listing
-from .controller import Controller
+from . import command, conf, listing
 from .plugstack import Line, Plugstack
+
+if TYPE_CHECKING:
+    from .controller import Controller
 
 USUAL_PLUGIN_DIRS = ("/usr/lib64/slurm", "/usr/local/lib/slurm", "/usr/lib/slurm", "/usr/lib/*/slurm-wlm")
 
@@ -27,6 +28,10 @@ class NotEnabled(ShardguardError):
 def _slurm_conf(timeout: float) -> conf.SlurmConf:
     if path := conf.on_disk():
         return conf.SlurmConf(path, conf.ConfFiles())
+
+    from ..gpus.helper import Helper  # these are slow to import, and `sbatch --shard-mem` waits
+    from . import library
+
     try:
         named, fetched = Helper("Slurm's library", timeout).call(library.configuration)
         if named:
@@ -98,9 +103,12 @@ class Site:
         return next((installation for installation in found if installation.manifest.exists()), found[0])
 
     def nodes(self) -> list[listing.Node]:
+        return self.nodes_and_default()[0]
+
+    def nodes_and_default(self) -> tuple[list[listing.Node], str]:
         if not self.conf:
             raise SlurmError("this machine has no slurm.conf; set SLURM_CONF")
-        return listing.nodes_and_default(self.timeout)[0]
+        return listing.nodes_and_default(self.timeout)
 
     def find_node(self, given: str | None, settings: Settings, ask: bool = True) -> str | None:
         """This machine's name in Slurm; None on a login node. It may `ask` the controller, last."""
@@ -126,13 +134,10 @@ class Site:
     def inventory(self, node: str, settings: Settings) -> inventory.Inventory | None:
         return inventory.load(settings.state_dir, node, self.daemon_uid)
 
-    def devices(self, node: listing.Node, settings: Settings) -> list[Device]:
-        """From the inventory, which alone has the cards' memory and UUIDs, or else from the node's totals."""
-        kept = self.inventory(node.name, settings)
-        return kept.devices if kept else gres.node_devices(node.gres)
-
     def job_folders(self, node: str, settings: Settings) -> JobFolders:
         return JobFolders(settings.state_dir, node, self.daemon_uid)
 
     def controller(self, node: str) -> Controller:
+        from .controller import Controller
+
         return Controller(self.installation(), node, self.timeout)

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 SHARDS = "SLURM_SHARDS_ON_NODE"  # the step's total on this node, never one task's
 SLURM_LIMIT = "SLURM_SHARD_MEM_PER_GPU"
+ASKED = (
+    "SLURM_SHARDGUARD_ASKED"  # "BYTES,PROCS,SHARDS": what --shard-mem promised, and the shards that it chose
+)
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
@@ -42,5 +45,8 @@ class StepVariables:
         variable = "SLURM_JOB_GPUS" if step.is_whole_job else "SLURM_STEP_GPUS"
         named = env.get(variable, "").split(",", gres.MOST_GPUS)
         self.indices = list(map(int, named)) if all(map(is_count, named)) else []
+        size, procs, shards, *_ = map(_number, f"{env.get(ASKED, '')},,".split(",", 3))
+        # A step with other shards than --shard-mem chose was asked for in another way.
+        self.asked = (size, procs) if size and procs and shards == self.shards else None
         self.cuda_entries = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
         self.rocr_entries = env.get("ROCR_VISIBLE_DEVICES", "").split(",")

@@ -1,13 +1,14 @@
-"""`--shard-mem=SIZE`, judged by the caps that jobs really get. The clients know only gpu_memory=."""
+"""`--shard-mem=SIZE`, judged by the caps that jobs really get. The clients have no sizes but gpu_memory=."""
 
 import json
 import re
+import shutil
 import signal
 
 import pytest
 
 from shardguard.sandbox.config import Layout
-from tests.cluster.shorthand import SRUN, caps, said
+from tests.cluster.shorthand import SRUN, caps, said, slurm_release
 from tests.commands.running import copy_of
 
 SIZES = "gpu_memory=a100:80G,t4:16G,l4:24G"
@@ -20,12 +21,14 @@ LAYOUTS = [
 ]
 PARTITIONS = {"big": "n1", "small": "n2", "mixed": "n[1-2]", "cpu": "n4"}
 SHOW = "/bin/sh -c 'echo cap=${SHARDGUARD_LIMIT_MB:-none}'"
+CHOICE = re.compile(r"shardguard: --shard-mem chose .*\n")
 ONE, TWO = "9728", "19968"  # of an a100's shards
 
 
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster):
-    cluster = start_module_cluster(SIZES, layouts=LAYOUTS, slurm_conf={"GresTypes": "gpu,shard,nvme"})
+    conf = {"GresTypes": "gpu,shard,nvme", "ScronParameters": "enable"}
+    cluster = start_module_cluster(SIZES, layouts=LAYOUTS, slurm_conf=conf)
     changes = [["create", f"PartitionName={name}", f"Nodes={nodes}"] for name, nodes in PARTITIONS.items()]
     changes += [["update", "PartitionName=big", "Default=YES"]]
     changes += [["update", "NodeName=n2", "AvailableFeatures=old,cool", "ActiveFeatures=old,cool"]]
@@ -37,7 +40,7 @@ def cluster(start_module_cluster):
 def asked(cluster, *arguments, **options):
     """The --gres of each part of a job that sbatch submits."""
     result = cluster.run("sbatch", "--parsable", "--hold", *arguments, "--wrap=true", **options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, CHOICE.sub("", result.stderr)) == (0, "")
     shown = cluster.run(
         "squeue", "-h", "--sort=i", "-j", result.stdout.strip(), "-O", "tres-per-node:100"
     ).stdout
@@ -163,9 +166,7 @@ def test_a_gpu_of_unknown_size_is_avoided_or_else_named(cluster):
     try:
         cluster.configure("gpu_memory=a100:80G")
         assert asked(cluster, "--shard-mem=1G", "-p", "mixed") == ["shard:a100:1"]
-        assert (
-            "the admin can set gpu_memory=" in cluster.run("srun", "--shard-mem=1G", "-psmall", "true").stderr
-        )
+        assert "or set gpu_memory=" in cluster.run("srun", "--shard-mem=1G", "-psmall", "true").stderr
     finally:
         cluster.configure(SIZES)
 
@@ -230,7 +231,7 @@ def test_only_a_client_with_the_option_starts_python(cluster):
 
 def test_where_its_python_is_broken_the_job_is_refused_and_others_run(cluster, public_path):
     broken = copy_of(cluster.installation, public_path)
-    (broken.packages / "shardguard/sizing/shard_mem.py").write_text("def main(): print(end='shard:1'); 1 / 0")
+    (broken.packages / "shardguard/sizing/shard_mem.py").write_text("def main(): open(0).read(); 1 / 0")
     conf = (cluster.etc / "slurm.conf").read_text()
     (public_path / "slurm.conf").write_text(f"{conf}PlugStackConfig={public_path}/plugstack.conf\n")
     (public_path / "plugstack.conf").write_text(broken.plugstack_line(SIZES) + "\n")
@@ -261,3 +262,78 @@ def test_fit_prints_no_flags_where_nothing_fits(cluster):
     assert (result.returncode, result.stdout, "no GPU is large enough" in result.stderr) == (1, "", True)
     assert [gpu["type"] for gpu in json.loads(cluster.run(*fit, "--json").stdout)["gpus"]] == ["t4"]
     assert cluster.run(*fit, "--flags", "--json").returncode == 2
+
+
+def test_fit_takes_the_default_partition_as_sbatch_does(cluster):
+    assert shell(cluster, "shardguard fit 5G --flags") == "--gres=shard:a100:1\n"
+    assert asked(cluster, "--shard-mem=5G") == ["shard:a100:1"]
+
+
+def test_the_user_is_told_of_a_type_that_was_left_out_and_how_to_ask_for_it(cluster):
+    def told(*flags):
+        return said(cluster.run("sbatch", "--test-only", *flags, "--wrap=true").stderr)
+
+    assert told("-pgpu", "--shard-mem=5G") == [
+        "shardguard: --shard-mem chose --gres=shard:l4:6; for another type of GPU, use "
+        "--gres=shard:t4:2 or --gres=shard:a100:1 instead"
+    ]
+    assert (
+        told("-pgpu", "--shard-mem=5G", "--shardguard=quiet") == told("-pgpu", "--shard-mem=5G", "-Q") == []
+    )
+    assert told("-pmixed", "--shard-mem=5G") == told("-pmixed", "--shard-mem=17G") == []
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "cap"),
+    [
+        ("--shard-mem=1G", "--gres=shard:2", TWO),
+        ("--shard-mem=1G", "--gres shard:2", TWO),
+        ("--shard-mem=1G", "-G1", "none"),
+        ("--gres=shard:1", "--shard-mem=10G", TWO),
+        ("--gres=nvme:1,gpu:1", "--shard-m 10G", TWO),
+        ("--gpus=1", "--shard-mem=10G", TWO),
+        ("--gpus-per-node=1", "--shard-mem=10G", TWO),
+        ("-n1 --gpus-per-task=1", "--shard-mem=10G", TWO),
+        ("--gpus-per-node=0 --shard-mem=10G", "", TWO),  # as submitit writes it
+        ("--shard-mem=10G", "--gres=gpu:0", TWO),
+        ("--shard-mem=10G", "--gres=nvme:1", TWO),
+        ("--shard-mem=10G", "-c2", TWO),
+    ],
+)
+def test_the_command_line_beats_the_scripts_other_way_of_asking(cluster, lines, flags, cap):
+    output = cluster.sbatch(f"#SBATCH {lines}\n{SHOW}; {SRUN} {SHOW}", *flags.split())
+    assert caps(output) == [cap] * 2, output
+
+
+def test_a_script_that_asks_in_both_ways_is_refused(cluster):
+    script = cluster.work / "both.sh"
+    script.write_text("#!/bin/sh\n#SBATCH --gres=shard:1\n#SBATCH --shard-mem=10G\n")
+    result = cluster.run("sbatch", script)
+    assert result.returncode == 1 and "cannot go with '--gres=shard:1'" in result.stderr
+
+
+def test_it_works_where_path_lacks_slurms_commands(cluster):
+    """As under cron and Open OnDemand."""
+    sbatch, srun = shutil.which("sbatch"), cluster.folder / "bin/srun"
+    script = f"#!/bin/sh\n{srun} --shard-mem=1G {SHOW}\n"
+    (cluster.work / "portal.sh").write_text(script)
+    line = f"PATH=/opt/portal/bin {sbatch} -J portal -o portal.out --shard-mem=10G portal.sh"
+    shell(cluster, line)
+    cluster.wait_until_empty("--name=portal")
+    assert caps((cluster.work / "portal.out").read_text()) == [ONE]
+
+
+@pytest.mark.skipif(slurm_release() < (23, 2), reason="Debian's Slurm 22.05 comes without scrontab")
+def test_scrontab_refuses_it_and_takes_the_flag_that_the_refusal_names(cluster):
+    def install(flag):
+        (cluster.work / "crontab").write_text(f"#SCRON {flag}\n0 0 1 1 * true\n")
+        result = cluster.run("scrontab", "crontab")
+        return result, cluster.run("squeue", "-h", "-O", "tres-per-node:50").stdout
+
+    result, queue = install("--shard-mem=5G")
+    assert (result.returncode, queue) == (1, "")
+    assert "does not work in scrontab" in result.stderr and "`shardguard fit SIZE --flags`" in result.stderr
+    try:
+        assert "shard:a100:1" in install(shell(cluster, "shardguard fit 5G --flags").strip())[1]
+    finally:
+        cluster.run("scrontab", "-r")

@@ -60,10 +60,10 @@ def test_it_says_that_no_gpu_is_large_enough(mixed):
 
 
 def test_on_a_login_node_the_sizes_come_from_gpu_memory_and_it_says_if_that_is_missing(mixed):
-    mixed.configure(LOGIN + "gpu_memory=a100:80G")
+    mixed.configure(LOGIN + "gpu_memory=a100:80G shard_layouts=a100:8+8,t4:2+0")
     lines = rows(shardguard(mixed, "fit", "10G", env={"SINFO_PARTITION": "other"}).stdout)
     assert lines[1] == "a100 81920 MiB 8 --gres=shard:a100:2 19968 MiB gpu,other"
-    assert lines[2].startswith("t4 ? 1 size unknown") and "set gpu_memory=" in lines[3]
+    assert lines[2].startswith("t4 ? 2 size unknown") and "set gpu_memory=" in lines[3]
     mixed.configure(LOGIN)
     assert asks(mixed, "10G", status=1) == [None, None]
 

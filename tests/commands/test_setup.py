@@ -12,6 +12,8 @@ from shardguard.sizing.setup_sizes import parse_probe
 from tests.commands.running import MIB, report, rows, shardguard
 from tests.helpers.simgpu import SimulatedGpus
 
+MIG_INSTANCE = "/proc/driver/nvidia/capabilities/gpu1/mig/gi7\n"
+
 
 @pytest.fixture(scope="module")
 def shared(start_module_cluster):
@@ -35,7 +37,7 @@ def with_smi(cluster):
 
 def test_it_announces_a_job_for_each_type_and_prints_a_line_that_lets_fit_answer(cluster):
     result = shardguard(cluster, "setup", env={**with_smi(cluster), "SLURM_JOB_ID": "99"})
-    line = f"optional {cluster.installation.plugin} gpu_memory=a100:40000M,t4:15000M"
+    line = f"optional {cluster.installation.plugin} gpu_memory=a100:40000M,t4:15000M shard_layouts=a100:8"
     assert result.returncode == 0 and line in rows(result.stdout), result.stdout
     assert [said.split()[9] for said in result.stderr.splitlines()] == [
         "--gres=shard:a100:1",
@@ -67,6 +69,7 @@ def test_write_keeps_the_other_lines_and_the_present_words_and_jobs_are_then_cap
     )
     assert "cannot write" in report(cluster, "setup", "--write", "--no-jobs", status=3)["error"]
     line = f"required {plugin} state_dir={cluster.state_dir} gpu_memory=t4:14G,a100:40000M"
+    line += " shard_layouts=a100:8"
     for _ in range(2):
         answer = report(cluster, "setup", "--write", user="root", env=with_smi(cluster))
         assert answer["written"] == str(path) and "layers" not in str(answer["notes"])
@@ -161,7 +164,7 @@ def test_a_file_in_utf_16_gets_no_line_in_utf_8(cluster):
 def test_a_file_that_slurm_reads_though_it_is_untidy_loses_nothing(cluster, text):
     before = lay_out(cluster, text)
     assert "This line caps nothing" in write(cluster).stdout
-    assert contents(cluster).split() == before.split()
+    assert contents(cluster).replace(b" shard_layouts=a100:8", b"", 1).split() == before.split()
 
 
 def test_it_does_not_write_where_the_next_upgrade_would_drop_the_settings(cluster, public_path):
@@ -206,6 +209,19 @@ def test_the_size_is_that_of_the_jobs_card_less_what_the_driver_reserves(output,
     else:
         with pytest.raises(SlurmError):
             parse_probe(output)
+
+
+@pytest.mark.parametrize(
+    ("output", "types", "says"),
+    [
+        ("gpu=0\n0, GPU-a, 40960\n1, GPU-b, 16384\n", ["", ""], "cards differ in size"),
+        (f"gpu=0\n0, GPU-a, 40960\n{MIG_INSTANCE}", ["a100", "a100"], "has MIG instances"),
+    ],
+)
+def test_one_card_does_not_stand_for_smaller_gpus_of_the_same_type(output, types, says):
+    with pytest.raises(SlurmError, match=says):
+        parse_probe(output, types)
+    assert parse_probe(output, [types[0], "1g.5gb"]) == 40960
 
 
 def test_usage_names_the_settings_to_turn_on(cluster):
