@@ -1,0 +1,149 @@
+"""A job's account in slurmd's log, on simulated GPUs of 16 GiB with 4 shards. A context takes 400 MiB."""
+
+import os
+import signal
+
+import pytest
+
+from shardguard.plan import MIB
+from shardguard.sizing import receipt
+from tests.cluster.shorthand import said
+from tests.cluster.test_receipts import LINE, SPARE, TAKE, THREE, last_account, receipts, shell, start
+from tests.helpers.clusters import ESCAPE, PYTHON, wait_for
+from tests.helpers.quick import QUICK
+
+STARTED = "until [ -s first ]; do sleep 0.05; done"
+WITHOUT_LIBRARY = f"env {ESCAPE} LD_PRELOAD="
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(start_module_cluster, public_module_path):
+    return start(start_module_cluster, public_module_path / "gpus")
+
+
+@pytest.fixture
+def cluster(cluster):
+    cluster.configure(LINE)
+    for name in ("first", "go", "next"):
+        (cluster.work / name).unlink(missing_ok=True)
+    return cluster
+
+
+def submit(cluster, script, *flags):
+    """Gives the id and the output's path, once the script has written to the file `first`."""
+    job = cluster.run("sbatch", "--parsable", *THREE.split(), *flags, "--wrap", script).stdout.strip()
+    wait_for(lambda: (cluster.work / "first").exists() and (cluster.work / "first").read_text())
+    return job, cluster.work / f"slurm-{job}.out"
+
+
+def test_a_batch_job_has_one_line_one_count_and_one_request_at_its_end(cluster):
+    lines, ends, requests = len(cluster.accounts()), cluster.ends(), cluster.requests()[0]
+    cluster.sbatch(f"for mib in 10 1648 20; do srun {TAKE} $mib; done", *THREE.split())
+    assert cluster.requests()[0] - requests == 2, "one as it starts, and one as it ends"
+    [account] = cluster.accounts()[lines:]
+    assert account.encode() == (
+        f"job={account.job} end=completed user={account.user} node=n1 start={account.start} gpus=1 type=a100 "
+        "shards=3 total=4 memory=16384M policy=enforced used=yes peak=2048M process_peak=2048M procs=1 "
+        "sampled=no refused=no stopped=no need=0M doubts=none v=1"
+    )
+    assert cluster.ends() - ends == {"ended_within_budget": 1}
+
+
+@pytest.mark.parametrize(
+    ("script", "end", "is_stopped", "need"),
+    [
+        (f"{TAKE} +1648 7000; exit 1", "failed", True, 9048),
+        (f"srun sh -c '{TAKE} 90000 7000; exit 1'; true", "failed", True, 7400),  # the last refusal counts
+        (f"{TAKE} 7000 100; exit 1", "failed", False, 7400),  # it got over that, and failed otherwise
+        (f"{TAKE} 7000", "completed", False, 7400),
+    ],
+)
+def test_a_refused_job_has_its_need_and_says_whether_that_stopped_it(cluster, script, end, is_stopped, need):
+    ends = cluster.ends()
+    cluster.sbatch(script, "-w", "n1", "--gres=shard:1")
+    account = last_account(cluster)
+    assert (account.refused, account.end, account.stopped) == (True, end, is_stopped)
+    assert (account.need // MIB, receipt.needed_shards(account)) == (need, -(-need // 4096))
+    assert cluster.ends() - ends == {"ended_at_cap": 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "used", "counter"),
+    [("", "no", "ended_idle"), ("--shardguard=off", "unknown", "ended_unmeasured")],
+)
+def test_only_the_library_proves_that_a_short_job_never_used_its_gpu(cluster, flags, used, counter):
+    ends, requests = cluster.ends(), cluster.requests()[0]
+    shell(cluster, f"srun {THREE} {flags} true")
+    assert (last_account(cluster).used, cluster.ends() - ends) == (used, {counter: 1})
+    assert cluster.requests()[0] - requests == 1
+
+
+# The controller looks at time limits every 30 s.
+@pytest.mark.parametrize("how", ["scancel {}", "scontrol update JobId={} EndTime=now+1"][: 1 if QUICK else 2])
+def test_a_job_that_traps_sigterm_and_exits_0_gets_no_advice(cluster, how):
+    script = f"trap 'exit 0' TERM; {TAKE} 1648; echo >first; sleep 600 & wait"
+    job, output = submit(cluster, script, "--time=10")
+    assert cluster.run(*how.format(job).split(), user="root").returncode == 0
+    assert (last_account(cluster).end, receipts(output.read_text())) == ("killed", [])
+
+
+@pytest.mark.parametrize("then", ["kill -9 $!; wait", "true"], ids=["is killed", "still runs"])
+def test_a_script_that_exits_0_gets_no_advice_if_its_program(cluster, then):
+    output = cluster.sbatch(f"{TAKE} 1648 wait=go >first & {STARTED}; {then}", *THREE.split())
+    assert (receipts(output), last_account(cluster).doubts) == ([], {"unfinished"})
+
+
+def test_a_program_that_ran_briefly_without_the_library_costs_the_advice(cluster):
+    output = cluster.sbatch(f"{TAKE} 100; {WITHOUT_LIBRARY} {TAKE} 10000", *THREE.split())
+    assert "would do" not in output and last_account(cluster).doubts == {"uncounted"}
+
+
+def test_a_silent_controller_costs_the_advice_and_holds_up_no_end(cluster):
+    lines = len(cluster.accounts())
+    _, output = submit(cluster, f"{TAKE} 1648 wait=go >first")
+    os.kill(cluster.pid("slurmctld"), signal.SIGSTOP)
+    try:
+        (cluster.work / "go").touch()
+        [account] = wait_for(lambda: cluster.accounts()[lines:])
+    finally:
+        os.kill(cluster.pid("slurmctld"), signal.SIGCONT)
+    cluster.wait_until_empty()
+    assert (account.end, account.peak // MIB, receipts(output.read_text())) == ("unknown", 2048, [])
+
+
+@pytest.mark.parametrize("command", ["sbatch", "salloc"])
+def test_a_step_whose_ending_fails_leaves_no_option_and_an_account_that_is_not_whole(cluster, command):
+    """The step finds no agent, and then no policy to embed."""
+    policy = cluster.installation.prefix / "lib/shardguard/policy.so"
+    script = f"""srun --shardguard=procs=1 {TAKE} 7000 wait=go >first
+        until [ -e next ]; do sleep 0.05; done
+        srun {TAKE} 10"""
+    rest = ["--wrap", script] if command == "sbatch" else ["sh", "-c", script]
+    client = cluster.popen(command, *THREE.split(), *rest)
+    wait_for(lambda: (cluster.work / "first").exists() and (cluster.work / "first").read_text())
+    policy.rename(policy.with_suffix(".hidden"))
+    try:
+        if not cluster.embedded:
+            (cluster.state_dir / "n1/agent").unlink()
+        (cluster.work / "go").touch()
+        wait_for(lambda: "has no receipt" in cluster.logged()[-1])
+    finally:
+        policy.with_suffix(".hidden").rename(policy)
+    cluster.wait_for_agents()
+    assert not list(cluster.state_dir.glob("n1/jobs/*/0.option"))
+    (cluster.work / "next").touch()
+    client.communicate(timeout=60)
+    assert "lost" in last_account(cluster).doubts
+
+
+def test_a_refusal_names_the_process_that_holds_the_budget(cluster):
+    script = f"{TAKE} +3000 wait=go >first & {STARTED}; echo $!; {TAKE} 1000; touch go; wait"
+    output = cluster.sbatch(script, "--gres=shard:1")
+    holder = f"hold 3.7 GiB (3.3 GiB in process {output.splitlines()[1]}, {os.path.basename(PYTHON)}), "
+    assert holder in said(output)[1]
+
+
+def test_the_receipt_has_a_line_of_its_own(cluster):
+    script = f"{TAKE} 1648; printf 50%% >&2"
+    assert cluster.sbatch(script, *THREE.split()).endswith(f"\n50%\nshardguard: {SPARE}\n")
+    assert shell(cluster, f"srun {THREE} sh -c '{script}'").endswith(f"\n50%\nshardguard: {SPARE}\n")

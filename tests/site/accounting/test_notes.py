@@ -1,0 +1,105 @@
+"""Each job's account in its SystemComment, in a real slurmdbd, on simulated GPUs of 16 GiB with 4 shards."""
+
+import os
+import signal
+
+import pytest
+
+from shardguard.plan import MIB
+from shardguard.state import account
+from tests.helpers.clusters import wait_for
+from tests.site.accounting.cluster import AccountingCluster
+
+REFUSED = "take-gpu-memory 5000"
+
+
+@pytest.fixture(scope="module")
+def cluster(installation):
+    with AccountingCluster(installation, nodes=[[("a100", 4, 16384)] * 2] * 2) as started:
+        yield started
+
+
+def listed(cluster, job, field):
+    """For each run of exactly that job."""
+    flags = ["--allusers", "-DXnP", f"--jobs={job}", f"--format=JobID,{field}"]
+    rows = [row.split("|") for row in cluster.run("sacct", *flags, user="root").stdout.splitlines()]
+    return [value for name, value in rows if name == job]
+
+
+def noted(cluster, job, count=1):
+    def find():
+        found = [line for note in listed(cluster, job, "SystemComment") for line in account.in_note(note)]
+        return len(found) >= count and found
+
+    return wait_for(find, timeout=90)
+
+
+def wait_until_none_waits(cluster):
+    wait_for(lambda: not any(account.is_file(path.name) for path in cluster.state_dir.glob("*/recent/*")), 90)
+
+
+def start(cluster, script, *flags):
+    """Gives the id once the script has run; the job then waits."""
+    job = cluster.submit(f"{script}; touch ran-$SLURM_JOB_ID; exec sleep 600", "--gres=shard:1", *flags)
+    wait_for((cluster.work / f"ran-{job}").exists)
+    return job
+
+
+def test_each_kind_of_job_gets_its_own_note_and_no_other_text_is_touched(cluster):
+    one = "--gres=shard:1"
+    array = cluster.submit("take-gpu-memory $((SLURM_ARRAY_TASK_ID * 2500))", one, "--array=1-3")
+    idle = cluster.submit("true", one)
+    spread = cluster.submit("srun sh -c 'take-gpu-memory $((SLURM_NODEID * 5000 + 100))'", one, "-N2")
+    steps = "echo $SLURM_JOB_ID; srun take-gpu-memory 3000 >&2; srun take-gpu-memory 100 >&2"
+    allocated = cluster.run("salloc", one, "sh", "-c", steps).stdout.strip()
+    cancelled, taken = start(cluster, REFUSED), start(cluster, "true")
+    wait_for(lambda: listed(cluster, taken, "State"))
+    cluster.sacctmgr("modify", "job", "where", f"JobID={taken}", "set", "SystemComment=another tool")
+    cluster.run("scontrol", "update", f"JobId={cancelled}", "AdminComment=jobstats", user="root")
+    cluster.cancel(cancelled, taken)
+
+    tasks = [noted(cluster, f"{array}_{task}") for task in (1, 2, 3)]
+    assert [(task.refused, task.stopped) for [task] in tasks] == [(False, False), (True, True), (True, True)]
+    assert tasks[2][0].need - tasks[1][0].need == 2500 * MIB
+    assert [line.used for line in noted(cluster, idle)] == ["no"]
+    assert {line.node: line.refused for line in noted(cluster, spread, 2)} == {"n1": False, "n2": True}
+    assert [(line.peak > 3000 * MIB, line.is_whole) for line in noted(cluster, allocated)] == [(True, True)]
+    assert [(line.refused, line.end) for line in noted(cluster, cancelled)] == [(True, "killed")]
+    wait_until_none_waits(cluster)
+    assert listed(cluster, cancelled, "AdminComment") == ["jobstats"]
+    assert listed(cluster, taken, "SystemComment") == ["another tool"]
+    assert len(noted(cluster, spread)) == 2
+
+
+def test_each_run_of_a_requeued_job_has_a_line(cluster):
+    job = start(cluster, f'[ -z "$SLURM_RESTART_COUNT" ] || exec take-gpu-memory 100; {REFUSED}')
+    cluster.run("scontrol", "requeue", job, user="root")
+    wait_for(lambda: cluster.run("squeue", "-h", "-j", job, "-o", "%t").stdout.strip() == "PD")
+    # slurmd refuses a credential from the second in which it revoked the first run's.
+    cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", user="root")
+    first, second = sorted(noted(cluster, job, 2), key=lambda line: line.start)
+    assert [(run.refused, run.end) for run in (first, second)] == [(True, "killed"), (False, "completed")]
+
+
+def test_a_silent_slurmdbd_holds_up_no_job_and_the_note_follows(cluster):
+    os.kill(cluster.pid("slurmdbd"), signal.SIGSTOP)
+    try:
+        script = "echo $SLURM_JOB_ID; take-gpu-memory 100 >&2"
+        job = cluster.run("srun", "--gres=shard:3", "sh", "-c", script).stdout.strip()
+        wait_for(lambda: cluster.named("sacct"))
+        assert "1 shard would do" in cluster.run("srun", "--gres=shard:3", "sh", "-c", script).stderr
+    finally:
+        os.kill(cluster.pid("slurmdbd"), signal.SIGCONT)
+    assert [line.is_whole for line in noted(cluster, job)] == [True]
+
+
+def test_a_site_can_do_without_notes(cluster):
+    cluster.configure("note=no")
+    try:
+        job = cluster.submit("true", "--gres=shard:1", "-w", "n1")
+        wait_for(lambda: listed(cluster, job, "State") == ["COMPLETED"])
+        cluster.sbatch("sleep 4", "--gres=shard:1")
+        assert listed(cluster, job, "SystemComment") == [""]
+    finally:
+        cluster.configure("")
+    assert noted(cluster, job)
