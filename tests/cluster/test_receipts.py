@@ -43,9 +43,8 @@ def cluster(shared_cluster):
 
 
 def receipts(output):
-    return [
-        line[len("shardguard: ") :].strip() for line in said(output) if line.startswith("shardguard: peak")
-    ]
+    lines = [line[len("shardguard: ") :].strip() for line in said(output)]
+    return [line for line in lines if line.startswith(("peak", "sampled peak"))]
 
 
 def last_account(cluster):
@@ -134,7 +133,7 @@ def test_steps_that_overlap_count_together(cluster):
     "step", ["srun false", f"srun --shardguard=off {TAKE} 9000", f"srun --gres=shard:1 {TAKE} 100"]
 )
 def test_a_script_gets_no_advice_after_a_step_that_failed_went_uncounted_or_was_smaller(cluster, step):
-    assert receipts(cluster.sbatch(f"{step}; {TAKE} 1648", *THREE.split())) == []
+    assert "would do" not in cluster.sbatch(f"{step}; {TAKE} 1648", *THREE.split())
 
 
 def test_a_script_that_ends_before_its_step_gets_no_advice(cluster):

@@ -12,7 +12,9 @@ from tests.jobs.everyday.habits import CAPPED, FREE, HABITS, HELD
 
 BUDGET = MEMORY // SHARDS
 CAP = BUDGET - 512  # PyTorch's, which leaves room for its context
-USUAL = re.compile(r"^this job has |; ask for --gres=|^peak ")  # the notice, a refusal and the receipt
+USUAL = re.compile(
+    r"^this job has |; ask for --gres=|^(sampled )?peak "
+)  # the notice, a refusal and the receipt
 NAMES = [name for name, habit in HABITS.items() if HAS_32_BITS or habit.needs != "i386"]
 
 

@@ -155,6 +155,8 @@ def test_the_readme_shows_the_error_and_the_receipt_as_they_are_printed(default)
     ]
     assert "\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.00 GiB. " in failed.stderr
     assert [line for line in lines if f"\n{line}\n" not in readme] == []
+    refused = default.cluster.accounts()[-2]
+    assert (refused.stopped, round(refused.need / 2**30, 1)) == (True, 5.5)
 
 
 def test_a_refusal_by_the_driver_layer_is_in_pytorchs_error_too(default):
@@ -195,4 +197,4 @@ def test_a_job_gets_no_advice_after_a_process_that_dropped_the_library(default, 
     python = environments.python(NEW_TORCH)
     script = f'SHARDGUARD_WROTE= PYTHONPATH={hook} {python} -c "$0"; {python} take.py 100'
     result = default.run("--gres=shard:3", "sh", "-c", script, START["torch"] + "; take(9)")
-    assert (result.returncode, said(result.stderr)[1:]) == (0, []) and result.peak > 9000, result.stderr
+    assert result.returncode == 0 and "would do" not in result.stderr and result.peak > 9000, result.stderr
