@@ -118,7 +118,7 @@ class Ending:
         found = accounts.decode(query.in_child(measure, [self._channels.tasks], self._deadline)())
         if not found:
             return bare.changed(used="unknown", doubts=bare.doubts | {"lost"})
-        figures = {key: getattr(found, key) for key in MEASURED}
+        figures = {key: getattr(found, key) or getattr(bare, key) for key in MEASURED}
         return bare.changed(**figures, doubts=bare.doubts | found.doubts.intersection(accounts.DOUBTS))
 
     def _settle(self, account: Account, marks: list[str]) -> Account:

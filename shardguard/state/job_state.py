@@ -149,7 +149,7 @@ class JobState:
         names = self.names()
         if len(names) > 1 and attempt(make_folder, self._node, "recent"):
             attempt(self._move, f"{self.path}/record", self._recent)
-            if not is_settled:
+            if not is_settled and "ledger" in names:  # the agent's last reading can outlast a settled folder
                 attempt(posix.mknod, f"{self._recent}.lost", 0o600, dir_fd=self._node)
         for name in sorted(names, key="lock".__eq__):  # once the lock has gone, a new step may move in
             self.discard(name)

@@ -14,6 +14,13 @@ from tests.helpers.quick import QUICK
 
 STARTED = "until [ -s first ]; do sleep 0.05; done"
 WITHOUT_LIBRARY = f"env {ESCAPE} LD_PRELOAD="
+BARE_EXEC = """
+import ctypes, os, sys
+words = [*map(os.fsencode, sys.argv[1:]), None]
+env = (ctypes.c_char_p * 2)(b"LD_LIBRARY_PATH=" + os.environb[b"LD_LIBRARY_PATH"], None)
+execve = {"x86_64": 59, "aarch64": 221}[os.uname().machine]
+ctypes.CDLL(None).syscall(execve, words[0], (ctypes.c_char_p * len(words))(*words), env)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +103,41 @@ def test_a_script_that_exits_0_gets_no_advice_if_its_program(cluster, then):
 def test_a_program_that_ran_briefly_without_the_library_costs_the_advice(cluster):
     output = cluster.sbatch(f"{TAKE} 100; {WITHOUT_LIBRARY} {TAKE} 10000", *THREE.split())
     assert "would do" not in output and last_account(cluster).doubts == {"uncounted"}
+
+
+def await_readings(cluster, job):
+    """Waits until the agent has read the cards three times more."""
+    readings = cluster.state_dir / f"n1/jobs/{job}/readings"
+    for _ in range(3):
+        old = readings.exists() and readings.read_text()
+        wait_for(lambda old=old: readings.exists() and readings.read_text() != old)
+
+
+@pytest.mark.parametrize("launcher", [WITHOUT_LIBRARY, "$LOADER"], ids=["marked", "unmarked"])
+def test_the_peak_includes_what_the_library_never_saw(cluster, launcher):
+    """A launcher that makes the system call itself leaves no mark, so only the readings tell."""
+    (cluster.work / "bare.py").write_text(BARE_EXEC)
+    job, output = submit(
+        cluster, f"LOADER='{PYTHON} bare.py'; {TAKE} 100; {launcher} {TAKE} +9840 wait=go >first"
+    )
+    await_readings(cluster, job)
+    (cluster.work / "go").touch()
+    account = last_account(cluster)
+    assert (account.peak // MIB, account.sampled, account.doubts) == (10240, True, {"uncounted"})
+    assert receipts(output.read_text()) == [
+        "sampled peak 10 of 12 GiB; a program ran without the driver layer"
+    ]
+
+
+def test_in_report_mode_the_readings_alone_make_the_account(cluster):
+    cluster.configure("mode=report")
+    ends = cluster.ends()
+    job, output = submit(cluster, f"{TAKE} +5000 wait=go >first", "--gres=shard:1")
+    await_readings(cluster, job)
+    (cluster.work / "go").touch()
+    account = last_account(cluster)
+    assert (account.policy, account.peak // MIB, account.is_whole) == ("report_mode", 5400, True)
+    assert (receipts(output.read_text()), cluster.ends() - ends) == ([], {"ended_over_budget": 1})
 
 
 def test_a_silent_controller_costs_the_advice_and_holds_up_no_end(cluster):

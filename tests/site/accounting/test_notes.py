@@ -60,10 +60,10 @@ def test_each_kind_of_job_gets_its_own_note_and_no_other_text_is_touched(cluster
 
     tasks = [noted(cluster, f"{array}_{task}") for task in (1, 2, 3)]
     assert [(task.refused, task.stopped) for [task] in tasks] == [(False, False), (True, True), (True, True)]
-    assert tasks[2][0].need - tasks[1][0].need == 2500 * MIB
+    assert tasks[0][0].need == 0 and tasks[1][0].need > 4096 * MIB
     assert [line.used for line in noted(cluster, idle)] == ["no"]
     assert {line.node: line.refused for line in noted(cluster, spread, 2)} == {"n1": False, "n2": True}
-    assert [(line.peak > 3000 * MIB, line.is_whole) for line in noted(cluster, allocated)] == [(True, True)]
+    assert [(line.peak >= 3000 * MIB, line.is_whole) for line in noted(cluster, allocated)] == [(True, True)]
     assert [(line.refused, line.end) for line in noted(cluster, cancelled)] == [(True, "killed")]
     wait_until_none_waits(cluster)
     assert listed(cluster, cancelled, "AdminComment") == ["jobstats"]

@@ -46,6 +46,14 @@ def holding(cluster, kernel, held, *flags):
         yield job, srun
 
 
+def test_a_job_gets_a_receipt_from_the_agents_readings(cluster, module_kernel):
+    with holding(cluster, module_kernel, {129: 2048}, "--gres=shard:3") as (job, srun):
+        readings = cluster.state_dir / f"n1/jobs/{job}/readings"
+        wait_for(lambda: readings.exists() and int(readings.read_text().split()[2]) >= 4)
+        errors = srun.communicate("", timeout=60)[1]
+    assert said(errors)[-1] == "shardguard: sampled peak 2 of 47.98 GiB; 1 shard would do (--gres=shard:1)"
+
+
 def test_the_inventory_has_each_cards_file_uuid_and_address(cluster):
     assert [(gpu.file, gpu.vendor, gpu.uuid, gpu.pci, gpu.shards) for gpu in cluster.devices()] == [
         ("/dev/dri/renderD129", "amd", UUID, "0000:43:00.0", 4),
