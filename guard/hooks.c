@@ -47,8 +47,8 @@ COLD void hooks_install(void)
 /* NVIDIA's driver hands out its exports. One in two layers, as under WSL, hands out those of the inner layer. */
 static bool is_revision(cuda_fn *found, int hook)
 {
-	word flags = strstr(functions[hook].symbol, "_ptsz") ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
-							     : CU_GET_PROC_ADDRESS_LEGACY_STREAM;
+	word flags = strstr(functions[hook].symbol, "_pt") ? CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
+							   : CU_GET_PROC_ADDRESS_LEGACY_STREAM;
 	cuda_fn *known = driver_functions[hook];
 	if (known && known != found)
 		DRIVER(cuGetProcAddress, functions[hook].name, &known, functions[hook].version, flags);

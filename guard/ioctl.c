@@ -35,7 +35,7 @@ HOT static int examine(int fd, unsigned long request, void *argument, ioctl_fn *
 	is_examining = true;
 	int result =
 		dispatch(&(struct call){next, fd, request, argument}, request & 0xff, request >> 16 & 0x3fff, argument);
-	slices_renew();
+	slices_renew(true);
 	is_examining = false;
 	return result;
 }

@@ -36,7 +36,7 @@ int kernel_controls(const struct call *call, const struct kernel_control *reques
 
 /* slices.c */
 int kernel_sets_slice(const struct call *call, const struct kernel_control *request);
-void slices_renew(void);
+void slices_renew(bool may_wait); /* for the lock, which a signal handler's own thread may hold */
 
 extern _Atomic bool has_counted; /* whether an allocation was ever recognised */
 extern __thread uint64_t last_free; /* the figure of free memory that this thread was last given */

@@ -67,7 +67,7 @@ CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e)
 
 CUresult awaits(cuda_fn *real, word a, word b, word c, word d, word e)
 {
-	slices_renew();
+	slices_renew(false);
 	return real(a, b, c, d, e);
 }
 

@@ -69,7 +69,8 @@ typedef CUresult cuda_fn(word, word, word, word, word);
 	X(cuStreamSynchronize, _ptsz, 7000, awaits) \
 	X(cuEventSynchronize, , 2000, awaits)       \
 	X(cuEventQuery, , 2000, awaits)             \
-	X(cuMemcpyDtoH, _v2, 3020, awaits)
+	X(cuMemcpyDtoH, _v2, 3020, awaits)          \
+	X(cuMemcpyDtoH, _v2_ptds, 7000, awaits)
 #define QUERIES(X)                          \
 	X(cuCtxGetCurrent, , 4000, )        \
 	X(cuCtxGetDevice, , 2000, )         \

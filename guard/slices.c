@@ -36,11 +36,10 @@ static bool is_stale(const struct holding *context, const void *how UNUSED)
 }
 
 /* One thread at a time serves a GPU, so the latest slice arrives last. One that is refused is not sent again. */
-COLD static void renew(void)
+LOCKED COLD static void renew(void)
 {
 	int error = errno;
 	renewed = time(NULL);
-	lock();
 	for (struct holding *context; (context = holdings_search(CONTEXTS, is_stale, NULL, NULL));) {
 		struct gpu *gpu = context->gpu;
 		struct call call = {.next = slices_ioctl, .fd = (int)context->owner};
@@ -53,14 +52,17 @@ COLD static void renew(void)
 		lock();
 		gpu->is_renewing = false;
 	}
-	unlock();
 	errno = error;
 }
 
-void slices_renew(void)
+void slices_renew(bool may_wait)
 {
-	if (!LIKELY(!slices_ioctl) && renewed != time(NULL))
-		renew();
+	if (LIKELY(!slices_ioctl) || renewed == time(NULL) || !(may_wait || try_lock()))
+		return;
+	if (may_wait)
+		lock();
+	renew();
+	unlock();
 }
 
 /* libcuda sets the slice of one of a context's channel groups. Its call goes first and unchanged, so that a driver

@@ -52,9 +52,8 @@ static void *resolve(const char *base, int version, uint64_t flags)
 		snprintf(symbol, sizeof symbol, "%s%s", base, suffixes[i]);
 		if (!exported(symbol, "") || (*suffixes[i] && version < since(symbol)))
 			continue;
-		if (flags & PER_THREAD_STREAM && exported(symbol, "_ptsz"))
-			return exported(symbol, "_ptsz");
-		return exported(symbol, "");
+		void *per_thread = exported(symbol, "_ptsz") ?: exported(symbol, "_ptds");
+		return flags & PER_THREAD_STREAM && per_thread ? per_thread : exported(symbol, "");
 	}
 	return NULL;
 }

@@ -116,6 +116,11 @@ ALIAS(cuMemcpyDtoHAsync_v2, cuMemcpy);
 ALIAS(cuMemcpyHtoD_v2, cuMemcpy);
 ALIAS(cuMemcpyHtoDAsync_v2, cuMemcpy);
 
+API CUresult cuMemcpyDtoH_v2_ptds(void *to, const void *from, size_t bytes)
+{
+	return cuMemcpy(to, from, bytes);
+}
+
 API CUresult cuMemsetD8_v2(void *to, unsigned char value, size_t count)
 {
 	memset(to, value, count < LONGEST_COPY ? count : LONGEST_COPY);

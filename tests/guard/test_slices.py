@@ -54,6 +54,25 @@ def test_each_way_to_wait_for_the_gpu_renews_the_slice_and_a_launch_does_not(job
     assert slices(sliced, launcher, allocator, *waiters) == [before[0], *[due] * (len(WAITS) + 1)]
 
 
+@pytest.mark.parametrize("name", ["cuStreamSynchronize", "cuMemcpyDtoH"])
+def test_so_does_a_wait_in_a_program_with_a_default_stream_for_each_thread(job, sliced, name):
+    process, _ = job.start(), job.start()
+    wait = process.proc_address(name, 12000, flags=2)[1]
+    assert wait != process.proc_address(name, 12000)[1]
+    next_second()
+    process.call(wait, 0, 0, 0)
+    assert slices(sliced, process) == [[1536]]
+
+
+def test_a_signal_handler_may_wait_for_the_gpu_while_its_thread_is_in_the_library(job, sliced):
+    process = job.start()
+    process.fill()
+    process.run("sysv_signal", signal.SIGSEGV, process.address("cuEventQuery"))  # a handler for one signal
+    next_second()
+    process.send(process.dlsym(0, "shardguard_refusal"), 8, 512)  # it writes to that address under the lock
+    assert process.process.wait(20) == -signal.SIGSEGV
+
+
 @pytest.mark.parametrize("route", ROUTES[1:])
 def test_the_waits_are_hooked_only_with_slices(job, sliced, route):
     def hooked():

@@ -22,7 +22,7 @@ class Function(NamedTuple):
     @property
     def flags(self):
         """What asks cuGetProcAddress for this variant."""
-        return 2 if self.symbol.endswith("_ptsz") else 0
+        return 2 if self.symbol.endswith(("_ptsz", "_ptds")) else 0
 
 
 FUNCTIONS = {

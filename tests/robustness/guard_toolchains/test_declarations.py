@@ -68,7 +68,7 @@ def test_each_hooked_function_takes_the_arguments_that_its_handler_expects(tmp_p
     typedefs = (include / "cudaTypedefs.h").read_text()
     source = "#include <cudaTypedefs.h>\n#include <stdio.h>\nint main(void) {\n"
     for hook in HOOKS + WAITS:
-        name = f"PFN_{hook.name}_v{hook.version}" + "_ptsz" * bool(hook.flags)
+        name = f"PFN_{hook.name}_v{hook.version}" + hook.symbol[-5:] * bool(hook.flags)
         for parameter in re.findall("[^,]+", re.search(rf"\*{name}\)\((?:void|(.*))\);", typedefs)[1] or ""):
             source += f"{{ {parameter}; putchar(KIND({re.findall(r'[A-Za-z_]+', parameter)[-1]})); }}\n"
         source += 'puts("");\n'

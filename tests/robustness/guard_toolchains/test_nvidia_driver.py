@@ -72,6 +72,8 @@ def test_under_compute_share_the_waits_are_hooked_too_and_no_launch_is(job, rele
     waits = {wait.symbol for wait in WAITS if wait.version <= NEWEST[release]}
     changed = {guarded[case].split()[3] for case in bare if guarded[case] != bare[case]}
     assert changed == {f"{symbol}*" for symbol in waits}
+    found = {bare[case].split()[3] for case in bare if case.split(" ")[0] in names[:-2]}
+    assert found - waits - {"None", "untouched"} == {"cuMemcpyDtoH"}  # of 32 bits
 
 
 @pytest.mark.parametrize("linking", ["shared", "static"])
