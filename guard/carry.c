@@ -113,11 +113,14 @@ static int start_with(const struct launch *launch, struct cargo cargo)
 	return error;
 }
 
-/* A program starts without the library. shardguard/state/ledger.py says why the mark is a mode bit. */
+/* A program starts without the library. shardguard/state/ledger.py says why the mark is a mode bit.
+ * The job may have set the variable to any path, such as /dev/null, so only a private plain file is marked. */
 static void mark_unguarded(void)
 {
 	const char *ledger = find_plan(environ).ledger ?: find_plan(inherited).ledger;
-	if (ledger)
+	struct stat file;
+	if (ledger && !syscall(SYS_newfstatat, AT_FDCWD, ledger, &file, AT_SYMLINK_NOFOLLOW) &&
+	    file.st_mode == (S_IFREG | S_IRUSR | S_IWUSR))
 		syscall(SYS_fchmodat, AT_FDCWD, ledger, S_IRWXU);
 }
 
