@@ -89,7 +89,7 @@ enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4 };
 struct ledger_tally {
 	_Atomic uint64_t need; /* the least budget that would have granted the latest refused request */
 	_Atomic uint64_t stuck; /* processes that got no more memory after a refusal */
-	_Atomic uint64_t unfinished; /* entries whose process has not called exit */
+	_Atomic uint64_t unfinished; /* entries that have had memory, and whose process has not called exit */
 	uint64_t unused;
 };
 
@@ -105,8 +105,8 @@ LOCKED void ledger_publish(struct ledger_entry *entry, uint64_t held);
 /* What the other processes hold of the entry's GPU, and how many hold any. */
 LOCKED struct use ledger_others(const struct ledger_entry *entry);
 LOCKED unsigned ledger_holders(const struct ledger_entry *entry);
-/* The id of the other process that holds the most of it, if that is more than `bytes`, which it raises. Else 0. */
-LOCKED unsigned ledger_largest(const struct ledger_entry *entry, uint64_t *bytes);
+/* The id of the job's or step's largest process there, if it holds more than `bytes`, which is raised. Else 0. */
+LOCKED unsigned ledger_largest(const struct ledger_entry *entry, bool in_step, uint64_t *bytes);
 LOCKED struct ledger_tally *ledger_tally(const struct ledger_entry *entry); /* or NULL */
 /* After ledger_verify. NULL for a process that is on its own, or where a damaged file has no room. */
 LOCKED struct ledger_summary *ledger_summary(const struct ledger_entry *entry);

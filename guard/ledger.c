@@ -149,7 +149,6 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
 	ledger->notes[entry->index] = (struct note){.turn = entry->turn, .pid = (uint32_t)syscall(SYS_getpid)};
-	ledger->tally.unfinished++;
 	return NULL;
 }
 
@@ -253,12 +252,13 @@ unsigned ledger_holders(const struct ledger_entry *entry)
 	return count;
 }
 
-unsigned ledger_largest(const struct ledger_entry *entry, uint64_t *bytes)
+unsigned ledger_largest(const struct ledger_entry *entry, bool in_step, uint64_t *bytes)
 {
 	unsigned pid = 0;
 	for (uint32_t i = 0; entry->ledger && i < extent(entry->ledger); i++) {
 		const struct slot *slot = &entry->ledger->slots[i];
-		if (i != entry->index && slot->turn % 2 && slot->gpu == entry->gpu && slot->held > *bytes) {
+		if (slot->turn % 2 && slot->gpu == entry->gpu && (!in_step || slot->step == entry->step) &&
+		    slot->held > *bytes) {
 			*bytes = slot->held;
 			pid = entry->ledger->notes[i].turn == slot->turn ? entry->ledger->notes[i].pid : 0;
 		}

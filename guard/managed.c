@@ -39,6 +39,7 @@ static CUresult take_managed(struct holding memory, cuda_fn *real, word *address
 		has_managed = true;
 		holdings_add(MANAGED, *address, memory);
 		peak_check(memory.gpu);
+		note_grant(0); /* which answers no refusal of the kernel's */
 	} else {
 		pool = holdings_find(POOLS, memory.owner);
 		release_to_pool(&memory, pool ? pool->bytes + reused : 0);

@@ -21,6 +21,9 @@ COLD static void raise_peaks(struct gpu *gpu)
 {
 	struct ledger_entry *entry = &gpu->entry;
 	ledger_reap(entry);
+	struct ledger_tally *tally = entry->own_peak ? NULL : ledger_tally(entry);
+	if (tally)
+		tally->unfinished++;
 	struct ledger_summary *summary = open_summary(gpu);
 	if (!summary) {
 		entry->job_peak = entry->own_peak = UINT64_MAX;

@@ -84,7 +84,7 @@ __attribute__((destructor)) static void finish(void)
 		return;
 	struct ledger_tally *tally;
 	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
-		if ((tally = ledger_tally(&gpu->entry)))
+		if (gpu->entry.own_peak && (tally = ledger_tally(&gpu->entry)))
 			tally->unfinished--;
 	refusals_conclude();
 }

@@ -71,10 +71,10 @@ static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held
 }
 
 /* " (3.4 GiB in process 1234, python)", for another process that holds more than this one. Else "". */
-LOCKED static struct words larger_process(const struct gpu *gpu)
+LOCKED static struct words larger_process(const struct gpu *gpu, bool in_step)
 {
 	uint64_t bytes = gpu->entry.held;
-	unsigned pid = ledger_largest(&gpu->entry, &bytes);
+	unsigned pid = ledger_largest(&gpu->entry, in_step, &bytes);
 	struct words said = {""};
 	char path[32], name[16] = "";
 	if (!pid)
@@ -103,7 +103,7 @@ LOCKED static void describe(const struct gpu *gpu, uint64_t bytes)
 		 "and its processes hold %.24s%.72s, CUDA contexts included; it needed at least %.24s; %s",
 		 size_text(bytes).text, gpu->ordinal, by_step ? "step" : "job",
 		 size_text(by_step ? limits->step : limits->job).text, shards, limits->share->total,
-		 size_text(held).text, larger_process(gpu).text, size_text(needed).text,
+		 size_text(held).text, larger_process(gpu, by_step).text, size_text(needed).text,
 		 remedy(gpu, needed, shards).text);
 }
 
