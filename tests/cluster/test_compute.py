@@ -141,3 +141,10 @@ def test_explain_gives_the_jobs_weight_in_any_of_its_steps(cluster):
     cluster.configure("")
     control = cluster.run("srun", "-w", "n1", "--gres=shard:3", *explain.split(), "--json").stdout
     assert [gpu["compute_weight"] for gpu in json.loads(control)["gpus"]] == [None]
+
+
+@pytest.mark.parametrize("settings", ["compute=share", ""])
+def test_a_job_with_a_weight_gets_advice_as_one_without_does(cluster, settings):
+    cluster.configure(settings)
+    result = cluster.run("srun", "-w", "n1", "--gres=shard:3", "--input=none", PYTHON, "-c", BUSY)
+    assert "1 shard would do" in result.stderr
