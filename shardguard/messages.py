@@ -113,7 +113,7 @@ def less_than_asked(allocation: Allocation, headroom: int) -> list[str]:
         return []
     return [
         f"--shard-mem asked for {describe(size)}, but this GPU gives only {describe(min(caps))}; "
-        "the admin should run `shardguard setup` and `shardguard check`"
+        "the admin should lower gpu_memory=, or run `shardguard setup`"
     ]
 
 

@@ -18,7 +18,6 @@
 	"sys.path.insert(0, os.fsdecode(sys.stdin.buffer.readline()[:-1]) + '/python'); " \
 	"from shardguard.sizing import shard_mem; shard_mem.main()\""
 #define CARRIER "_SLURM_SPANK_OPTION_shardguard_shard_mem"
-#define ASKED "SLURM_SHARDGUARD_ASKED" /* as in shardguard/slurm/variables.py */
 
 static char *size; /* for the part of the job whose options are being read */
 
@@ -99,7 +98,7 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 	unsetenv(CARRIER);
 	spank_job_control_unsetenv(spank, CARRIER);
 	if (spank_context() != S_CTX_LOCAL || !getenv("SLURM_JOB_ID"))
-		unsetenv(ASKED);
+		unsetenv(ASKED_VARIABLE);
 	if (!size)
 		return;
 
@@ -123,12 +122,12 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 		tell(python, "word", words[i]);
 	list_nodes(python);
 	pclose(python); /* its status is lost where the caller ignores SIGCHLD */
-	for (name = next_field(answer); strcmp(name, ASKED) != 0; name = next_field(answer))
+	for (name = next_field(answer); strcmp(name, ASKED_VARIABLE) != 0; name = next_field(answer))
 		if (!*(value = next_field(answer)))
 			reset(opt, name);
 		else if (set(opt, name, value, false) != 0)
 			refuse("does not work with this Slurm", "it refused the request");
-	setenv(ASKED, next_field(answer), 1);
+	setenv(ASKED_VARIABLE, next_field(answer), 1);
 	fclose(answer);
 	size = NULL;
 }

@@ -21,8 +21,8 @@
 #define FACT(format, ...) fprintf(step->fact_writer, format "%c", __VA_ARGS__, '\0')
 
 /* All that root's part of the policy learns of the job's environment. It gets none that is longer than an option. */
-static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE,  CARRIER_VARIABLE, INHERITED_VARIABLE,
-					 INNER_VARIABLE,  "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT" };
+static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE, CARRIER_VARIABLE, INHERITED_VARIABLE,
+	INNER_VARIABLE, ASKED_VARIABLE, "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT" };
 
 static bool job_has(spank_t spank, const char *variable)
 {

@@ -6,6 +6,7 @@ import posix
 
 from ..settings import Settings
 from ..sizing import receipt
+from ..slurm.variables import StepVariables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def give_receipt(facts: Facts, job: Job | None, account: Account, output: int, m
     settings = Settings(facts.words)
     # A script's receipt is the job's only one, and knows nothing of the other nodes.
     knows_nodes = bool(job and job.nodes and (job.nodes == 1 or not facts.step.is_whole_job))
-    line = receipt.line(account, job, settings.headroom, may_advise and knows_nodes)
+    _, by_size = StepVariables(facts.step, facts.variables).asked or (0, 0)
+    line = receipt.line(account, job, settings.headroom, may_advise and knows_nodes, by_size)
     if line and not (settings.quiet or facts.request.quiet):
         say(facts, output, line)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..sizes import describe
 from ..text import word
 from . import advice
-from .requests import gres_name
+from .requests import gres_name, size_flag
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def _peak(account: Account, job: Job | None) -> str:
     return f"sampled {text}" if account.sampled else text
 
 
-def line(account: Account, job: Job | None, headroom: int, may_advise: bool) -> str:
-    """Empty where there is nothing to say."""
+def line(account: Account, job: Job | None, headroom: int, may_advise: bool, by_size: int = 0) -> str:
+    """Empty where there is nothing to say. `by_size` is as in a plan."""
     if account.policy != "enforced" or not account.gpu.job_budget:
         return ""
     if account.refused:
@@ -57,5 +57,8 @@ def line(account: Account, job: Job | None, headroom: int, may_advise: bool) -> 
     if not may_advise or found.verdict != advice.SPARE:
         return ""
     count = "1 shard" if found.shards == 1 else f"{found.shards} shards"
-    request = "there" if job and job.nodes > 1 else f"(--gres={gres_name(account.type)}:{found.shards})"
+    flag = f"--gres={gres_name(account.type)}:{found.shards}"
+    if by_size:
+        flag = size_flag(account.gpu, found.shards or 1, headroom, by_size)
+    request = "there" if job and job.nodes > 1 else f"({flag})"
     return f"{_peak(account, job)}; {count} would do {request}"

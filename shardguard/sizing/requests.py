@@ -14,6 +14,12 @@ def gres_name(gpu_type: str) -> str:
     return f"shard:{gpu_type}" if is_plain else "shard"
 
 
+def size_flag(gpu: Gpu, shards: int, headroom: int, procs: int) -> str:
+    """The --shard-mem that gives so many shards of this GPU."""
+    cap = Plan.of_shards(gpu.memory, gpu.total, shards, headroom, procs).smallest_cap()
+    return f"--shard-mem={(cap.size or 0) // MIB}M"
+
+
 def remedy(size: int, gpu: Gpu, plan: Plan, headroom: int) -> str:
     """For a job whose processes each need a cap of `size`, in the flag that it was asked for with.
 
@@ -29,8 +35,7 @@ def remedy(size: int, gpu: Gpu, plan: Plan, headroom: int) -> str:
     if not shards:
         return "even the whole GPU is too small"
     if by_size:
-        cap = Plan.of_shards(gpu.memory, gpu.total, shards, plan.headroom, by_size).smallest_cap()
-        return f"{start}--shard-mem={(cap.size or 0) // MIB}M"
+        return start + size_flag(gpu, shards, plan.headroom, by_size)
     if not gres:
         return start[:-2] if shards == gpu.total else f"ask for {shards} shards of this GPU"
     return start + (

@@ -20,6 +20,7 @@ from . import layouts
 from .kinds import MIG_TYPE, request_name
 
 ALIKE = 0.02  # cards of one model differ a little, by their driver and its settings
+MOST_PROBED = 32  # nodes of a batch
 OVERSTATED = "the present line, and this machine's inventory"
 # Without LD_PRELOAD it sees the true card. An old driver has no memory.reserved.
 PROBE = (
@@ -31,7 +32,7 @@ CARD = re.compile(r"^(\d{1,4}), (\S+), (\d{1,9})(?:, (?:(\d{1,9})|.*))?$", re.MU
 
 
 class Batch(NamedTuple):
-    """The nodes that have a type of GPU, and are alike in their GRES and partitions. One stands for all."""
+    """The nodes that have a type of GPU, and are alike in their GRES and partitions."""
 
     type: str
     nodes: list[str]
@@ -58,21 +59,27 @@ def parse_probe(output: str, types: Sequence[str] = ()) -> int:
     return sizes.pop()
 
 
-def _probe(site: Site, gpu_type: str, node: Node, others: list[Node]) -> int:
-    """Runs a job on a node like `node`, and on none of the `others`."""
+def _probe(site: Site, gpu_type: str, own: list[Node], others: list[Node]) -> set[int]:
+    """Runs a job on those of its `own` nodes that are free, and on none of the `others`."""
+    node = own[0]
     # A shard is free sooner than a GPU. sinfo may list a type that a job cannot ask for, or list none.
     shard, gpu = (f"{name}:{gpu_type}" if gpu_type else name for name in ("shard", "gpu"))
     as_shard = f"{shard}:" in node.gres and request_name(site, gpu_type) == shard
     flags = [f"--gres={shard if as_shard else gpu}:1", f"--partition={','.join(node.partitions)}", "--time=1"]
+    flags.append(f"--nodes=1-{min(len(own), MOST_PROBED)}")
     notice = f"shardguard: running a job to find a size: srun {shlex.join(flags)} nvidia-smi"
     print(plain(notice), file=sys.stderr, flush=True)
     rivals = [one.name for one in others if gpu in one.gres and set(one.partitions) & set(node.partitions)]
     if rivals:
         flags.append(f"--exclude={','.join(rivals)}")
-    flags += ["--job-name=shardguard-setup", *new_job.ONE_TASK, f"--immediate={site.timeout + 1:.0f}"]
+    flags += ["--job-name=shardguard-setup", "--chdir=/", "--label", f"--immediate={site.timeout + 1:.0f}"]
     env = new_job.environment()
     output = command.run(2 * site.timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env)
-    return parse_probe(output, [name for name, _ in gres.node_shards(node.gres)])
+    by_task: dict[str, str] = {}
+    for task, _, text in (line.partition(": ") for line in output.splitlines()):
+        by_task[task] = f"{by_task.get(task, '')}{text}\n"
+    types = [name for name, _ in gres.node_shards(node.gres)]
+    return {parse_probe(text, types) for text in by_task.values() or [""]}
 
 
 def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: bool) -> list[Batch]:
@@ -84,7 +91,7 @@ def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: boo
             device for name in own if (kept := site.inventory(name, settings)) for device in kept.devices
         ]
         measured = {device.memory // MIB for device in devices if device.type == gpu_type and device.memory}
-        if smaller := {size for size in measured if size * (1 + ALIKE) < given // MIB}:
+        if smaller := {size for size in measured if size < given // MIB}:
             return {given // MIB, *smaller}, OVERSTATED
         if given:
             return {given // MIB}, "the present line"
@@ -96,7 +103,7 @@ def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: boo
             return set(), "it takes a job, and --no-jobs was given"
         others = [node for node in nodes if node.name not in own]
         try:
-            return {_probe(site, gpu_type, next(iter(own.values())), others)}, "nvidia-smi in a job"
+            return _probe(site, gpu_type, list(own.values()), others), "nvidia-smi in a job"
         except SlurmError as error:
             return set(), str(error)
 

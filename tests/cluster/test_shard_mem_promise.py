@@ -251,6 +251,13 @@ def test_an_error_advises_in_the_flag_that_was_typed_and_knows_of_a_larger_gpu(
     assert remedy((mib << 20) // plan.gpus[0].procs, plan.gpus[0], plan, plan.headroom).endswith(advice)
 
 
+def test_a_receipt_advises_in_the_flag_that_was_typed(t4):
+    t4.configure(KNOWN)
+    for flag, advice in (("--shard-mem=11G", "--shard-mem=3584M"), ("--gres=shard:3", "--gres=shard:t4:1")):
+        output = t4.sbatch(f"{t4.gpus.take_gpu_memory} --hold 100 </dev/null", "-wn1", flag)
+        assert said(output)[-1].endswith(f"1 shard would do ({advice})")
+
+
 def test_a_job_that_gets_less_since_the_line_overstates_the_card_is_told_even_if_quiet(t4, public_path):
     t4.configure("gpu_memory=t4:32G")
     env = login_node(t4, public_path)
@@ -261,7 +268,7 @@ def test_a_job_that_gets_less_since_the_line_overstates_the_card_is_told_even_if
 
     assert told("--shard-mem=7G") == [
         "shardguard: --shard-mem asked for 7 GiB, but this GPU gives only 3.5 GiB; "
-        "the admin should run `shardguard setup` and `shardguard check`"
+        "the admin should lower gpu_memory=, or run `shardguard setup`"
     ]
     assert "gives only 16 GiB" in told("--shard-mem=30G")[0]
     assert told("--shard-mem=3G") == told("--gres=shard:1") == []

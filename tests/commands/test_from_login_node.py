@@ -17,7 +17,7 @@ from tests.site.monitor.actors import as_sites_run_it
 
 pytestmark = pytest.mark.root
 
-LINE = "layers=env,python,driver,view gpu_memory=16G"
+LINE = "layers=env,python,driver,view gpu_memory=16G shard_layouts=a100:4+4"
 TAKE = """
 import ctypes, os, sys, time
 cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()

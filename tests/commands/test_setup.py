@@ -186,6 +186,19 @@ def test_a_file_that_is_edited_while_the_sizes_are_found_is_left_alone(cluster, 
     assert "has changed meanwhile" in error and contents(cluster).startswith(b"optional other.so\n")
 
 
+def test_one_node_does_not_stand_for_another_whose_cards_are_smaller(cluster):
+    folder = cluster.work / "by-node"
+    folder.mkdir()
+    smi = folder / "nvidia-smi"
+    smi.write_text(
+        '#!/bin/sh\ncase $SLURMD_NODENAME in n2) m=40960;; *) m=81920;; esac; echo "0, GPU-a, $m"\n'
+    )
+    smi.chmod(0o755)
+    cluster.wait_until_empty()
+    answer = report(cluster, "setup", env={"PATH": f"{folder}:{cluster.environment()['PATH']}"}, status=1)
+    assert "a100" not in answer["gpu_memory"] and "a100 differ in size" in answer["notes"][0]
+
+
 def test_a_type_whose_cards_differ_in_size_is_left_out(start_cluster, public_path):
     """gpu_memory= overrules the nodes, so one size would give the larger cards' jobs too little."""
     gpus = SimulatedGpus(public_path, [40000, 80000])
