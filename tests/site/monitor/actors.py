@@ -1,12 +1,15 @@
 """Jobs that hold simulated GPU memory, and the service that watches them."""
 
 import itertools
+import os
 import subprocess
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardguard.sandbox.cluster import free_ports
+from shardguard.state import readings
+from shardguard.state.job_state import JobState
 from tests.cluster.shorthand import slurm_release
 from tests.helpers.clusters import ESCAPE, PYTHON, wait_for
 from tests.helpers.simgpu.test_cards import HOLDER
@@ -25,6 +28,20 @@ def as_sites_run_it(**slurm_conf):
     if slurm_release() < (23, 11):
         return {"slurm_conf": slurm_conf}
     return {"slurm_conf": {"SlurmctldParameters": "rl_enable", **slurm_conf}, "auth": "slurm"}
+
+
+def kept(cluster, job):
+    node = os.open(cluster.state_dir / "n1", os.O_RDONLY)
+    try:
+        return readings.load(JobState(node, int(job)))
+    finally:
+        os.close(node)
+
+
+def after_readings(cluster, job, count=2):
+    """After two, the first poll that began since this call has also told and logged all that it would."""
+    enough = kept(cluster, job).count + count
+    return wait_for(lambda: (now := kept(cluster, job)).count >= enough and now)
 
 
 class Holder:

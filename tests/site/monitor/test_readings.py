@@ -15,13 +15,11 @@ from shardguard.agent import reader
 from shardguard.installation import Installation
 from shardguard.monitor import causes
 from shardguard.slurm import processes
-from shardguard.state import readings
-from shardguard.state.job_state import JobState
 from tests.cluster.test_live_node import daemons_files
 from tests.commands.running import MIB
 from tests.helpers.clusters import ESCAPE, OTHER_USER, PYTHON, wait_for
 from tests.helpers.simgpu.test_cards import HOLDER
-from tests.site.monitor.actors import Holder, as_sites_run_it
+from tests.site.monitor.actors import Holder, after_readings, as_sites_run_it, kept
 from tests.site.monitor.test_overruns import snapshot
 
 pytestmark = pytest.mark.root
@@ -42,20 +40,6 @@ def shared_cluster(start_module_cluster, installation, gpus, public_module_path)
     cluster = start_module_cluster(gpus=gpus, installation=copy, embedded=False, **options)
     cluster.syslog = log.read_text
     return cluster
-
-
-def kept(cluster, job):
-    node = os.open(cluster.state_dir / "n1", os.O_RDONLY)
-    try:
-        return readings.load(JobState(node, int(job)))
-    finally:
-        os.close(node)
-
-
-def after_readings(cluster, job, count=2):
-    """After two, the first poll that began since this call has also told and logged all that it would."""
-    enough = kept(cluster, job).count + count
-    return wait_for(lambda: (now := kept(cluster, job)).count >= enough and now)
 
 
 def logged(cluster, text):

@@ -9,6 +9,7 @@ from shardguard.plan import Plan
 from tests.cluster.shorthand import said, slurm_release
 from tests.helpers import cgroups
 from tests.helpers.clusters import PYTHON, wait_for
+from tests.site.monitor.actors import after_readings
 from tests.site.vendors.kernel import AmdGpu
 from tests.site.vendors.nodes import MIB, SETTINGS, Node
 
@@ -120,6 +121,12 @@ def test_a_command_outside_the_steps_gets_the_card_in_rocms_variable(cluster):
     show = ["sh", "-c", "echo $ROCR_VISIBLE_DEVICES $SHARDGUARD_LIMIT_MB $CUDA_VISIBLE_DEVICES"]
     seen = [cluster.run("shardguard", "exec", job, "--", *show).stdout.strip() for job in jobs]
     assert seen == [f"{UUID} 48628", "1 24064"]
+
+
+def test_the_agent_keeps_a_jobs_peak_and_tells_it_that_it_is_over(cluster, module_kernel):
+    with holding(cluster, module_kernel, {129: 20000}, "--gres=shard:1") as (job, srun):
+        assert after_readings(cluster, job).gpus["0"].peak == 20000 * MIB
+        assert "holds 20000 MiB of GPU 0; without the driver layer" in srun.communicate(timeout=30)[1]
 
 
 def test_status_and_watch_count_each_process_and_cancel_only_the_job_that_is_over(

@@ -11,7 +11,7 @@ from tests.hardware.each_gpu import check_cuda_jobs
 from tests.helpers import cgroups
 from tests.helpers.clusters import PYTHON, wait_for
 from tests.helpers.simgpu import SimulatedGpus
-from tests.site.monitor.actors import Holder
+from tests.site.monitor.actors import Holder, after_readings
 from tests.site.vendors.nodes import MIB, SETTINGS, Node
 
 pytestmark = [
@@ -96,7 +96,7 @@ def test_the_checks_for_real_hardware_pass_on_the_simulated(cluster):
     assert check_cuda_jobs(cluster) == [size // 2 for size in SIZES]
 
 
-def test_status_and_watch_judge_each_instance_by_itself(cluster, watch):
+def test_the_agent_status_and_watch_judge_each_instance_by_itself(cluster, watch):
     holders = [
         Holder(cluster, mib, f"--gres=shard:{shards}") for mib, shards in ((9000, 4), (9000, 4), (2000, 1))
     ]
@@ -106,6 +106,8 @@ def test_status_and_watch_judge_each_instance_by_itself(cluster, watch):
         large: (1, 9100, 19968, False),
         small: (2, 2100, 1216, True),
     }
+    assert after_readings(cluster, small).gpus["2"].peak == 2100 * MIB
+    wait_for(lambda: "uses 2100 MiB of GPU 2" in holders[2].told)
     service = watch(cluster, "--cancel-after=1")
     assert f"job={small} " in service.logged("event=cancelled")
     assert service.metrics()["gpu_info", "2", "n1", cluster.devices()[2].type, cluster.uuids[2]] == 1
