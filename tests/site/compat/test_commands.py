@@ -88,7 +88,7 @@ def test_an_overrun_is_measured_logged_and_told_as_released(clusters, folder):
             "status": status,
             "exit": watch.returncode,
             "metrics": metrics(watch.stdout),
-            "log": list(map(Words, said(cluster, watch.stderr))),
+            "log": Growing(map(Words, said(cluster, watch.stderr))),
             "told": said(cluster, task.end()),
         }
 
