@@ -45,7 +45,7 @@ class Snapshot:
     def is_complete(self, use: usage.Use) -> bool:
         """A process of no job may be a daemon of this one, unless it is another user's."""
         users = {self.unplaced[pid] for pid in use.gpu.strays if pid in self.unplaced}
-        return use.used is not None and users.isdisjoint((use.job.uid, None))
+        return use.over is not None and users.isdisjoint((use.job.uid, None))
 
     def as_json(self) -> dict[str, object]:
         gpus = [gpu.as_json() for gpu in self.gpus]

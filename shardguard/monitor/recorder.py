@@ -25,6 +25,7 @@ def record(snapshot: Snapshot) -> None:
             if state.has("lock") and any(use.gpu.processes is not None for use in uses):
                 kept = readings.load(state)
                 is_complete = all(map(snapshot.is_complete, uses))
-                kept.add(snapshot.time, [_summary(use) for use in uses if use.pids], is_complete)
+                seen = [_summary(use) for use in uses if use.pids and use.budget is not None]
+                kept.add(snapshot.time, seen, is_complete)
                 with contextlib.suppress(OSError):  # its folder has gone
                     writes.replace_file(node, f"{state.path}/readings", kept.encode(), 0o600)

@@ -5,6 +5,7 @@
     first         the run's first step has been here
     unguarded     after a fault, a task ran without the layers. Other marks are names in state/account.py
     STEP.option   the step's --shardguard value, for `shardguard watch`
+    readings      what the cards have shown of the job; `told.KIND` marks a message that it has had
     record        the controller's record of the job; steps that ask for it take turns by the file `query`
     ledger        the driver layer's; it belongs to the job's user, and root never reads it
 

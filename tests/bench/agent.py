@@ -45,9 +45,9 @@ def cpu_seconds(pids):
 
 
 def at_rest(cluster):
-    wait_for(lambda: not cluster.named("slurmstepd"))
+    wait_for(lambda: not cluster.named("slurmstepd") and not cluster.named(reader.NAME))
     cluster.wait_for_agents()
-    time.sleep(0.5)
+    time.sleep(1.5)  # the agent has looked, and reaped its reader
     return list(cluster.agent().values())
 
 
@@ -96,7 +96,7 @@ def reading(installation, folder, report, seconds):
         assert all(int(text.split()[2]) >= seconds // 5 for text in kept), "it was not read every 5 s"
         what = f"% of a core for the agent, its reader and its supervisor beside {JOBS} jobs"
         report.at_most(what, 100 * used / seconds, 0.5)
-        what = f"MB of RSS for the three and the reader ({megabytes(parts, 'Pss'):.0f} MB of PSS)"
+        what = f"MB of RSS for the agent's four processes ({megabytes(parts, 'Pss'):.0f} MB of PSS)"
         report.at_most(what, megabytes(parts, "Rss"), 45)
 
 

@@ -142,6 +142,12 @@ class TestCluster(Cluster):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
 
+    def kill_reader(self):
+        """With its helpers. The agent starts another some seconds later."""
+        for pid in self.named(reader.NAME):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
     def launches(self, node="n1"):
         """The node's counters, as a Counter: subtracting an earlier one leaves what has happened since."""
         counts = launches.read(str(self.state_dir), node)

@@ -177,9 +177,8 @@ def test_a_victim_is_told_once_without_names_and_the_log_has_them(cluster):
     assert VICTIM not in job.told  # the rest of its budget is still free
     with cluster.gpus.pretend(os.getpid(), 4000):
         wait_for(lambda: VICTIM in job.told)
-        with cluster.agent_stopped("agent"):  # a new reader finds the marks
-            (old,) = cluster.named(reader.NAME)
-            os.kill(old, signal.SIGKILL)
+        after_readings(cluster, job.id, 1)
+        cluster.kill_reader()  # the next one finds the marks
         after_readings(cluster, job.id)
     assert (job.told.count(VICTIM), hog.told.count(OVER), VICTIM in hog.told) == (1, 1, False)
     assert "GPU 0 on n1 has only 384 MiB free" in job.told
@@ -229,8 +228,9 @@ def test_a_hanging_driver_delays_no_launch_and_leaves_a_gap(cluster, gpus):
     job = cluster.hold(SHARD)
     assert after_readings(cluster, job, 1).are_whole()
     agent, before = cluster.agent()["agent"], cluster.launches()
+    earlier = len(cluster.syslog())
     gpus.set_nvml_faults("hang")
-    while "the cards are not read" not in cluster.syslog()[-200:]:
+    while "the cards are not read" not in cluster.syslog()[earlier:]:
         assert cluster.srun(SHARD).env["SHARDGUARD_LIMIT_MB"] == "3584"
         assert (cluster.launches() - before)["capped"] < 60
         time.sleep(1)

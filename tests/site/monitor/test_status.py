@@ -8,7 +8,6 @@ import signal
 
 import pytest
 
-from shardguard.agent import reader
 from shardguard.sandbox.config import Layout
 from tests.commands.running import HOSTILE, HOSTILE_SHOWN, MIB, report, rows, shardguard
 from tests.helpers.clusters import OTHER_USER, wait_for
@@ -102,8 +101,7 @@ def test_a_process_on_several_of_nvmls_lists_counts_once_and_one_of_no_job_stand
 def test_the_work_is_one_job_query_and_one_pass_of_nvml_whatever_the_number_of_jobs(cluster, gpus):
     def cost():
         with cluster.agent_stopped("agent"):
-            for pid in cluster.named(reader.NAME):  # whose calls would count too
-                os.kill(pid, signal.SIGKILL)
+            cluster.kill_reader()  # whose calls would count too
             return cost_alone()
 
     def cost_alone():
