@@ -59,6 +59,9 @@ class Overruns:
         self.seen = 0
         self.cancelled = 0
 
+    def any_open(self) -> bool:
+        return bool(self._open)
+
     def any_due(self, now: float) -> bool:
         """Whether the next poll may cancel a job, for which it needs the controller's present word."""
         return any(overrun.due and overrun.due <= now for overrun in self._open.values())

@@ -36,6 +36,8 @@ class Service:
         self._cpu_limit = min(self._cpu_limit + CPU_SHARE * (now - self._looked), cpu + CPU_SAVED)
         self._job_came = now if jobs - self._jobs else self._job_came
         self._jobs, self._looked = jobs, now
+        if self.polled < self._job_came and self.overruns.any_open():
+            return bool(jobs)  # a victim may fail in its first second
         early = (self.polled - self._job_came) / 2 if cpu < self._cpu_limit else LONGEST_PAUSE
         return bool(jobs) and now - self.polled >= min(early, LONGEST_PAUSE)
 

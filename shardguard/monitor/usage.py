@@ -110,9 +110,14 @@ def _gpus(devices: Sequence[Device], reading: Reading | None, settings: Settings
 def _policy(
     held: allocation.Allocation, settings: Settings, options: Mapping[str, str] | None
 ) -> tuple[str, bool]:
-    """With whether it has the driver layer. While any step on the node has opted out, the job has."""
-    requests = [*filter(None, map(parse, (options or {}).values()))]
-    request = max(requests, key=lambda request: (request.off, bool(request.layers)), default=Request())
+    """With whether it has the driver layer. Any step opts the job out, and only its first volunteers it."""
+    by_step = {step: parse(value) or Request() for step, value in (options or {}).items()}
+    first = ["batch"] if held.job and held.job.has_script else ["interactive", "0"]
+    request = Request(
+        off=any(own.off for own in by_step.values()),
+        on=any(own.on for step, own in by_step.items() if step in first),
+        layers=max((own.layers for own in by_step.values()), default=()),
+    )
     decision = budget.decide(held, settings, request)
     policy = decision.reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
     return policy, "driver" in decision.layers

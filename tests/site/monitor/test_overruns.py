@@ -10,7 +10,7 @@ from shardguard.errors import SlurmError
 from shardguard.gpus.card import Card, Reading
 from shardguard.gpus.helper import NoAnswer
 from shardguard.inventory.device import NVIDIA, Device
-from shardguard.monitor import metrics
+from shardguard.monitor import metrics, service
 from shardguard.monitor.overruns import Overruns
 from shardguard.monitor.poll import Snapshot
 from shardguard.monitor.usage import account
@@ -155,6 +155,37 @@ def test_jobs_that_hold_the_same_shards_each_have_their_own_policy():
     jobs = {id: Job(id, id, user, "", "", "gpu", "", "shard:1(1/4)") for id, user in enumerate("aba", 1)}
     (gpu,) = account([Device(4)], None, jobs, {}, lambda _: {}, Settings(["exempt_users=b"]))
     assert [use.policy for use in gpu.jobs.values()] == ["enforced", "exempt_user", "enforced"]
+
+
+@pytest.mark.parametrize(
+    ("options", "policy"),
+    [({"batch": "on"}, "enforced"), ({"0": "on"}, "report_mode"), ({"batch": "on", "0": "off"}, "opted_out")],
+)
+def test_one_step_that_volunteers_does_not_make_its_script_liable_to_be_cancelled(options, policy):
+    job = Job(1, 1, "ada", "", "", "gpu", "", "shard:1(1/4)", has_script=True)
+    (gpu,) = account([Device(4)], None, {1: job}, {}, lambda _: options, Settings(["mode=report"]))
+    assert gpu.jobs[1].policy == policy
+
+
+def test_polls_come_early_for_a_young_job_within_the_cpu_limit_or_beside_an_overrun(mocker):
+    def times(cost, poll):
+        """Of the polls, where job 7 comes at 0 and job 8 at 20.25."""
+        clock, made, poller = mocker.patch.object(service, "time"), [], mocker.Mock()
+        mocker.patch.object(service, "_cpu_seconds", lambda: cost * len(made))
+        poller.poll.return_value = snapshot(poll)
+        monitor = service.Service(poller, Overruns(Requests(), None, print), print)
+        for look in range(120):
+            clock.monotonic.return_value = 100 + look / 4
+            if monitor.is_due({7, 8} if look >= 81 else {7}):
+                monitor.step()
+                made.append(look / 4)
+        return made
+
+    cheap = times(0, "u")
+    assert cheap[:4] == [0, 0.25, 0.5, 0.75] and 20.25 in cheap
+    assert max(later - earlier for earlier, later in zip(cheap, cheap[1:])) == 4
+    assert times(1, "u") == list(range(0, 30, 4))
+    assert times(1, "O")[5:8] == [20, 20.25, 24.25]
 
 
 @pytest.mark.parametrize(("polls", "warnings"), [("OuOuOuOu", 1), ("OOsO", 2), ("Oq", 2), ("OupuOupu", 2)])

@@ -187,6 +187,14 @@ def test_a_victim_is_told_once_without_names_and_the_log_has_them(cluster):
     assert logged(cluster, f"event=victim job={job.id} ")[0].endswith(holders)
 
 
+def test_a_job_that_starts_on_a_full_card_is_told_before_it_has_a_process_there(cluster):
+    hog = Holder(cluster, 16000, SHARD, "--shardguard=off")
+    wait_for(lambda: OVER in hog.told)
+    output = cluster.work / "victim.out"
+    cluster.run("sbatch", SHARD, "-o", output, "--wrap", "exec sleep 600")
+    wait_for(lambda: output.exists() and VICTIM in output.read_text())
+
+
 def test_a_daemon_is_charged_to_its_job_or_else_the_readings_are_not_whole(cluster, gpus):
     daemons = [
         f"(env -i {ESCAPE} sleep 600 & echo $!)",  # it keeps the step's session
