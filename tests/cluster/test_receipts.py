@@ -95,6 +95,11 @@ def test_srun_has_a_receipt_only_with_something_to_say(cluster, command, expecte
     assert "no receipt" not in cluster.logged()[-1]
 
 
+def test_a_share_of_compute_leaves_the_advice_alone(cluster):
+    cluster.configure(f"{LINE} compute=share")
+    assert receipts(shell(cluster, f"srun {THREE} {TAKE} 1648")) == [SPARE]
+
+
 def test_a_step_with_a_terminal_has_its_receipt_there(cluster):
     output = shell(cluster, on_terminal(f"srun {THREE} --pty sh -c 'tty; {TAKE} 1648'"))
     assert "/dev/pts/" in output and receipts(output) == [SPARE]
