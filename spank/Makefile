@@ -23,6 +23,6 @@ $(OUT)/warm-policy: warm.c $(POLICY) $(wildcard *.h) $(OUT)/paths.h
 $(OUT)/_shardguard_slurm.abi3.so: $(OUT)/bindings.c bindings.h $(OUT)/paths.h
 	$(SHARED) -Werror=implicit-function-declaration -I. $(PYTHON_CFLAGS) $(SLURM_CFLAGS) $<
 
-$(OUT)/policy.so: embed.c policy.h $(OUT)/paths.h $(OUT)/root.bin $(OUT)/user.bin
+$(OUT)/policy.so: embed.c policy.h $(OUT)/paths.h $(OUT)/bundle.bin
 	$(SHARED) $(WARNINGS) -fvisibility=hidden -include $(OUT)/paths.h -Wa,-I$(OUT) $(PYTHON_CFLAGS) $< \
 		$(PYTHON_LIBS)

@@ -10,14 +10,13 @@
 
 #include "policy.h"
 
-/* write_bundle in shardguard/installer/generate.py makes these: (name, package, folder or None, code) for each module. */
+/* write_bundle in shardguard/installer/generate.py makes it. */
 __asm__(".section .rodata\n"
-	"root_part: .incbin \"root.bin\"\n"
-	"user_part: .incbin \"user.bin\"\n"
+	"bundle: .incbin \"bundle.bin\"\n"
 	"bundle_end: .previous\n");
-extern __attribute__((visibility("hidden"))) const char root_part[], user_part[], bundle_end[];
+extern __attribute__((visibility("hidden"))) char bundle[], bundle_end[];
 
-static PyObject *process, *server; /* the last module of each part */
+static PyObject *process; /* shardguard/launch/process.py */
 static char packages[PATH_MAX + 8];
 static char failure[1024];
 
@@ -63,27 +62,14 @@ static PyStatus start_interpreter(void)
 	return PyStatus_Exception(status) ? status : Py_InitializeFromConfig(&config);
 }
 
-/* Runs each module, and gives the last. A package gets its folder, for the modules that few launches need. */
-static PyObject *run_part(const char *start, const char *end)
+static PyObject *run_bundle(void)
 {
-	PyObject *bundle = PyMarshal_ReadObjectFromString(start, end - start), *module = NULL;
+	PyObject *loader = PyMarshal_ReadObjectFromString(bundle, bundle_end - bundle);
+	PyObject *globals = Py_BuildValue("{sNsssO}", "bundle", PyMemoryView_FromMemory(bundle, bundle_end - bundle, PyBUF_READ),
+					  "packages", packages, "__builtins__", PyEval_GetBuiltins());
 
-	for (Py_ssize_t i = 0; bundle && i < PyList_GET_SIZE(bundle); i++) {
-		const char *name, *parent, *folder;
-		PyObject *code;
-
-		if (!PyArg_ParseTuple(PyList_GET_ITEM(bundle, i), "sszO", &name, &parent, &folder, &code) ||
-		    !(module = PyImport_AddModule(name)) || PyModule_AddStringConstant(module, "__package__", parent))
-			return NULL;
-		PyObject *globals = PyModule_GetDict(module);
-		if (folder && PyModule_AddObject(module, "__path__",
-						 Py_BuildValue("[N]", PyUnicode_FromFormat("%s/%s", packages, folder))))
-			return NULL;
-		if (PyDict_SetItemString(globals, "__builtins__", PyEval_GetBuiltins()) ||
-		    !PyEval_EvalCode(code, globals, globals))
-			return NULL;
-	}
-	return module;
+	return loader && globals && PyEval_EvalCode(loader, globals, globals) ?
+		       PyImport_AddModule("shardguard.launch.process") : NULL;
 }
 
 static const char *prepare(const char *library_dir)
@@ -97,22 +83,21 @@ static const char *prepare(const char *library_dir)
 			 PYTHON_STDLIB, status.err_msg ? status.err_msg : "it exited");
 		return failure;
 	}
-	return (process = run_part(root_part, user_part)) ? NULL : python_failure();
+	return (process = run_bundle()) ? NULL : python_failure();
 }
 
 /* The process is a copy of slurmstepd's or the agent's memory, which the job's user must not read or trace. */
 static PyObject *as_user(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
 {
 	prctl(PR_SET_DUMPABLE, 0);
-	return (server = server ? server : run_part(user_part, bundle_end)) ? Py_BuildValue("") : NULL;
+	Py_RETURN_NONE;
 }
 
 static const char *rehearse(const char *library_dir, bool has_slurm)
 {
 	if (prepare(library_dir))
 		return failure;
-	server = server ? server : run_part(user_part, bundle_end);
-	return server && PyObject_CallMethod(server, "rehearse", "si", library_dir, has_slurm) ? NULL : python_failure();
+	return PyObject_CallMethod(process, "rehearse", "si", library_dir, has_slurm) ? NULL : python_failure();
 }
 
 /* reserve(fd, size) gives 0 or an errno. Python's own posix_fallocate would change the file's size. */

@@ -3,7 +3,7 @@
     generate.py OUT PACKAGE_FOLDER CFFI_FOLDER
 
 The bundle saves a launch from finding and checking two dozen files, and keeps the policy whole while
-an installation is being replaced. Its second part loads while root's child waits for the controller.
+an installation is being replaced. A policy process unpacks only the modules that it imports.
 """
 
 import __future__
@@ -14,10 +14,39 @@ import marshal
 import sys
 import types
 from pathlib import Path
-from typing import Any
 
-# Root's part of the bundle, and the part that a policy process loads once it is the job's user.
-PARTS = {"root": ["launch.process"], "user": ["launch.measuring", "launch.growth", "launch.server"]}
+# The modules of launch/ that are imported one after another. Each brings along all that it imports itself.
+ENTRIES = ("process", "beginning", "query", "server", "ending", "measuring", "telling", "growth")
+# spank/embed.c runs this, with `bundle` and `packages` set. Going through importlib for each module is slow.
+LOADER = """
+import gc, marshal, sys
+gc.disable()  # a policy process is too short-lived to gain from it
+
+def run(name, module):
+    folder, start, end = PLACES[name]
+    module.__package__ = name if folder else name.rpartition(".")[0]
+    if folder:  # for the modules that few launches need
+        module.__path__ = [f"{packages}/{folder}"]
+    exec(marshal.loads(bundle[start : end or None]), vars(module))
+
+def load(names):
+    for name in names:
+        if name not in sys.modules:
+            run(name, sys.modules.setdefault(name, type(sys)(name)))
+
+class Entries:
+    def find_spec(name, path, target=None):
+        return type(sys.__spec__)(name, Entries) if name in NEEDS else None
+
+    def create_module(spec):
+        load(NEEDS[spec.name][:-1])
+
+    def exec_module(module):
+        run(module.__name__, module)
+
+sys.meta_path.insert(0, Entries)
+load(["shardguard", *NEEDS["shardguard.launch.process"]])
+"""
 
 DECLARATIONS = """
 enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };
@@ -75,28 +104,28 @@ def _compile(path: Path, name: str) -> types.CodeType:
     return code
 
 
-def _bundled(module: types.ModuleType, package: Path) -> tuple[str, str, object, types.CodeType]:
-    path = Path(str(module.__file__))
-    file = path.relative_to(package.parent)
-    folder = str(file.parent) if hasattr(module, "__path__") else None
-    return module.__name__, str(module.__package__), folder, _compile(path, str(file))
-
-
 def write_bundle(out: Path, package: Path) -> None:
+    """The loader, and then each module's code. Their places count from the end."""
     # The package's own __init__ is for programs that import it in a job.
     top = sys.modules["shardguard"] = types.ModuleType("shardguard")
     top.__path__ = [str(package)]
-    # A policy process is too short-lived to gain from collecting garbage.
-    bundle: list[Any] = [("shardguard",) * 3 + (compile("import gc; gc.disable()", "shardguard", "exec"),)]
-    for part, entries in PARTS.items():
-        earlier = set(sys.modules)
-        for entry in entries:
-            importlib.import_module(f"shardguard.{entry}")
+    needs, codes = {}, {"shardguard": ("shardguard", compile("", "shardguard", "exec"))}
+    for entry in (f"shardguard.launch.{name}" for name in ENTRIES):
+        importlib.import_module(entry)
         # A module moves to the end of sys.modules when it has run, so these are in an order that works.
-        names = [name for name in sys.modules if name.startswith("shardguard.") and name not in earlier]
-        data = marshal.dumps([*bundle, *(_bundled(sys.modules[name], package) for name in names)])
-        (out / f"{part}.bin").write_bytes(data)
-        bundle = []
+        needs[entry] = [name for name in sys.modules if name.startswith("shardguard.")]
+        for name in needs[entry]:
+            path = Path(str(sys.modules.pop(name).__file__))
+            vars(top).pop(name.partition(".")[2], None)
+            file = path.relative_to(package.parent)
+            if name not in codes:
+                codes[name] = str(file.parent) if file.stem == "__init__" else "", _compile(path, str(file))
+    data, places = b"", {}
+    for name, (folder, code) in codes.items():
+        end, data = -len(data), marshal.dumps(code) + data
+        places[name] = folder, -len(data), end
+    loader = compile(f"NEEDS, PLACES = {needs!r}, {places!r}{LOADER}", "bundle", "exec", dont_inherit=True)
+    (out / "bundle.bin").write_bytes(marshal.dumps(loader) + data)
 
 
 if __name__ == "__main__":

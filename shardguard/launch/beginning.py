@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from ..slurm.job import Job
     from .facts import Channels, Facts
 
-LOCK = b"l"  # its message in the mailbox
-
 
 class Prepared:
     """What root leaves for the rest of the launch."""
@@ -80,7 +78,9 @@ def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]
     except OSError as failure:
         nowhere = JobState(-1, facts.step.job_id)
         return Prepared("", str(failure.strerror), query.start(facts, nowhere, [channels.tasks]))
-    descriptors.send(channels.mailbox, LOCK, lock)  # so it stays locked until slurmstepd lets go, or dies
+    descriptors.send(
+        channels.mailbox, descriptors.LOCK, lock
+    )  # so it stays locked until slurmstepd lets go, or dies
     posix.close(lock)
 
     job = _stored_record(facts, state)

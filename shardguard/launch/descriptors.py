@@ -6,6 +6,8 @@ import _socket
 import sys
 
 MOST = 2  # in one message
+# The mailbox's messages: the lock of the job's folder, and the first task's standard error.
+LOCK, OUTPUT = b"l", b"e"
 
 
 def send(channel: int, data: bytes, fd: int) -> None:

@@ -14,8 +14,7 @@ from ..state import account as accounts
 from ..state import job_state, launches, ledger, readings
 from ..state.account import Account
 from ..state.job_state import JobState, attempt
-from . import descriptors, query
-from .beginning import LOCK
+from .descriptors import LOCK, OUTPUT, receive
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from ..slurm.job import Job
     from .facts import Channels, Facts
 
-OUTPUT = b"e"  # the message in the mailbox that has the first task's standard error
 PATIENCE = 0.6  # seconds for the children; spank/stepd.c ends this process after one
 PATIENCE_TO_GROW = 5  # of 30
 SIGKILL, SIGTERM = 9, 15
@@ -34,7 +32,7 @@ MEASURED = "shards total memory policy used peak process_peak procs sampled refu
 
 def _mail(mailbox: int) -> dict[bytes, int]:
     found = {}
-    while (message := descriptors.receive(mailbox))[0]:
+    while (message := receive(mailbox))[0]:
         kind, [found[kind]] = message
     return found
 
@@ -96,6 +94,8 @@ class Ending:
         own = _end_of_tasks(facts.status)
         if own == "killed" or not self._is_job or not (self._ledger_status()[0] or self._seen.gpus):
             return lambda: own
+        from . import query
+
         answer = query.in_child(lambda: query.is_running(facts), [self._channels.tasks], self._deadline)
         return lambda: {"yes": own, "no": "killed"}.get(answer(), "failed" if facts.status else "unknown")
 
@@ -108,9 +108,11 @@ class Ending:
                 return bare.changed(sampled=is_unguarded)
             return bare.changed(used="unknown", sampled=is_unguarded, doubts=bare.doubts | {"unread"})
 
+        from . import query
+
         def measure() -> str:
             self._become_user()
-            from . import measuring  # of the bundle's second part
+            from . import measuring
 
             data = posix.pread(self._ledger, ledger.SIZE + 1, 0) if size else b""
             return measuring.measure(self._facts, self._job, data, seen, is_unguarded).encode()

@@ -1,16 +1,13 @@
 """The course of a policy process, whether the agent had it waiting or slurmstepd has embedded it.
 
 It starts as root, and becomes the job's user before it reads a task's environment or the job's ledger.
+It imports each part late, since an embedded interpreter pays for every module.
 """
 
 from __future__ import annotations
 
 import posix
-import sys
-import time
 
-from ..state.job_state import attempt
-from . import beginning, descriptors, ending, query
 from .facts import Channels, Facts
 
 TYPE_CHECKING = False
@@ -25,36 +22,14 @@ def _become_user(facts: Facts, channels: Channels, as_user: Callable[[], None]) 
         posix.setgroups(facts.groups)
         posix.setresgid(facts.gid, facts.gid, facts.gid)
     posix.setresuid(facts.uid, facts.uid, facts.uid)
-    as_user()  # it hides this process's memory, and loads the rest of the bundle
+    as_user()  # it hides this process's memory
 
 
-def _outlast(task: int) -> None:
-    """Keeps the task's terminal open for the receipt. slurmstepd then ends this process.
+def rehearse(library: str, has_slurm: bool) -> None:
+    """The agent's children are to find every module loaded."""
+    from . import ending, growth, measuring, server  # noqa: F401
 
-    Slurm waits a minute for a terminal that stays open, and may skip the hook that would end this process.
-    """
-    while attempt(posix.kill, task, 0):
-        time.sleep(1)
-    time.sleep(1)
-
-
-def _answer_tasks(facts: Facts, channels: Channels, answer: Callable[[int], None]) -> None:
-    task_with_terminal = 0
-    for _ in range(facts.step.tasks):
-        query.set_alarm(0)  # a task may be long in coming: another plugin may be fetching its container
-        pid, fds = descriptors.receive(channels.tasks)
-        if not fds:  # slurmstepd and its tasks have gone
-            return
-        query.set_alarm(facts.timeout)
-        answer(fds[0])
-        posix.close(fds[0])
-        if fds[1:] and facts.has_shards and not facts.node_dir_errno:  # as `has_state` in spank/stepd.c
-            task_with_terminal = int.from_bytes(pid, sys.byteorder)
-        elif fds[1:]:
-            posix.close(fds[1])
-    query.set_alarm(0)
-    if task_with_terminal:
-        _outlast(task_with_terminal)
+    server.rehearse(library, has_slurm)
 
 
 def serve(
@@ -68,13 +43,17 @@ def serve(
     facts, channels = Facts(data), Channels(*fds)
     posix.umask(0o022)
     if facts.has_ended:
+        from . import ending
+
         ending.end(facts, channels, lambda: _become_user(facts, channels, as_user))
         return
+    from . import beginning, query
+
     query.set_alarm(facts.timeout)
     prepared = beginning.Prepared("", "", lambda: (None, ""))
     if facts.has_shards:
         prepared = beginning.prepare(facts, channels, reserve)
     _become_user(facts, channels, as_user)
-    from .server import Server
+    from . import server
 
-    _answer_tasks(facts, channels, Server(library, facts, prepared).answer)
+    server.answer_tasks(facts, channels, server.Server(library, facts, prepared).answer)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import posix
+import sys
+import time
 
 from .. import messages, policy
 from ..errors import SetupError, ShardguardError, ShareError
@@ -12,13 +14,15 @@ from ..settings import Settings
 from ..slurm import allocation, dmem, gres
 from ..state import launches, ledger, records
 from ..state.job_state import attempt
-from . import neighbours, query
+from . import descriptors, neighbours, query
 from .beginning import Prepared
-from .facts import Facts
+from .facts import Channels, Facts
 from .wire import Task
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..budget import Decision
 
 USUAL_VARIABLES = 120  # in a task's environment
@@ -116,6 +120,35 @@ class Server:
         if not error or decision.reason or not _is_counted(held, decision):
             return ""
         return f"cannot make the job's ledger in {self._settings.state_dir}: {error}"
+
+
+def _outlast(task: int) -> None:
+    """Keeps the task's terminal open for the receipt. slurmstepd then ends this process.
+
+    Slurm waits a minute for a terminal that stays open, and may skip the hook that would end this process.
+    """
+    while attempt(posix.kill, task, 0):
+        time.sleep(1)
+    time.sleep(1)
+
+
+def answer_tasks(facts: Facts, channels: Channels, answer: Callable[[int], None]) -> None:
+    task_with_terminal = 0
+    for _ in range(facts.step.tasks):
+        query.set_alarm(0)  # a task may be long in coming: another plugin may be fetching its container
+        pid, fds = descriptors.receive(channels.tasks)
+        if not fds:  # slurmstepd and its tasks have gone
+            return
+        query.set_alarm(facts.timeout)
+        answer(fds[0])
+        posix.close(fds[0])
+        if fds[1:] and facts.has_shards and not facts.node_dir_errno:  # as `has_state` in spank/stepd.c
+            task_with_terminal = int.from_bytes(pid, sys.byteorder)
+        elif fds[1:]:
+            posix.close(fds[1])
+    query.set_alarm(0)
+    if task_with_terminal:
+        _outlast(task_with_terminal)
 
 
 class InventedTask(Task):

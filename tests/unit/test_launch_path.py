@@ -10,7 +10,7 @@ import sys
 before = set(sys.modules)
 package = sys.modules["shardguard"] = type(sys)("shardguard")
 package.__path__ = [sys.argv[1]]
-from shardguard.launch import measuring, process, server, telling
+from shardguard.launch import ending, growth, measuring, process, server
 print(*set(sys.modules) - before)
 """
 
