@@ -154,6 +154,8 @@ static bool has_used_gpu(const struct step *step)
 /* Starts shardguard/launch/ending.py. */
 static void start_ending(struct step *step, bool may_have_receipt)
 {
+	char lost[32];
+
 	step->has_ended = true;
 	step->lifeline_fd = -1;
 	close_fd(&step->policy_fd);
@@ -161,6 +163,9 @@ static void start_ending(struct step *step, bool may_have_receipt)
 	unlinkat(step->node_fd, job_file(step, step->name, ".option"), 0); /* also if the ending fails */
 	FACT("status=%d", step->status || step->exited == step->tasks ? step->status : -1);
 	FACT("faulted=%d", step->shared->fault_reported != 0);
+	snprintf(lost, sizeof lost, "recent/%u.lost", step->job_id);
+	if (step->shared->fault_reported) /* Python may not run at all, and earlier steps may have left an account */
+		mknodat(step->node_fd, lost, S_IFREG | 0600, 0);
 	FACT("terminal=%.*s", (int)sizeof step->shared->terminal, step->shared->terminal);
 	/* Without a terminal, this is the first task's standard error. srun waits until nobody has it open. */
 	if (may_have_receipt)

@@ -18,7 +18,7 @@ from ..errors import ShardguardError
 from ..gpus.helper import Call, Helper
 from ..slurm import command
 from ..state import account as accounts
-from ..state import records, writes
+from ..state import marks, records, writes
 from ..state.account import Account
 from ..state.job_state import JobState
 
@@ -73,7 +73,7 @@ def _note(account: Account, rows: list[Row]) -> bool:
     runs = [row for row in rows if row.number == str(account.job)]
     run = _ended_run(account, runs)
     if not run:
-        return time.time() - account.start > PATIENCE
+        return False
     # slurmdbd would write to these as well. The last kind is of an older job that had the same id.
     reached = [runs[-1], *(row for row in runs if row.state == "RESIZING")]
     if any(row.note and not row.note.startswith(accounts.NOTE) for row in reached) or any(
@@ -107,7 +107,7 @@ def _note_all(node_dir: str, names: list[str]) -> None:
         failure = None
         for name, account in waiting.items():
             try:
-                if _note(account, rows):
+                if _note(account, rows) or marks.age(node_dir, f"recent/{name}") > PATIENCE:
                     os.unlink(f"recent/{name}", dir_fd=node)
             except ShardguardError as error:
                 failure = error  # the other jobs still get theirs

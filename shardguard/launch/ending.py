@@ -104,9 +104,8 @@ class Ending:
         is_unguarded |= "unguarded" in marks
         seen = self._seen
         if not (size or seen.gpus):
-            if seen.suffice(alone=is_unguarded):
-                return bare.changed(sampled=is_unguarded)
-            return bare.changed(used="unknown", sampled=is_unguarded, doubts=bare.doubts | {"unread"})
+            bare = bare.changed(sampled=is_unguarded)
+            return bare if seen.suffice(alone=is_unguarded) else bare.missing("unread")
 
         from . import query
 
@@ -119,7 +118,7 @@ class Ending:
 
         found = accounts.decode(query.in_child(measure, [self._channels.tasks], self._deadline)())
         if not found:
-            return bare.changed(used="unknown", doubts=bare.doubts | {"lost"})
+            return bare.missing("lost")
         figures = {key: getattr(found, key) or getattr(bare, key) for key in MEASURED}
         return bare.changed(**figures, doubts=bare.doubts | found.doubts.intersection(accounts.DOUBTS))
 
@@ -127,10 +126,9 @@ class Ending:
         """Adds to what the run's earlier steps have left. A folder that goes otherwise counts as lost."""
         start = self._job.start if self._job else 0
         earlier = self._state.account(start)
-        if earlier:
-            account = earlier.joined(account)
-        elif "first" not in marks or self._state.has_lost_figures():
-            account = account.changed(doubts=account.doubts | {"lost"})
+        account = earlier.joined(account) if earlier else account
+        if "lost" in account.doubts or self._state.has_lost_figures() or not (earlier or "first" in marks):
+            account = account.missing("lost")
         slot = launches.end_slot(account)
         if earlier and launches.end_slot(earlier) == slot:
             slot = launches.FILE_SIZE  # which counts nothing
@@ -158,7 +156,7 @@ class Ending:
         is_last = state.leave(mail[LOCK])
         if not (is_last or facts.step.is_whole_job):
             return
-        marks = state.names() or ["lost"]
+        marks = [name for name in state.names() or ["lost"] if is_last or not name.endswith(".running")]
         account = self._measure(_bare_account(facts, self._job, marks), marks)
         end = max(account.end, await_end(), key=accounts.ENDS.index)
         account = account.changed(end=end, stopped=account.stopped and end == "failed")

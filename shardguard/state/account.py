@@ -60,6 +60,10 @@ class Account:
     def changed(self, **fields: object) -> Account:
         return Account(**{**vars(self), **fields})
 
+    def missing(self, doubt: str) -> Account:
+        """With a part of the job unseen, in which it may have used its GPU."""
+        return self.changed(doubts=self.doubts | {doubt}, used="yes" if self.used == "yes" else "unknown")
+
     @property
     def is_whole(self) -> bool:
         return self.end == "completed" and not self.doubts

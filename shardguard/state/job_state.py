@@ -178,7 +178,7 @@ class JobState:
                 found = decode(file.read().decode("ascii", "replace"))
         except OSError:
             return None
-        return found.changed(doubts=found.doubts | {"lost"}) if found and self.has_lost_figures() else found
+        return found.missing("lost") if found and self.has_lost_figures() else found
 
     def store_account(self, start: int, settled: Account) -> None:
         make_folder(self._node, "recent")

@@ -1,5 +1,6 @@
 """A job's account in slurmd's log, on simulated GPUs of 16 GiB with 4 shards. A context takes 400 MiB."""
 
+import contextlib
 import os
 import signal
 
@@ -34,6 +35,20 @@ def cluster(cluster):
     for name in ("first", "go", "next"):
         (cluster.work / name).unlink(missing_ok=True)
     return cluster
+
+
+@contextlib.contextmanager
+def without_policy(cluster):
+    """A step finds no agent, and then no policy to embed."""
+    policy = cluster.installation.policy
+    policy.rename(policy.with_suffix(".hidden"))
+    try:
+        if not cluster.embedded:
+            (cluster.state_dir / "n1/agent").unlink()
+        yield
+    finally:
+        policy.with_suffix(".hidden").rename(policy)
+    cluster.wait_for_agents()
 
 
 def submit(cluster, script, *flags):
@@ -155,27 +170,35 @@ def test_a_silent_controller_costs_the_advice_and_holds_up_no_end(cluster):
 
 @pytest.mark.parametrize("command", ["sbatch", "salloc"])
 def test_a_step_whose_ending_fails_leaves_no_option_and_an_account_that_is_not_whole(cluster, command):
-    """The step finds no agent, and then no policy to embed."""
-    policy = cluster.installation.prefix / "lib/shardguard/policy.so"
     script = f"""srun --shardguard=procs=1 {TAKE} 7000 wait=go >first
         until [ -e next ]; do sleep 0.05; done
         srun {TAKE} 10"""
     rest = ["--wrap", script] if command == "sbatch" else ["sh", "-c", script]
     client = cluster.popen(command, *THREE.split(), *rest)
     wait_for(lambda: (cluster.work / "first").exists() and (cluster.work / "first").read_text())
-    policy.rename(policy.with_suffix(".hidden"))
-    try:
-        if not cluster.embedded:
-            (cluster.state_dir / "n1/agent").unlink()
+    with without_policy(cluster):
         (cluster.work / "go").touch()
         wait_for(lambda: "has no receipt" in cluster.logged()[-1])
-    finally:
-        policy.with_suffix(".hidden").rename(policy)
-    cluster.wait_for_agents()
     assert not list(cluster.state_dir.glob("n1/jobs/*/0.option"))
     (cluster.work / "next").touch()
     client.communicate(timeout=60)
     assert "lost" in last_account(cluster).doubts
+
+
+def test_a_step_that_ran_without_any_policy_spoils_the_account_of_the_others(cluster):
+    wait = "echo >{0}; until [ -e {1} ]; do sleep 0.05; done"
+    script = (
+        f"srun true; {wait.format('first', 'go')}; srun {TAKE} 9000; {wait.format('last', 'next')}; srun true"
+    )
+    client = cluster.popen("salloc", *THREE.split(), "sh", "-c", script)
+    wait_for((cluster.work / "first").exists)
+    wait_for(lambda: not cluster.named("slurmstepd"))
+    with without_policy(cluster):
+        (cluster.work / "go").touch()
+        wait_for((cluster.work / "last").exists)
+    (cluster.work / "next").touch()
+    assert "the task runs without a new cap" in client.communicate(timeout=60)[1]
+    assert (last_account(cluster).used, last_account(cluster).doubts) == ("unknown", {"lost"})
 
 
 def test_a_refusal_names_the_process_that_holds_the_budget(cluster):
