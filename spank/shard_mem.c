@@ -5,6 +5,7 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -24,7 +25,7 @@ static char *size; /* for the part of the job whose options are being read */
 /* Slurm ignores the failure of an optional plugin's hook, and would submit the job without a GPU. */
 static _Noreturn void refuse(const char *problem, const char *cause)
 {
-	slurm_error("shardguard: --shard-mem %s: %s; use the flag from `shardguard fit SIZE --flags`", problem, cause);
+	slurm_error("shardguard: --shard-mem %s: %s; use --gres, from `shardguard fit SIZE --flags`", problem, cause);
 	exit(1);
 }
 
@@ -107,11 +108,12 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 	bool (*reset)(void *, const char *name) = private_symbol("slurm_option_reset");
 	char *(*get)(void *, const char *name) = private_symbol("slurm_option_get");
 	char *opt = private_symbol("opt"), *name, *value;
-	FILE *answer = fdopen(memfd_create("answer", 0), "r"), *python = answer ? popen(COMMAND, "w") : NULL;
+	int fd = fcntl(memfd_create("answer", MFD_CLOEXEC), F_DUPFD, 3); /* a daemon may have closed 0 to 2 */
+	FILE *answer = fdopen(fd, "r"), *python = answer ? popen(COMMAND, "w") : NULL;
 
 	if (!python)
 		refuse("cannot run " PYTHON, strerror(errno));
-	dprintf(fileno(python), "%s\nanswer%c%d%c", library_dir(), 0, fileno(answer), 0);
+	dprintf(fileno(python), "%s\nanswer%c%d%c", library_dir(), 0, fd, 0);
 	tell(python, "size", size);
 	tell(python, "option", option);
 	/* srun sets this for each part of a step, without marking it as set. */

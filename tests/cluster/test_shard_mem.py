@@ -1,6 +1,7 @@
 """`--shard-mem=SIZE`, judged by the caps that jobs really get. The clients have no sizes but gpu_memory=."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -213,6 +214,10 @@ def test_a_job_that_the_job_submits_does_not_inherit_it(cluster, outer):
 def test_it_works_for_a_caller_that_ignores_its_children(cluster):
     ignore = {"preexec_fn": lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN)}
     assert asked(cluster, "--shard-mem=10G", **ignore) == ["shard:a100:2"]
+
+
+def test_it_works_for_a_caller_that_has_closed_its_input(cluster):
+    assert asked(cluster, "--shard-mem=10G", preexec_fn=lambda: os.close(0)) == ["shard:a100:2"]
 
 
 def test_only_a_client_with_the_option_starts_python(cluster):
