@@ -112,6 +112,8 @@ def test_a_job_that_traps_sigterm_and_exits_0_gets_no_advice(cluster, how):
 @pytest.mark.parametrize("then", ["kill -9 $!; wait", "true"], ids=["is killed", "still runs"])
 def test_a_script_that_exits_0_gets_no_advice_if_its_program(cluster, then):
     output = cluster.sbatch(f"{TAKE} 1648 wait=go >first & {STARTED}; {then}", *THREE.split())
+    (cluster.work / "go").touch()  # without a cgroup it outlives its job, and could be any later one's
+    wait_for(lambda: not cluster.running("wait=go"))
     assert (receipts(output), last_account(cluster).doubts) == ([], {"unfinished"})
 
 
