@@ -68,6 +68,7 @@ matrix) # other Slurm releases: RELEASES, of Debian, and TESTS
 	;;
 accounting) # Slurm records GPU memory from 23.02, so this runs in the Debian 13 chroot
 	needs debootstrap
+	[ -n "${TESTS:-}" ] || pytest tests/site/accounting/test_notes.py # on the machine's own Slurm too
 	TESTS=${TESTS:-tests/site/accounting} $python -m tests.helpers.matrix trixie
 	;;
 node)

@@ -71,6 +71,16 @@ def test_each_kind_of_job_gets_its_own_note_and_no_other_text_is_touched(cluster
     assert len(noted(cluster, spread)) == 2
 
 
+def test_each_component_of_a_heterogeneous_job_has_its_own(cluster):
+    script = "echo $SLURM_JOB_ID; take-gpu-memory 5000 >&2; true"
+    parts = ["-w", "n1", "--gres=shard:1", ":", "-w", "n2", "--gres=shard:2"]
+    job = min(cluster.run("srun", *parts, "sh", "-c", script).stdout.split(), key=int)
+    assert [[line.refused for line in noted(cluster, f"{job}+{part}")] for part in (0, 1)] == [
+        [True],
+        [False],
+    ]
+
+
 def test_each_run_of_a_requeued_job_has_a_line(cluster):
     job = start(cluster, f'[ -z "$SLURM_RESTART_COUNT" ] || exec take-gpu-memory 100; {REFUSED}')
     cluster.run("scontrol", "requeue", job, user="root")
