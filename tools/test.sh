@@ -34,6 +34,10 @@ everyday)
 	needs gdb valgrind fakeroot nodejs default-jdk-headless
 	pytest tests/jobs/everyday
 	;;
+recipes)
+	needs iproute2 ruby
+	pytest --numprocesses="${WORKERS:-3}" --dist=worksteal tests/jobs/recipes
+	;;
 toolchains)
 	needs gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user musl-tools
 	pytest tests/robustness/guard_toolchains

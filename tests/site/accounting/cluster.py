@@ -24,14 +24,14 @@ class AccountingCluster(TestCluster):
     In a job, `take-gpu-memory` is on PATH. `dbd_conf` adds settings to slurmdbd.conf.
     """
 
-    def __init__(self, installation, settings="", nodes=NODES, slurm_conf=None, dbd_conf=None):
+    def __init__(self, installation, settings="", nodes=NODES, slurm_conf=None, dbd_conf=None, **options):
         self._usr = programs.usr()
         (self._lib,) = self._usr.glob("lib/*-linux-gnu")
         (self._dbd_port,) = free_ports(1)
         self._plugin_dir = f"/usr/lib/{self._lib.name}/slurm-wlm:{self._lib}/slurm-wlm"
         self._dbd_conf = dbd_conf or {}
         layouts = [Layout.of([gpu[:2] for gpu in gpus]) for gpus in nodes]
-        super().__init__(installation, settings, layouts=layouts)
+        super().__init__(installation, settings, layouts=layouts, **options)
         self.machines = {
             name: SimulatedGpus(self.folder / f"gpus-{name}", [gpu[2] for gpu in gpus])
             for name, gpus in zip(self.nodes, nodes)
