@@ -19,6 +19,6 @@ def test_a_job_grows_within_its_qos_and_waits_beyond_it(installation):
         )
         assert (within.wait(), within.runs()) == ("COMPLETED", [1, 2]), within.output()
         wait_for(lambda: beyond.field("Reason") == ["QOSMaxGRESPerJob"], 60)
-        assert beyond.runs() == [1]
+        assert beyond.runs() == [1, 2], "it allocates little by little"
         states = ["sacct", "-nPXD", "-j", within.id, "--format=State"]
         wait_for(lambda: cluster.run(*states).stdout.split() == ["REQUEUED", "COMPLETED"])
