@@ -1,5 +1,6 @@
 """`--shardguard=grow`, through real sbatch, on simulated GPUs of 16 GiB. A context takes 400 MiB."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -215,10 +216,11 @@ def jobs(cluster):
     found = {name: Job(cluster, flags, script) for name, (flags, script, *_) in CASES.items()}
     found["header"] = Job(cluster, ONE, f"{FILL} 2000", header=f"#SBATCH {GROW}")
     found["variable"] = Job(cluster, ONE, f"{FILL} 2000", env={"SHARDGUARD": "grow"})
-    found["exported"] = Job(cluster, f"{ONE} --export=ALL,SHARDGUARD=grow", f"{FILL} 2000")
-    library = f"LD_LIBRARY_PATH={cluster.environment()['LD_LIBRARY_PATH']}"
     exports = "; ".join(f"export {name}={value}" for name, value in cluster.gpus.env().items())
-    found["no exports"] = Job(cluster, f"{G} --export=NIL", f"{exports}; {library} {FILL} 2000")
+    found["no exports"] = Job(cluster, f"{G} --export=NIL", f"{exports}; {FILL} 2000")
+    # As the REST API submits it, with no plugin to read the variable.
+    (cluster.work / "variables").write_text("SHARDGUARD=grow\0")
+    found["exported"] = Job(cluster, f"{ONE} --export-file=variables", f"{exports}; {FILL} 2000")
     return found
 
 
@@ -294,7 +296,8 @@ def test_a_policy_that_is_killed_leaves_the_job_failed(cluster):
     def kill(job):
         time.sleep(2)
         for pid in wait_for(lambda: cluster.named("shardguard")):
-            os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
     job = fail_while_the_controller_is_stopped(cluster, kill)
     assert (job.wait(), job.runs()) == ("FAILED", [1])

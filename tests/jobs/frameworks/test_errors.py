@@ -1,13 +1,15 @@
 """What the real frameworks' out-of-memory errors say, and their jobs' receipts, on simulated 16 GiB GPUs."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.cluster.shorthand import said
-from tests.helpers.clusters import CHECKOUT
+from tests.cluster.test_grow import Job
+from tests.helpers.clusters import CHECKOUT, wait_for
 from tests.helpers.quick import slow
 from tests.jobs.frameworks import environments
 from tests.jobs.frameworks.environments import NEW_TORCH, OLD_TORCH
@@ -198,3 +200,21 @@ def test_a_job_gets_no_advice_after_a_process_that_dropped_the_library(default, 
     script = f'SHARDGUARD_WROTE= PYTHONPATH={hook} {python} -c "$0"; {python} take.py 100'
     result = default.run("--gres=shard:3", "sh", "-c", script, START["torch"] + "; take(9)")
     assert result.returncode == 0 and "would do" not in result.stderr and result.peak > 9000, result.stderr
+
+
+@pytest.mark.parametrize("name", quick_first(environments.selected("torch", "jax", "tensorflow", "cupy")))
+def test_a_batch_job_grows_by_what_its_framework_was_refused_unless_it_recovers(default, name):
+    """Slurm delays the rerun by two minutes, so this reads the new request from the queue."""
+
+    def request_after(program):
+        python = shlex.join([str(environments.python(name)), "-c", f"{START[framework_of(name)]}\n{program}"])
+        job = Job(default.cluster, "--gres=shard:1 --shardguard=grow", python)
+        wait_for(lambda: job.runs() and job.field("State") in (["PENDING"], ["FAILED"]), 180)
+        request = job.field("tres-per-node")[0]
+        default.cluster.cancel(job.id)
+        return request[len("gres:") :], job.output()
+
+    request, output = request_after("kept = take(2); take(7)")
+    assert request == "shard:3", output
+    request, output = request_after("try: take(7)\nexcept Exception: kept = take(2)\nexit(1)")
+    assert request == "shard:1", output
