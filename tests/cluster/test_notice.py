@@ -71,7 +71,13 @@ def test_help_tells_how_to_opt_out(cluster):
 
 @pytest.mark.parametrize(
     ("settings", "flag", "offers"),
-    [("", "on", True), ("allow_off=no", "on", False), ("", "off", False), ("mode=report", "on", False)],
+    [
+        ("", "on", True),
+        ("allow_off=no", "on", False),
+        ("", "off", False),
+        ("mode=report", "quiet", False),
+        ("mode=report", "on", True),
+    ],
 )
 def test_explain_offers_an_opt_out_only_where_it_would_change_something(cluster, settings, flag, offers):
     cluster.configure(f"gpu_memory=16G {settings}")
