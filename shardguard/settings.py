@@ -123,7 +123,7 @@ class Settings:
     mode = _setting(
         "enforce",
         _choice("enforce", "report"),
-        "`report` logs and tells what the cap would be, and caps nothing.",
+        "`report` logs and tells what the cap would be, and caps only jobs with `--shardguard=on`.",
     )
     layers = _setting(
         ",".join(LAYERS), _layers, "Any of `env`, `python`, `driver` and `view`, which needs `driver`."

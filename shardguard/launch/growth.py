@@ -7,6 +7,8 @@ Slurm changes GRES only while a job is pending. So there are three requests, and
    so a fault or a refusal after this point costs one more run at most.
 2. Requeue. Slurm keeps the job from starting for a credential's lifetime, by default two minutes.
 3. Change the GRES, and take the mark away.
+
+Among unlike GPUs, two more requests name the type. A fault between those two leaves the job without GRES.
 """
 
 from __future__ import annotations

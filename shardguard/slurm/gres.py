@@ -77,7 +77,7 @@ def with_shards(request: str, count: int, gpu_type: str = "") -> str:
             )
             entries[position] = ":".join([entry[: len("gres:shard")], *types, str(count)])
             return ",".join(entries)
-    raise ShareError("its shards were not asked for with --gres or --shard-mem")
+    raise ShareError("only shards per node can, as --gres asks for them, not shards per task")
 
 
 def node_shards(gres: str) -> list[tuple[str, int]]:

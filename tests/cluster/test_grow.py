@@ -219,8 +219,9 @@ def jobs(cluster):
     exports = "; ".join(f"export {name}={value}" for name, value in cluster.gpus.env().items())
     found["no exports"] = Job(cluster, f"{G} --export=NIL", f"{exports}; {FILL} 2000")
     # As the REST API submits it, with no plugin to read the variable.
-    (cluster.work / "variables").write_text("SHARDGUARD=grow\0")
-    found["exported"] = Job(cluster, f"{ONE} --export-file=variables", f"{exports}; {FILL} 2000")
+    bare = cluster.work / "slurm.conf"
+    bare.write_text((cluster.etc / "slurm.conf").read_text().replace("plugstack.conf", "none.conf"))
+    found["exported"] = Job(cluster, ONE, f"{FILL} 2000", env={"SHARDGUARD": "grow", "SLURM_CONF": str(bare)})
     return found
 
 
