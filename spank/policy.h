@@ -4,7 +4,6 @@
 
 #include <limits.h>
 #include <stdbool.h>
-#include <stdint.h>
 #include <sys/types.h>
 
 /* A policy process's descriptors, as in shardguard/launch/facts.py. */
