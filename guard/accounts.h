@@ -64,7 +64,7 @@ uint64_t digest(const void *bytes, size_t length);
 struct ledger_entry {
 	uint64_t gpu, step; /* digests of the UUID and of the step's name */
 	uint64_t held; /* the truth, of which the ledger has a copy */
-	uint64_t job_peak, own_peak; /* the mapped ledger's summary has at least these */
+	uint64_t job_peak, own_peak, shared_peak; /* the mapped ledger has at least these */
 	struct ledger *ledger; /* NULL: the process is on its own */
 	uint32_t index;
 	uint64_t turn, device, inode;
@@ -90,7 +90,7 @@ struct ledger_tally {
 	_Atomic uint64_t need; /* the least budget that would have granted the latest refused request */
 	_Atomic uint64_t stuck; /* processes that got no more memory after a refusal */
 	_Atomic uint64_t unfinished; /* entries that have had memory, and whose process has not called exit */
-	uint64_t unused;
+	_Atomic uint64_t shared_peak; /* no process held more while several divided a share, or used a GPU */
 };
 
 void ledger_locate(const char *path); /* which may be NULL */

@@ -145,7 +145,7 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 		return fault;
 	}
 	entry->ledger = ledger;
-	entry->job_peak = entry->own_peak = 0;
+	entry->job_peak = entry->own_peak = entry->shared_peak = 0;
 	entry->device = file.st_dev;
 	entry->inode = file.st_ino;
 	ledger->notes[entry->index] = (struct note){.turn = entry->turn, .pid = (uint32_t)syscall(SYS_getpid)};

@@ -16,6 +16,11 @@ static struct ledger_summary *open_summary(struct gpu *gpu)
 	return summary;
 }
 
+static bool is_shared(const struct gpu *gpu)
+{
+	return gpu->others.job || gpu->limits.share->procs > 1;
+}
+
 /* Counts no process that has ended. */
 COLD static void raise_peaks(struct gpu *gpu)
 {
@@ -26,19 +31,26 @@ COLD static void raise_peaks(struct gpu *gpu)
 		tally->unfinished++;
 	struct ledger_summary *summary = open_summary(gpu);
 	if (!summary) {
-		entry->job_peak = entry->own_peak = UINT64_MAX;
+		entry->job_peak = entry->own_peak = entry->shared_peak = UINT64_MAX;
 		return;
 	}
 	gpu->others = ledger_others(entry);
 	raise_to(&summary->procs, ledger_holders(entry) + 1);
 	entry->job_peak = raise_to(&summary->peak, round_up(plus(entry->held, gpu->others.job), GPU_PAGE));
 	entry->own_peak = raise_to(&summary->process_peak, round_up(entry->held, GPU_PAGE));
+	if (is_shared(gpu) && (tally = ledger_tally(entry))) {
+		uint64_t other = 0; /* which may have taken its memory before this process came */
+		ledger_largest(entry, false, &other);
+		raise_to(&tally->shared_peak, round_up(other, GPU_PAGE));
+		entry->shared_peak = raise_to(&tally->shared_peak, round_up(entry->held, GPU_PAGE));
+	}
 }
 
 void peak_check(struct gpu *gpu)
 {
 	const struct ledger_entry *entry = &gpu->entry;
-	if (!LIKELY(entry->held <= entry->own_peak && entry->held + gpu->others.job <= entry->job_peak))
+	uint64_t own_peak = is_shared(gpu) ? least(entry->shared_peak, entry->own_peak) : entry->own_peak;
+	if (!LIKELY(entry->held <= own_peak && entry->held + gpu->others.job <= entry->job_peak))
 		raise_peaks(gpu);
 }
 

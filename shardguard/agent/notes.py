@@ -53,7 +53,10 @@ def _rows(jobs: set[int]) -> list[Row]:
 
 def _ended_run(account: Account, runs: list[Row]) -> Row | None:
     """A job that was resized has a row for each size."""
-    if not any(run.start.isdecimal() and int(run.start) <= account.start for run in runs):
+    # Slurm 22.05 can lose the start of a run that is requeued at once.
+    if not any(
+        int(run.start) <= account.start if run.start.isdecimal() else run.state == "REQUEUED" for run in runs
+    ):
         return None
     ended = (run for run in runs if run.end.isdecimal() and int(run.end) >= account.start)
     return next((run for run in ended if run.state != "RESIZING"), None)

@@ -27,7 +27,7 @@ PATIENCE = 0.6  # seconds for the children; spank/stepd.c ends this process afte
 PATIENCE_TO_GROW = 5  # of 30
 SIGKILL, SIGTERM = 9, 15
 # The ledger's word counts for these keys of an account, and root's own for the others.
-MEASURED = "shards total memory policy used peak process_peak procs sampled refused stopped need".split()
+MEASURED = "shards total memory policy used peak shared_peak procs sampled refused stopped need".split()
 
 
 def _mail(mailbox: int) -> dict[bytes, int]:

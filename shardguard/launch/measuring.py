@@ -52,6 +52,7 @@ def measure(facts: Facts, job: Job | None, data: bytes, seen: Readings, is_ungua
         doubts.add("unread")
     if tally.unfinished:
         doubts.add("unfinished")
+    shared = max((part.process_peak for part in parts if part.gpu.procs > 1), default=0)
     own = [part for part in refused or parts if part.gpu.job]
     gpu = max(own, key=lambda part: part.peak).gpu if own else Account().gpu.changed(total=0)
     return Account(
@@ -61,7 +62,7 @@ def measure(facts: Facts, job: Job | None, data: bytes, seen: Readings, is_ungua
         policy=policy,
         used="yes" if peak or refused else "unknown" if doubts else "no",
         peak=peak,
-        process_peak=max((part.process_peak for part in parts), default=0),
+        shared_peak=shared if has_missed else min(tally.shared_peak or shared, shared),
         procs=max((part.gpu.procs for part in parts), default=0),
         sampled=is_sampled,
         refused=bool(refused),

@@ -37,9 +37,9 @@ def say(facts: Facts, output: int, line: str) -> None:
 
 def give_receipt(facts: Facts, job: Job | None, account: Account, output: int, may_advise: bool) -> None:
     settings = Settings(facts.words)
-    # A script's receipt is the job's only one, and knows nothing of the other nodes.
-    knows_nodes = bool(job and job.nodes and (job.nodes == 1 or not facts.step.is_whole_job))
+    # A script's receipt is the job's only one, and knows nothing of the other nodes, nor of earlier runs.
+    knows_all = job and job.nodes and not job.restarts and (job.nodes == 1 or not facts.step.is_whole_job)
     _, by_size = StepVariables(facts.step, facts.variables).asked or (0, 0)
-    line = receipt.line(account, job, settings.headroom, may_advise and knows_nodes, by_size)
+    line = receipt.line(account, job, settings.headroom, may_advise and bool(knows_all), by_size)
     if line and not (settings.quiet or facts.request.quiet):
         say(facts, output, line)

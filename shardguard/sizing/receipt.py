@@ -18,7 +18,7 @@ def advise(account: Account, headroom: int) -> advice.Advice:
     if not account.shards:
         return advice.Advice(advice.UNKNOWN)
     # Each process gets an equal part, which must hold the largest.
-    need = max(account.peak, account.process_peak * account.procs)
+    need = max(account.peak, account.shared_peak * account.procs)
     if account.is_whole and account.gpus == 1 and not account.refused:
         found = advice.advise(need, account.gpu, headroom)
         if found.verdict != advice.OVER or account.is_over:

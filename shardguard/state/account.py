@@ -1,7 +1,7 @@
 """A job's account: what one run of it has done on one node. Its line is in slurmd's log, and in the note.
 
     job=12 end=failed user=ada node=n1 start=1798566048 gpus=1 type=a100 shards=1 total=4 memory=16384M
-    policy=enforced used=yes peak=2048M process_peak=2048M procs=1 sampled=no refused=yes stopped=yes
+    policy=enforced used=yes peak=2048M shared_peak=0M procs=1 sampled=no refused=yes stopped=yes
     need=5048M doubts=none v=1
 
 The note, a job's SystemComment in Slurm's accounting, has one such line for each node and run.
@@ -26,7 +26,7 @@ DOUBTS = {
     "sized_itself": "a program took a part of whatever it was given",
     "crowded_out": "other jobs left it less than its budget",
 }
-SIZES = ("memory", "peak", "process_peak", "need")
+SIZES = ("memory", "peak", "shared_peak", "need")
 PLAIN = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.,@+-")
 
 
@@ -46,7 +46,7 @@ class Account:
     policy = "unknown"  # "enforced", or a key of budget.REASONS
     used = "no"  # whether it took any GPU memory
     peak = 0  # of all its processes together
-    process_peak = 0
+    shared_peak = 0  # of the largest process, while there were several
     procs = 0  # the most that divided a share, or that used the GPU at once
     sampled = False  # the peak is from the agent's readings, which can miss a brief one
     refused = False  # it ran into its cap

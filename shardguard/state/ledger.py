@@ -45,7 +45,7 @@ class Tally:
         # Whether the summaries have the memory of every process that has joined.
         self.is_complete = len(data) == SIZE and not words[MISSED] and not _has_released_process(words)
         self.need = words[TALLY] if words[TALLY] < LARGEST else 0
-        self.stuck, self.unfinished = words[TALLY + 1], words[TALLY + 2]
+        self.stuck, self.unfinished, self.shared_peak = words[TALLY + 1 : TALLY + 4]
 
 
 def summaries(data: bytes) -> "list[Summary]":

@@ -65,7 +65,7 @@ def test_a_batch_job_has_one_line_one_count_and_one_request_at_its_end(cluster):
     [account] = cluster.accounts()[lines:]
     assert account.encode() == (
         f"job={account.job} end=completed user={account.user} node=n1 start={account.start} gpus=1 type=a100 "
-        "shards=3 total=4 memory=16384M policy=enforced used=yes peak=2048M process_peak=2048M procs=1 "
+        "shards=3 total=4 memory=16384M policy=enforced used=yes peak=2048M shared_peak=0M procs=1 "
         "sampled=no refused=no stopped=no need=0M doubts=none v=1"
     )
     assert cluster.ends() - ends == {"ended_within_budget": 1}

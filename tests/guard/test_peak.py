@@ -40,6 +40,24 @@ def test_the_peak_is_the_most_that_the_processes_held_at_one_time(job, card):
     assert card.peak() == (2 * CONTEXT + 1100) * MIB
 
 
+def shared_peak(job):
+    return ledger.Tally(job.ledger.read_bytes()).shared_peak // MIB - CONTEXT
+
+
+def test_the_shared_peak_is_of_a_process_that_had_company_whichever_came_first(job):
+    first = job.start()
+    first.cuMemFree_v2(first.allocate(3000))
+    first.allocate(500)
+    assert shared_peak(job) == -CONTEXT
+    second = job.start()
+    assert shared_peak(job) == 500
+    first.allocate(200)
+    assert shared_peak(job) == 700
+    second.kill()
+    first.allocate(2000)
+    assert shared_peak(job) == 700
+
+
 def test_it_counts_no_killed_process(job):
     killed = job.start()
     assert peaks(job)[0] == CONTEXT
