@@ -239,7 +239,7 @@ def test_one_card_does_not_stand_for_smaller_gpus_of_the_same_type(output, types
 
 def test_usage_names_the_settings_to_turn_on(cluster):
     error = report(cluster, "usage", status=3)["error"]
-    needs = ("accounting_storage/slurmdbd", "gres/gpu,gres/shard", "JobAcctGatherType", "AutoDetect=nvml")
+    needs = ("accounting_storage/slurmdbd", "gres/gpu,gres/shard")
     assert all(need in error for need in (*needs, "--prometheus URL"))
 
 

@@ -13,8 +13,8 @@ def accounting_cluster(installation):
 
 @pytest.fixture(scope="package")
 def history(installation):
-    """Such a cluster in report mode, after the workload. It has the jobs' `ids`, and a `prometheus`."""
-    cluster = AccountingCluster(installation, "mode=report", dbd_conf={"PrivateData": "jobs"})
+    """One in report mode that writes no notes, after the workload. It has `ids`, and a `prometheus`."""
+    cluster = AccountingCluster(installation, "mode=report note=no", dbd_conf={"PrivateData": "jobs"})
     with cluster, prometheus.scraping(cluster) as server:
         cluster.prometheus, cluster.ids = server, workload.run(cluster)
         yield cluster

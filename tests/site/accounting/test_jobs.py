@@ -34,7 +34,7 @@ def runs(history, name, *flags):
         ("whole", [(3000, "spare", "shard:a100:1")]),
         ("two_nodes", [(5000, "spare", "shard:a100:2")]),
         ("many_steps", [(2500, "spare", "shard:a100:1")]),
-        ("requeued", [(6000, "over", "ended_early"), (2000, "fits", "shard:a100:1")]),
+        ("requeued", [(6000, "over", "ended_early"), (2000, "fits", "shard:a100:2")]),
         ("heterogeneous", [(700, "spare", "shard:a100:1"), (5000, "over", "shard:t4:2")]),
         ("fills", [(30720, "fits", "fills")]),
         ("failed", [(1000, "fits", "ended_early")]),

@@ -98,7 +98,7 @@ def test_exempt_jobs_would_not_break(history):
 
 def test_a_login_node_needs_gpu_memory_and_says_so(history):
     draft = history.work / "login.conf"
-    draft.write_text("optional spank_shardguard.so state_dir=/dev/null/state gpu_memory=a100:40G\n")
+    draft.write_text("optional spank_shardguard.so state_dir=/dev/null/state gpu_memory=a100:40G note=no\n")
     answer = report(history, "usage", HOUR, "--plugstack", draft, user="root")
     assert answer["no_advice"]["unknown_gpu"] == 3 and "`shardguard setup`" in " ".join(answer["notes"])
     assert counts(answer)["nobody"] == [19, 1, 2, 4, 1]
@@ -145,13 +145,15 @@ def test_a_terminal_sees_progress(history):
     [
         ("JobAcctGatherType=jobacct_gather/none", "JobAcctGatherType=jobacct_gather/cgroup (or linux)"),
         ("AccountingStorageTRES=gres/gpu", "AccountingStorageTRES=gres/gpu,gres/shard"),
-        ("JobAcctGatherFrequency=energy=30,task=0", "a JobAcctGatherFrequency above 0"),
+        ("AccountingStorageTRES=gres/gpu:a100,gres/shard", "AccountingStorageTRES with a plain gres/gpu"),
+        ("JobAcctGatherFrequency=energy=30,task=0", "a JobAcctGatherFrequency with task= above 0"),
+        ("JobAcctGatherFrequency=energy=60", "a JobAcctGatherFrequency with task= above 0"),
         ("JobAcctGatherParams=DisableGPUAcct", "JobAcctGatherParams without DisableGPUAcct"),
     ],
 )
-def test_it_names_just_the_setting_that_is_missing(history, line, need):
-    error = report(history, "usage", env=changed(history, "lacking", line), status=3)["error"]
-    assert rows(error)[1:-1] == [need, "AutoDetect=nvml (or rsmi) in gres.conf"]
+def test_it_names_just_the_setting_that_is_missing_for_samples(history, line, need):
+    notes = report(history, "usage", HOUR, env=changed(history, "lacking", line))["notes"]
+    assert notes[0] == f"Slurm records the GPU use of jobs without a note only with: {need}."
 
 
 def test_a_source_that_does_not_answer_is_an_error_and_not_an_empty_report(history):
