@@ -15,6 +15,7 @@ from ..plan import VARIABLE, Gpu, Plan
 from ..running import exports
 from ..running.job import REASONS, Caller, RunningJob
 from ..slurm.allocation import HeldGpu
+from ..slurm.listing import JobEnded
 from ..slurm.site import Site
 from .exits import FOUND, OK
 from .output import Screen, mib, print_json, table, text
@@ -159,7 +160,16 @@ def _as_json(job: RunningJob, audits: list[Audit] | None, use: JobUse) -> dict[s
 
 def run(args: argparse.Namespace) -> int:
     site, env = Site(args.plugstack, args.timeout), exports.callers_environment()
-    job = Caller(site).find(args.job, args.node, os.environ, only_here=False)
+    try:
+        job = Caller(site).find(args.job, args.node, os.environ, only_here=False)
+    except JobEnded:
+        if args.exports or not (
+            args.job and site.conf and "slurmdbd" in site.conf.get("AccountingStorageType")
+        ):
+            raise
+        from . import usage  # which a running job does not need
+
+        return usage.run(args)
     if args.exports:
         changes = exports.variables(job, env)
         if args.json:

@@ -12,6 +12,8 @@ from .arguments import names, path, seconds, up_to
 
 VERSION = "0.2.0"
 
+SUPPOSED_SHARDS = 4
+
 
 class Command:
     """`purpose` is its line in the list of commands. Its own help goes on with `details`."""
@@ -75,11 +77,16 @@ def _for_setting_up(commands: Any) -> None:
 
 
 def _for_jobs(commands: Any) -> None:
-    details = "Inside a step it also tells which layers still hold each framework."
+    details = (
+        "Inside a step it also tells which layers still hold each framework. For an ended job it is `usage`."
+    )
     explain = Command(commands, "explain", "show how a job's cap came about, or why it has none", details)
     explain.takes_job()
     explain.switch("--exports", "print shell lines that give an ssh or editor login the cap")
     explain.reads_cluster()
+    explain.parser.set_defaults(
+        csv=False, html=None, by="user", prometheus=None, since=0, shards=SUPPOSED_SHARDS
+    )
 
     purpose = "run the command after -- with a job's GPUs and cap, outside its steps"
     details = "It runs on the job's node, and exits with the command's code."
@@ -112,13 +119,15 @@ def _for_monitoring(commands: Any) -> None:
     status.tolerates()
     status.reads_cluster()
 
-    details = "The peaks are sampled, and come from Slurm's accounting."
+    details = "It reads Slurm's accounting: the note of a shard job, and the samples of any other."
     usage = Command(commands, "usage", "tell what ended jobs used of their GPUs, and what would do", details)
     usage.takes_job("default: a report on all jobs")
     usage.value("--since WHEN", arguments.since, "12h, 4w or 2026-01-31", "30d")
     usage.value("--by", ("user", "account", "partition", "job"), "how to group jobs; job needs --csv", "user")
     usage.value("--prometheus URL", arguments.url, "take the peaks from the series of `shardguard watch`")
-    usage.value("--shards N", up_to(1024, least=2), "to suppose for a GPU that has none", "4")
+    usage.value(
+        "--shards N", up_to(1024, least=2), "to suppose for a GPU that has none", str(SUPPOSED_SHARDS)
+    )
     usage.value("--plugstack FILE", path, "read this instead of the cluster's own")
     usage.value("--timeout SECONDS", seconds, "how long to wait for each query, which covers a day", "300")
     form = usage.one_of()

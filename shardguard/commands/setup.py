@@ -138,8 +138,8 @@ def run(args: argparse.Namespace) -> int:
     notes.append(EFFECTS[settings.mode])
     if not any("shard:" in node.gres for node in nodes):
         notes.append("No GPU has shards yet. `shardguard usage` tells which jobs would have fitted them.")
-    if site.conf and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
-        notes.append(f"`shardguard usage` needs --prometheus, or else: {'; '.join(lacks)}.")
+    if site.conf and (lacks := accounting.lacks_for_samples(site.conf, site.timeout)):
+        notes.append(f"For whole-GPU jobs, `shardguard usage` needs --prometheus, or: {'; '.join(lacks)}.")
     new_sizes = {name: mib for name, mib in sizes.items() if not settings.gpu_memory.get(name)}
     line = _line(start, words, new_sizes, layouts)
     written = _write(site, present, line) if args.write else None

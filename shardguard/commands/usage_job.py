@@ -6,6 +6,7 @@ import argparse
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import SlurmError
@@ -29,9 +30,10 @@ def array_summary(runs: list[Run]) -> dict[str, Any]:
     # A task without advice of its own may need more than all the others.
     most = max((peaks[run.job.id] for run in advised), default=0)
     unsafe = any(not run.would_do and (peaks[run.job.id] > most or run.verdict in REMARKS) for run in read)
+    unsafe |= any(run.refused or run.doubt == "earlier_run" for run in runs)
     return {
         "tasks": len(runs),
-        "no_reading": len(runs) - len(read),
+        "no_reading": sum(run.peak is None for run in runs),
         "median_bytes": int(statistics.median(peaks.values())) if read else None,
         "largest_bytes": read[0].peak if read else None,
         "largest_task": read[0].job.id if read else None,
@@ -39,6 +41,11 @@ def array_summary(runs: list[Run]) -> dict[str, Any]:
         "would_do": [] if unsafe else sorted(set(by_kind.values())),
         "advised_tasks": len(advised),
     }
+
+
+def _neediest(runs: list[Run]) -> Run | None:
+    """Of those that ran into their cap."""
+    return max((run for run in runs if run.refused), key=lambda run: run.needed or 0, default=None)
 
 
 def _array_lines(runs: list[Run], array: dict[str, Any]) -> list[tuple[str, str]]:
@@ -52,6 +59,7 @@ def _array_lines(runs: list[Run], array: dict[str, Any]) -> list[tuple[str, str]
         ("median peak", rows.size(array["median_bytes"])),
         ("largest peak", f"{rows.size(array['largest_bytes'])}, in {largest}" if largest else "?"),
         ("close to the cap", listed(array["close"], SHOWN_TASKS) or "none"),
+        *_advice_lines(_neediest(runs), listed([run.job.id for run in runs if run.refused], SHOWN_TASKS)),
         ("would do", would_do if array["would_do"] else "cannot be said for the whole array"),
         *(("no advice", f"{rows.counted(count, 'task')}: {DOUBTS[key]}") for key, count in doubts),
     ]
@@ -71,8 +79,22 @@ def _run_lines(run: Run) -> list[tuple[str, str]]:
         ("had", rows.had(run)),
         ("budget", rows.size(run.budget)),
         ("peak", peak),
-        ("would do", f"--gres={run.gres}") if run.gres else ("no advice", DOUBTS[run.doubt]),
+        *_advice_lines(run, "it"),
     ]
+
+
+def _advice_lines(run: Run | None, who: str) -> Iterator[tuple[str, str]]:
+    if run and run.gres:
+        yield "would do", f"--gres={run.gres}{', for all of its runs' if run.job.earlier else ''}"
+    elif run:
+        needed = f", and needed a budget of at least {rows.size(run.needed)}" if run.needed else ""
+        yield (
+            ("refused", f"{who} ran into its cap{needed}")
+            if run.refused
+            else ("no advice", DOUBTS[run.doubt])
+        )
+        if request := rows.request(run):
+            yield "ask for", request
 
 
 def _show(title: str, run: Run, lines: list[tuple[str, str]]) -> None:
@@ -84,15 +106,21 @@ def _show(title: str, run: Run, lines: list[tuple[str, str]]) -> None:
 
 def answer(args: argparse.Namespace, source: Source) -> list[str]:
     """Prints it, and returns the notes on it."""
-    job, runs, notes = args.job, list(source.of_job(args.job, args.since)), source.notes()
+    job, runs = args.job, list(source.of_job(args.job, args.since))
+    notes = [] if all(run.job.accounts for run in runs) else source.notes()
     progress.clear()
     if not runs:
         raise SlurmError(f"you can see no record of job {job} on a GPU; `sacct -j {job}` shows its state")
     tasks = list({run.job.id: run for run in sorted(runs, key=lambda run: run.job.start)}.values())
     array = array_summary(tasks) if len(tasks) > 1 and "_" in tasks[0].job.id else None
     if args.json:
-        each = rows.as_json(rows.RUN, runs)
-        print_json({"job": job, "source": source.name, "runs": each, "array": array, "notes": notes})
+        each, neediest = rows.as_json(rows.RUN, runs), _neediest(tasks)
+        is_known = neediest or all(run.refused is not None or not run.shards for run in tasks)
+        retry = {
+            "ran_into_cap": bool(neediest) if is_known else None,
+            "at_least_gres": neediest and neediest.request(neediest.at_least),
+        }
+        print_json({"job": job, "source": source.name, **retry, "runs": each, "array": array, "notes": notes})
     elif args.csv:
         rows.write_csv(sys.stdout, rows.RUN, runs)
     elif array:

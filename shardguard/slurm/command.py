@@ -51,5 +51,6 @@ def run(
         raise SlurmError(f"cannot run {name}: {error.strerror}; put Slurm's commands on PATH") from None
     if result.returncode != 0:
         last = (result.stderr or result.stdout or "").strip().rpartition("\n")[2]
-        raise SlurmError(f"{name} failed: {quote(last)}")
+        cause = "; slurmdbd's MaxQueryTimeRange allows less, so shorten --since" * ("Too wide" in last)
+        raise SlurmError(f"{name} failed: {quote(last)}{cause}")
     return result.stdout

@@ -12,6 +12,11 @@ from ..text import quote
 from .command import run
 
 HOLDING = ("RUNNING", "SUSPENDED")  # the states in which a job has its GPUs
+WAITING = ("PENDING", "CONFIGURING")
+
+
+class JobEnded(SlurmError):
+    """Or the controller does not list it."""
 
 
 class Node(NamedTuple):
@@ -88,22 +93,31 @@ def _jobs(timeout: float, *selection: str) -> list[Listed]:
     ]
 
 
-def running(timeout: float, job: str) -> list[Listed]:
-    """Each element or part that holds its nodes, of a job that is named as '123', '123_4' or '123+1'."""
+def _named(timeout: float, job: str) -> list[Listed]:
     try:
         found = _jobs(timeout, "--states=all", f"--jobs={job}")
     except SlurmError as error:
         if "Invalid job id" not in str(error):
             raise
         found = []
-    if "+" in job:  # squeue lists the other parts too
-        found = [one for one in found if one.label == job]
-    if not found:
-        raise SlurmError(f"Slurm does not list job {job}; `squeue --me` shows yours")
+    return [one for one in found if one.label == job or "+" not in job]  # squeue lists the other parts too
+
+
+def has_just_ended(timeout: float, job: str) -> bool:
+    """The controller forgets an ended job after MinJobAge."""
+    states = {one.state for one in _named(timeout, job)}
+    return bool(states) and states.isdisjoint((*HOLDING, *WAITING))
+
+
+def running(timeout: float, job: str) -> list[Listed]:
+    """Each element or part that holds its nodes, of a job that is named as '123', '123_4' or '123+1'."""
+    if not (found := _named(timeout, job)):
+        raise JobEnded(f"Slurm does not list job {job}; `squeue --me` shows yours")
     if holding := [one for one in found if one.state in HOLDING]:
         return holding
     advice = "; `shardguard fit SIZE` tells what shards give" if found[0].state == "PENDING" else ""
-    raise SlurmError(f"job {job} holds no GPU now: it is {found[0].state.lower()}{advice}")
+    error = SlurmError if found[0].state in WAITING else JobEnded
+    raise error(f"job {job} holds no GPU now: it is {found[0].state.lower()}{advice}")
 
 
 def running_of(timeout: float, uid: int) -> list[Listed]:

@@ -1,9 +1,9 @@
-"""The jobs that ran on GPUs, and their steps, from `sacct`.
+"""Jobs and their steps, from `sacct`.
 
 With `|` for the delimiter, and the TRES that do not matter left out:
 
-    6+0|6|ada|1000|physics|normal|gpu|COMPLETED|1798566048|1798566052|4|1||n1|gres/shard=2|||train|
-    6+0.0|6.0|||physics|||COMPLETED|1798566048|1798566052|4|1|2|n1|gres/shard=2|gres/gpumem=7|gres/gpumem=9|sh|
+    6+0|6|ada|1000|physics|normal|gpu|COMPLETED|1048|1052|4|1||n1|gres/shard=2|||train|1040|NOTE|
+    6+0.0|6.0|||physics|||COMPLETED|1048|1052|4|1|2|n1|gres/shard=2|gres/gpumem=7|gres/gpumem=9|sh|1048||
 
 sacct escapes nothing, and a job's name may hold any character. So the real delimiter is random, and fields
 are counted instead of lines.
@@ -16,17 +16,18 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import SlurmError
 from ..sizes import is_count
+from ..state.account import NOTE, Account, in_note
 from ..text import SHOWN, quote
 from . import command
 
 FORMAT = (
     "JobID,JobIDRaw,User,UID,Account,QOS,Partition,State,Start,End,"
-    "ElapsedRaw,NNodes,NTasks,NodeList,AllocTRES,TRESUsageInMax,TRESUsageInTot,JobName"
+    "ElapsedRaw,NNodes,NTasks,NodeList,AllocTRES,TRESUsageInMax,TRESUsageInTot,JobName,Submit,SystemComment"
 )
 FIELDS = FORMAT.split(",")
 FLAGS = f"--allusers --duplicates --local --noheader --parsable --noconvert --format={FORMAT}".split()
@@ -38,6 +39,7 @@ LARGEST = 1 << 50  # bytes; NVML's "not available" arrives as a number near 2**6
 RAW_ID = re.compile(r"([0-9]{1,10})(?:\.(.{1,80}))?")
 HELD = re.compile(r"(?:^|,)gres/(gpu|shard)(?::([^=,]{1,80}))?=([0-9]{1,9})(?=,|$)")
 GPU_MEMORY = re.compile(r"(?:^|,)gres/gpumem=([0-9]{1,20})(?=,|$)")
+GPU_UTILIZATION = re.compile(r"(?:^|,)gres/gpuutil=([0-9]{1,9})(?=,|$)")
 
 
 class Held(NamedTuple):
@@ -60,6 +62,7 @@ class StepRow(NamedTuple):
     # Slurm samples each task's GPU memory, over all of the node's GPUs. None where it has no sample.
     largest: int | None  # of the tasks' peaks
     total: int | None  # of the tasks' peaks
+    utilization: int  # percent: the sum of each task's highest sample, since Slurm keeps no mean over time
 
 
 class JobRow(NamedTuple):
@@ -81,6 +84,14 @@ class JobRow(NamedTuple):
     seconds: int
     held: Held
     steps: list[StepRow]  # at most MOST_STEPS + 1
+    submit: int = 0  # a requeue or a resize renews it
+    has_note: bool = False  # even one that cannot be read
+    accounts: Sequence[Account] = ()  # the note's, which may be of other runs
+    earlier: tuple[JobRow, ...] = ()  # the job's runs before this one, where they have been looked for
+
+    @property
+    def had_gpus(self) -> bool:
+        return bool(self.start and (self.held.shards or self.held.gpus))
 
 
 def _count(text: str) -> int:
@@ -125,7 +136,7 @@ def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
     job = None
     for row in _rows(chunks, delimiter):
         id, raw, user, uid, account, qos, partition, state, start, end = row[:10]
-        seconds, nodes, tasks, node_list, tres, largest, total, name = row[10:]
+        seconds, nodes, tasks, node_list, tres, largest, total, name, submit, comment = row[10:]
         found = RAW_ID.fullmatch(raw)
         if not found:
             raise SlurmError(f"cannot read the job id {quote(raw)} in sacct's output")
@@ -135,13 +146,15 @@ def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
         if not found[2]:
             if job:
                 yield job
-            job = None
-            if _count(start) and (held.shards or held.gpus):
-                who = (id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), account[:SHOWN], qos[:SHOWN])
-                job = JobRow(*who, partition[:SHOWN], name[:SHOWN], *ran, _count(seconds), held, [])
+            who = (id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), account[:SHOWN], qos[:SHOWN])
+            names = (*who, partition[:SHOWN], name[:SHOWN])
+            job = JobRow(*names, *ran, _count(seconds), held, [], _count(submit))
+            if comment.startswith(NOTE):
+                job = job._replace(has_note=True, accounts=in_note(comment))
         elif job and job.number == number and len(job.steps) <= MOST_STEPS:
-            memory = (_gpu_memory(largest), _gpu_memory(total))
-            job.steps.append(StepRow(found[2], *ran, max(_count(tasks), 1), held.shards, *memory))
+            percent = GPU_UTILIZATION.search(total)
+            use = (_gpu_memory(largest), _gpu_memory(total), int(percent[1]) if percent else 0)
+            job.steps.append(StepRow(found[2], *ran, max(_count(tasks), 1), held.shards, *use))
     if job:
         yield job
 

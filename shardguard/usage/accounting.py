@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..slurm import listing, sacct
 from ..slurm.conf import SlurmConf
 from ..slurm.sacct import JobRow
+from ..state.account import Account
 from . import progress
 
-DAY = 86400
+HOUR, DAY = 3600, 86400
 IDS_PER_QUERY = 1000
-DEFAULT_INTERVAL = 30  # Slurm's
+CONTINUED = ("REQUEUED", "RESIZING")  # the states of a run that is not the job's last
+DEFAULT_FREQUENCY = "30"  # Slurm's
 FIRST_RELEASE = (23, 2)
 AUTODETECT = "AutoDetect=nvml (or rsmi) in gres.conf"
 
 
 def days(start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Short queries bound the memory of sacct and of the servers, and stay within MaxQueryTimeRange."""
-    return ((first, min(first + DAY, end)) for first in range(start, end, DAY))
+    """Short queries bound the memory of sacct and the servers. `selection` makes each a day at most."""
+    return ((first, min(first + DAY - 1, end)) for first in range(start, end, DAY - 1))
 
 
 def interval(conf: SlurmConf) -> int:
-    """The seconds between samples, from JobAcctGatherFrequency=30 or task=30,energy=60."""
-    found = re.search(r"(?:^|task=)(\d{1,9})(?:,|$)", conf.get("JobAcctGatherFrequency").lower())
-    return int(found[1]) if found else DEFAULT_INTERVAL
+    """The seconds between samples, from JobAcctGatherFrequency=30 or task=30,energy=60; else 0."""
+    setting = conf.get("JobAcctGatherFrequency").lower() or DEFAULT_FREQUENCY
+    found = re.search(r"(?:^|task=)(\d{1,9})(?:,|$)", setting)
+    return int(found[1]) if found else 0
 
 
 def lacks_for_jobs(conf: SlurmConf) -> list[str]:
@@ -40,47 +43,89 @@ def lacks_for_jobs(conf: SlurmConf) -> list[str]:
     return [need for need, met in needs.items() if not met]
 
 
-def lacks_for_peaks(conf: SlurmConf, timeout: float) -> list[str]:
+def lacks_for_samples(conf: SlurmConf, timeout: float) -> list[str]:
     """What it needs in order to record their use too. A login node need not have gres.conf."""
     release = tuple(map(int, listing.release(timeout, "sinfo").split(".")))
     gather = conf.get("JobAcctGatherType").lower()
+    tres, for_jobs = {*conf.get("AccountingStorageTRES").lower().split(",")}, lacks_for_jobs(conf)
     needs = {
+        "AccountingStorageTRES with a plain gres/gpu": bool(for_jobs or tres & {"gres/gpu", "gres/gpumem"}),
         "JobAcctGatherType=jobacct_gather/cgroup (or linux)": gather.endswith(("cgroup", "linux")),
-        "a JobAcctGatherFrequency above 0": interval(conf) > 0,
+        "a JobAcctGatherFrequency with task= above 0": interval(conf) > 0,
         "JobAcctGatherParams without DisableGPUAcct": "disablegpu"
         not in conf.get("JobAcctGatherParams").lower(),
         "Slurm 23.02 or later": release >= FIRST_RELEASE,
     }
-    return [*lacks_for_jobs(conf), *(need for need, met in needs.items() if not met)]
+    return [*for_jobs, *(need for need, met in needs.items() if not met)]
 
 
 def selection(first: int, last: int) -> list[str]:
     """sacct's flags for the jobs that ran at any time in a period."""
     start, end = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) for seconds in (first, last + 1))
-    return ["--state=RUNNING", f"--starttime={start}", f"--endtime={end}"]
+    return ["--state=RUNNING,REQUEUED", f"--starttime={start}", f"--endtime={end}"]
 
 
-def _with_all_steps(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
-    """Asks for these runs again, by id. One that was purged meanwhile has no steps, and so no reading."""
+def _with_accounts(row: JobRow, accounts: Iterable[Account]) -> JobRow:
+    """Keeps those of this run. They tell its shards too, where AccountingStorageTRES leaves those out."""
+    start = row.start or row.submit  # Slurm 22.05 can lose the start of a run that is requeued at once
+    own = [one for one in accounts if one.job == row.number and start <= one.start <= row.end]
+    if row.earlier and row.earlier[-1].state == "RESIZING":  # to a node, that is the same run
+        own += row.earlier[-1].accounts
+    if own and not row.had_gpus:
+        shards = max(one.shards * (one.gpus or 1) for one in own) * row.node_count
+        row = row._replace(start=row.start or own[0].start, held=sacct.Held(shards, 0, own[0].type))
+    return row._replace(accounts=own)
+
+
+def _linked(rows: Iterable[JobRow]) -> Iterator[JobRow]:
+    """Gives each run its earlier ones. Slurm reuses ids, but submits a job's next run as the last ends."""
+    by_number: dict[int, list[JobRow]] = {}
+    for row in sorted(rows, key=lambda row: row.submit):
+        by_number.setdefault(row.number, []).append(row)
+    for runs in by_number.values():
+        # slurmdbd lets the agent write only to a job's latest row.
+        accounts = [one for row in runs for one in row.accounts]
+        last: JobRow | None = None
+        for row in runs:
+            is_soon = last and last.uid == row.uid and row.submit - last.end <= HOUR
+            if last and is_soon and (last.state in CONTINUED or last.name == row.name):
+                row = row._replace(earlier=(*last.earlier, last))
+            yield (last := _with_accounts(row, accounts))
+
+
+def of_job(id: str, timeout: float) -> list[JobRow]:
+    """The runs of the newest job with this id. Its tasks or parts were submitted together."""
+    rows = sorted(_linked(sacct.jobs(timeout, f"--jobs={id}")), key=lambda row: row.submit)
+    first = (*rows[-1].earlier, rows[-1])[0] if rows else None
+    return [row for row in rows if first and row.uid == first.uid and row.submit >= first.submit - 1]
+
+
+def _in_full(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
+    """Asks for these runs again, by id. One that was purged meanwhile has no steps."""
     for first in range(0, len(jobs), IDS_PER_QUERY):
-        wanted = {(job.number, job.start, job.end): job for job in jobs[first : first + IDS_PER_QUERY]}
-        for job in sacct.jobs(timeout, f"--jobs={','.join(str(number) for number, *_ in wanted)}"):
-            if wanted.pop((job.number, job.start, job.end), None):
+        wanted = {(job.number, job.submit): job for job in jobs[first : first + IDS_PER_QUERY]}
+        for job in _linked(sacct.jobs(timeout, f"--jobs={','.join(str(number) for number, *_ in wanted)}")):
+            if wanted.pop((job.number, job.submit), None):
                 yield job
         yield from wanted.values()
 
 
 def ended(start: int, end: int, timeout: float) -> Iterator[JobRow]:
-    """The runs that ended after `start`, and by `end`."""
-    count = 0
+    """The runs on GPUs that ended after `start`, and by `end`."""
+    count, seen = 0, bytearray(1 << 24)  # by job id; where two ids share a byte, it costs only a query
     for first, last in days(start, end):
         progress.show(count, "sacct", (first - start) / (end - start))
-        older = []  # sacct leaves out their steps that ended before this day, which may have had the peak
+        again = []
         for job in sacct.jobs(timeout, *selection(first, last)):
-            if first < job.end <= last:
-                count += 1
-                if job.start <= first:
-                    older.append(job._replace(steps=[]))
-                else:
-                    yield job
-        yield from _with_all_steps(older, timeout)
+            if not first < job.end <= last:
+                continue
+            job, slot = _with_accounts(job, job.accounts) if job.accounts else job, job.number % len(seen)
+            # sacct leaves out the steps and the runs that ended before the period, and those still to come.
+            has_past = job.start <= first or job.submit <= start + HOUR or seen[slot]
+            has_future = job.state in CONTINUED or (job.held.shards and job.state != "COMPLETED")
+            if (has_past and job.had_gpus) or (has_future and not job.accounts):
+                again.append(job._replace(steps=[]))
+            elif job.had_gpus:
+                yield job
+            count, seen[slot] = count + job.had_gpus, True
+        yield from (job for job in _in_full(again, timeout) if job.had_gpus)

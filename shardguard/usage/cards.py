@@ -16,14 +16,15 @@ class Cards:
         self.settings, self._supposed_shards = settings, supposed_shards
         nodes = site.nodes()
         found = kinds(site, settings, nodes, supposed_shards)
-        self._requests = {kind.type: kind.request for kind in found if not kind.supposed}
+        self._by_type = {kind.type.lower(): kind for kind in found if not kind.supposed}
         self._by_node: dict[str, list[Kind]] = {node.name: [] for node in nodes}
         for kind in found:
             for name in kind.nodes:
                 self._by_node[name].append(kind)
 
     def as_measured(self, gpu_type: str, shards: int, memory: int) -> Kind:
-        request = self._requests.get(gpu_type) or gres_name(gpu_type)
+        known = self._by_type.get(gpu_type.lower())  # slurmdbd has a note in lower case
+        gpu_type, request = (known.type, known.request) if known else (gpu_type, gres_name(gpu_type))
         memory = allocation.memory_of(Device(shards, memory=memory), gpu_type, self.settings)
         return Kind(gpu_type, shards or self._supposed_shards, memory, request, supposed=not shards)
 

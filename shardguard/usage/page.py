@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import html
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 
 from ..text import plain
 from . import rows
 from .accounting import DAY
-from .report import BINS, BREAKS, QUESTIONS, Question, Report
-from .run import DOUBTS
+from .report import BINS, BREAKS, QUESTIONS, STOPPED, Question, Report
+from .run import DOUBTS, Run
 
 SHOWN_GROUPS = 25
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 520, 210, 52, 10, 26  # of a plot
@@ -24,17 +25,27 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem aut
 h1 { margin-bottom: 0 } h2 { margin: 2.4rem 0 0 } h3 { font-size: 1em; margin: 1.4rem 0 0 }
 p { margin: .3rem 0 .8rem } p, li, th, figcaption, .tiles span { color: var(--dim) }
 .tiles, .plots { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(19rem, 1fr)) }
+.tiles { grid-template-columns: repeat(auto-fit, minmax(13rem, 1fr)) } figure { max-width: 36rem }
 .tiles a { border: 1px solid var(--line); border-radius: 8px; padding: .8rem 1rem; color: inherit }
-.tiles a { text-decoration: none } .tiles b { display: block; font-size: 1.9em }
+.tiles a { text-decoration: none } .tiles b { display: block; font-size: 1.25em }
 figure { margin: 1.4rem 0 0 } figcaption b { display: block; color: CanvasText }
 svg text { font-size: 15px; fill: var(--dim) } svg line { stroke: var(--line) }
 .held { fill: var(--held) } .spare { fill: var(--spare); background: var(--spare) }
 .over { fill: var(--over); background: var(--over) }
 .scroll { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid var(--line); text-align: left; white-space: nowrap }
-th { font-size: .8em } td { max-width: 18rem; overflow: hidden; text-overflow: ellipsis }
+th { font-size: .8em } td { vertical-align: baseline } td:last-child { white-space: normal }
+td span { display: block; min-width: 6rem; max-width: 13rem; white-space: normal; overflow-wrap: anywhere }
+td code { white-space: nowrap } td small { display: block; color: var(--dim) }
 .number { text-align: right; font-variant-numeric: tabular-nums }
-td div { height: .8em; border-radius: 2px; min-width: 1px }
+td div { height: .8em; border-radius: 2px; min-width: 1px } td:has(div) { width: 45% }
+@media (max-width: 60rem) {
+  th, td { padding: .3rem } td:has(div) { width: 20% }
+  .jobs tr { display: grid; grid-template-columns: repeat(3, 1fr); border-bottom: 1px solid var(--line) }
+  .jobs tr:first-child { display: none } .jobs td:last-child { grid-column: 1 / -1 }
+  .jobs td { border: 0; text-align: left; white-space: normal; padding: .25rem .4rem .25rem 0 }
+  .jobs td::before { content: attr(data-label); display: block; font-size: .7em; color: var(--dim) }
+}
 """
 
 
@@ -46,16 +57,33 @@ def _text(value: object) -> str:
     return value if isinstance(value, Markup) else html.escape(plain(str(value)))
 
 
-def _table(headers: Sequence[str], body: Iterable[Sequence[object]]) -> str:
+def _wrapped(name: str) -> Markup:
+    return Markup(f"<span>{_text(name)}</span>")
+
+
+def _table(headers: Sequence[str], body: Iterable[Sequence[object]], kind: str = "") -> str:
     """A header that starts with '>' is that of a column of numbers."""
+    labels = [header.lstrip(">") for header in headers]
+    marks = [f'class="{"text" if a == b else "number"}" data-label="{b}"' for a, b in zip(headers, labels)]
 
     def row(tag: str, cells: Sequence[object]) -> str:
-        kinds = ("number" if header.startswith(">") else "text" for header in headers)
-        inner = (f'<{tag} class="{kind}">{_text(cell)}</{tag}>' for kind, cell in zip(kinds, cells))
+        inner = (f"<{tag} {mark}>{_text(cell)}</{tag}>" for mark, cell in zip(marks, cells))
         return f"<tr>{''.join(inner)}</tr>\n"
 
-    lines = [row("th", [header.lstrip(">") for header in headers]), *(row("td", cells) for cells in body)]
-    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
+    lines = [row("th", labels), *(row("td", cells) for cells in body)]
+    return f'<div class="scroll"><table class="{kind}">{"".join(lines)}</table></div>'
+
+
+def _job(run: Run) -> list[str]:
+    request = re.sub(r"--gres=.*", r"<code>\g<0></code>", _text(rows.request(run)))
+    why = f"<small>{_text(DOUBTS[run.doubt])}</small>" if run.doubt else ""
+    return [
+        run.job.id,
+        _wrapped(run.job.user),
+        _wrapped(run.job.name),
+        *rows.cells(run)[:-1],
+        Markup(request + why),
+    ]
 
 
 def _tick(most: float, whole: bool) -> float:
@@ -72,7 +100,8 @@ def _plot(
     whole: bool,
 ) -> str:
     """Stacked columns of (class, value). A label stands at the left edge of the column with its number."""
-    most = max(sum(value for _, value in column) for column in columns) or 1
+    if not (most := max(sum(value for _, value in column) for column in columns)):
+        return ""
     tick = _tick(most, whole)
     ticks, floor = math.ceil(most / tick), HEIGHT - BOTTOM
     scale, width = (floor - TOP) / (ticks * tick), (WIDTH - LEFT - 8) / len(columns)
@@ -119,7 +148,7 @@ def _plots(report: Report) -> str:
 def _tile(report: Report, question: Question) -> str:
     tally, answer = report.total.tallies[question], rows.answer(report, question)
     figure = f"{rows.hours(tally.gpu_hours)} GPU-hours"
-    if question is BREAKS:
+    if question in (BREAKS, STOPPED):
         figure = rows.counted(tally.jobs, "job")
     return f'<a href="#{question.key}">{question.title}<b>{figure}</b><span>{answer}</span></a>'
 
@@ -129,17 +158,18 @@ def _section(report: Report, question: Question) -> str:
     ranked = report.ranked(question)
     if not ranked:
         return parts[0]
-    most, kind = ranked[0][1].gpu_hours or 1, "over" if question is BREAKS else "spare"
+    most, kind = ranked[0][1].gpu_hours or 1, "over" if question in (BREAKS, STOPPED) else "spare"
     body = []
     for name, tally in ranked[:SHOWN_GROUPS]:
-        bar = Markup(f'<div class="{kind}" style="width:{18 * tally.gpu_hours / most:.1f}rem"></div>')
-        body.append((name or "-", f"{tally.jobs:,}", f"{tally.among:,}", rows.hours(tally.gpu_hours), bar))
+        bar = Markup(f'<div class="{kind}" style="width:{tally.gpu_hours / most:.1%}"></div>')
+        body.append(
+            (_wrapped(name or "-"), f"{tally.jobs:,}", f"{tally.among:,}", rows.hours(tally.gpu_hours), bar)
+        )
     parts.append(_table((report.by.upper(), ">JOBS", ">OF", ">GPU-HOURS", ""), body))
     if len(ranked) > SHOWN_GROUPS:
         parts.append(f"<p>And {len(ranked) - SHOWN_GROUPS:,} more, which --csv lists.</p>")
-    largest = report.total.tallies[question].largest
-    jobs = [(run.job.id, run.job.user, run.job.name, *rows.cells(run, why=True)) for run in largest]
-    parts += ["<h3>The largest jobs</h3>", _table(("JOB", "USER", "NAME", *rows.RUN_HEADERS), jobs)]
+    jobs = map(_job, report.total.tallies[question].largest)
+    parts += ["<h3>The largest jobs</h3>", _table(("JOB", "USER", "NAME", *rows.RUN_HEADERS), jobs, "jobs")]
     return "\n".join(parts)
 
 

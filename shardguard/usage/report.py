@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..sizing import advice
 from .accounting import AUTODETECT, DAY
-from .run import Run
+from .run import IDLE, Run
 
 LISTED = 10  # jobs under each question
 BINS = 10  # of a histogram, from 0 to 100%; one more holds what is above
@@ -23,6 +23,7 @@ UNSIZED = (
 UNADVISED = "Other jobs that get no advice: {:,}; `shardguard usage JOBID` says why."
 GREEDY = "Jobs over budget that may just take less under a cap, as JAX, TensorFlow and vLLM do: {:,}."
 CLOSE = "Shard jobs within budget but close to their cap, which may break too: {:,}."
+UNNOTED = "Shard jobs without a note, whose refusals are unknown: {:,}."
 EXEMPT = "Jobs over budget that the site exempts, and that are left out: {:,}."
 
 
@@ -41,7 +42,9 @@ SPARES = Question(
 FITS = Question(
     "fit_shards", "Which whole-GPU jobs would have fitted shards?", "whole-GPU jobs", "would fit", "to free"
 )
-QUESTIONS = (BREAKS, SPARES, FITS)
+STOPPED = Question("ran_into_cap", "Whom did enforcement stop?", "shard jobs", "ran into their cap", "spent")
+IDLES = Question("idle", "Who held a GPU and never used it?", "GPU jobs", "never used it", "idle")
+QUESTIONS = (BREAKS, SPARES, FITS, STOPPED, IDLES)
 
 
 @dataclass
@@ -75,16 +78,15 @@ class Group:
     gpu_hours: float = 0
     tallies: dict[Question, Tally] = field(default_factory=lambda: {one: Tally() for one in QUESTIONS})
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run, answers: list[tuple[Question, float]]) -> None:
+        """`answers` are the questions that the run answers, each with its GPU-hours."""
         self.jobs += 1
-        self.unread += not run.peak
+        self.unread += run.peak is None
         self.gpu_hours += run.gpu_hours
-        for question in (BREAKS, SPARES) if run.shards else (FITS,):
+        for question in (BREAKS, STOPPED, SPARES, IDLES) if run.shards else (FITS, IDLES):
             self.tallies[question].among += 1
-        if run.verdict == advice.OVER and not run.exempt:
-            self.tallies[BREAKS].add(run, run.gpu_hours, self.keep)
-        elif run.verdict == advice.SPARE:
-            self.tallies[SPARES if run.shards else FITS].add(run, run.spare_gpu_hours, self.keep)
+        for question, hours in answers:
+            self.tallies[question].add(run, hours, self.keep)
 
 
 class Report:
@@ -93,6 +95,7 @@ class Report:
         self.by, self.start, self.end = by, start, end
         self.total = Group("", keep=LISTED)
         self.groups: dict[str, Group] = {}
+        self._refused: set[tuple[int, int]] = set()
         self.doubts: Counter[str] = Counter()
         self.noted: Counter[str] = Counter()  # jobs, by the note that is about them
         # Peaks as a part of the budget, for shard jobs and for whole-GPU jobs.
@@ -102,20 +105,34 @@ class Report:
         count = -(-(end - start) // self.period)
         self.held, self.spare = [0.0] * count, [0.0] * count
 
+    def _answers(self, run: Run) -> list[tuple[Question, float]]:
+        answers = []
+        if run.verdict == advice.SPARE:
+            answers.append((SPARES if run.shards else FITS, run.spare_gpu_hours))
+        elif run.verdict == IDLE or (run.verdict == advice.OVER and not run.exempt):
+            answers.append((IDLES if run.verdict == IDLE else BREAKS, run.gpu_hours))
+        job = (run.job.number, (*run.job.earlier, run.job)[0].submit) if run.refused else None
+        if job and job not in self._refused:  # a requeued job counts once
+            self._refused.add(job)
+            answers.append((STOPPED, run.gpu_hours))
+        return answers
+
     def add(self, run: Run) -> Run:
         """Returns the run, so that a caller can print each as it passes."""
-        run.job.steps.clear()  # some runs are kept
+        if answers := self._answers(run):  # then it may be kept
+            run = run._replace(job=run.job._replace(steps=[], earlier=()))
         name = getattr(run.job, self.by)
         if name not in self.groups:
             self.groups[name] = Group(name)
-        self.groups[name].add(run)
-        self.total.add(run)
+        self.groups[name].add(run, answers)
+        self.total.add(run, answers)
         if run.doubt:
             self.doubts[run.doubt] += 1
         self.noted[UNSIZED] += run.doubt == "unknown_gpu"
         self.noted[UNADVISED] += bool(run.peak) and run.doubt not in ("", "unknown_gpu")
         self.noted[GREEDY] += run.verdict == advice.OVER and run.doubt == "fills" and not run.exempt
         self.noted[CLOSE] += run.verdict == advice.CLOSE and run.shards > 0
+        self.noted[UNNOTED] += run.shards > 0 and run.refused is None
         self.noted[EXEMPT] += run.exempt
         if run.kind and run.kind.supposed:
             self.noted[f"GPUs without shards are judged as if each had {run.kind.shards} (--shards)."] += 1
@@ -135,7 +152,7 @@ class Report:
     def notes(self, source: str) -> list[str]:
         total = self.total
         notes = [f"Jobs with no reading: {total.unread:,} of {total.jobs:,}."]
-        if total.jobs and total.unread == total.jobs and source == "sacct":
-            notes.append(f"Slurm reads GPU memory only with {AUTODETECT}, and not on MIG.")
+        if total.unread and source == "sacct":
+            notes.append(f"Slurm itself samples GPU memory only with {AUTODETECT}, and not on MIG.")
         notes += [note.format(jobs) for note, jobs in self.noted.items() if jobs]
         return [*notes, f"Advice adds {advice.MARGIN_PERCENT}% to the peak. It is about memory, not compute."]

@@ -9,11 +9,19 @@ from typing import TextIO, TypeVar
 
 from ..sizes import describe
 from ..text import plain
-from .report import BREAKS, FITS, SPARES, Group, Question, Report
-from .run import DOUBTS, Run
+from .report import BREAKS, FITS, QUESTIONS, Group, Question, Report
+from .run import Run
 
 T = TypeVar("T")
 Columns = Mapping[str, Callable[[T], object]]  # by their keys in JSON and CSV
+
+
+def _columns(question: Question) -> Columns[Group]:
+    return {
+        f"{question.key}_jobs": lambda group: group.tallies[question].jobs,
+        f"{question.key}_gpu_hours": lambda group: round(group.tallies[question].gpu_hours, 6),
+    }
+
 
 RUN: Columns[Run] = {
     "job": lambda run: run.job.id,
@@ -36,6 +44,9 @@ RUN: Columns[Run] = {
     "no_advice": lambda run: run.doubt or None,
     "gpu_hours": lambda run: round(run.gpu_hours, 6),
     "spare_gpu_hours": lambda run: round(run.spare_gpu_hours, 6),
+    "ran_into_cap": lambda run: run.refused,
+    "needed_bytes": lambda run: run.needed,
+    "at_least_gres": lambda run: run.request(run.at_least),
 }
 GROUP: Columns[Group] = {
     "name": lambda group: group.name,
@@ -44,12 +55,7 @@ GROUP: Columns[Group] = {
     "gpu_hours": lambda group: round(group.gpu_hours, 6),
     "shard_jobs": lambda group: group.tallies[BREAKS].among,
     "whole_gpu_jobs": lambda group: group.tallies[FITS].among,
-    "over_budget_jobs": lambda group: group.tallies[BREAKS].jobs,
-    "over_budget_gpu_hours": lambda group: round(group.tallies[BREAKS].gpu_hours, 6),
-    "spare_shards_jobs": lambda group: group.tallies[SPARES].jobs,
-    "spare_shards_gpu_hours": lambda group: round(group.tallies[SPARES].gpu_hours, 6),
-    "fit_shards_jobs": lambda group: group.tallies[FITS].jobs,
-    "fit_shards_gpu_hours": lambda group: round(group.tallies[FITS].gpu_hours, 6),
+    **{key: value for question in QUESTIONS for key, value in _columns(question).items()},
 }
 RUN_HEADERS = ("HAD", ">PEAK", ">BUDGET", "WOULD DO")
 FORMULA_MARKS = ("=", "+", "-", "@")
@@ -75,7 +81,7 @@ def write_csv(file: TextIO, columns: Columns[T], items: Iterable[T]) -> None:
 
 
 def size(count: int | None) -> str:
-    return describe(count) if count else "?"
+    return describe(count) if count else "?" if count is None else "0"
 
 
 def hours(count: float) -> str:
@@ -101,10 +107,16 @@ def had(run: Run) -> str:
     return f"{part} on {nodes} nodes" if nodes > 1 else part
 
 
-def cells(run: Run, why: bool = False) -> list[str]:
+def request(run: Run) -> str:
+    """What would do, or else the least that a job needs which was refused or over; "" for any other."""
+    if gres := run.gres or run.request(run.at_least):
+        return f"{'' if run.gres else 'at least ' if run.refused else 'for its peak, '}--gres={gres}"
+    return "a larger GPU" if run.kind and max(run.needed or 0, run.peak or 0) > run.kind.memory > 0 else ""
+
+
+def cells(run: Run) -> list[str]:
     """Under RUN_HEADERS."""
-    no_advice = f"? {DOUBTS[run.doubt]}" if why and run.doubt else "?"
-    return [had(run), size(run.peak), size(run.budget), f"--gres={run.gres}" if run.gres else no_advice]
+    return [had(run), size(run.peak), size(run.budget), request(run) or ("-" if run.peak == 0 else "?")]
 
 
 def heading(report: Report) -> str:

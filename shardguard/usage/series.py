@@ -130,9 +130,9 @@ class Series:
             started = [step for step in job.steps if step.name.partition("+")[0].isdecimal()]
             procs = max((-(-step.tasks // step.node_count) for step in started), default=1)
             load = Load(peak, -(-procs // gpus))
-            doubt = steps.doubt(job, started) or ("partly_read" if is_partial else "")
+            doubt = "partly_read" if is_partial else steps.doubt(job, started)
             if min(use.samples for use in uses.values()) < FEWEST_SAMPLES:
-                doubt = doubt or "few_samples"
+                doubt = "few_samples"
             reading = Peak(peak, load, load, doubt)
         return judged(job, kind, reading, gpus, self._cards.settings)
 

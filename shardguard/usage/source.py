@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator
 
 from ..errors import SetupError, SlurmError
 from ..settings import Settings
-from ..slurm import sacct
+from ..sizing import advice
+from ..slurm import listing, sacct
 from ..slurm.api import user_name
 from ..slurm.site import NotEnabled, Site
-from . import accounting, steps
+from . import accounting, noted, steps
 from .cards import Cards
 from .prometheus import Prometheus
-from .run import Run, gpus_per_node, judged
+from .run import IDLE, Run, gpus_per_node, judged, with_earlier
 from .series import Series
+
+NOTE_DELAY = 360  # seconds after a job's end, by which the agent has written its note
+PATIENCE = 20  # seconds for which `usage JOBID` waits for it
 
 
 class Source:
@@ -27,25 +32,28 @@ class Source:
             raise SlurmError("this machine has no slurm.conf; set SLURM_CONF")
         self._conf, self._timeout = site.conf, site.timeout
         self._server = Prometheus(url, site.timeout) if url else None
-        self._has_jobs = not accounting.lacks_for_jobs(site.conf)
-        if not url and (lacks := accounting.lacks_for_peaks(site.conf, site.timeout)):
+        self._has_jobs = not url or not accounting.lacks_for_jobs(site.conf)
+        if not url and "slurmdbd" not in site.conf.get("AccountingStorageType"):
             raise SetupError(
-                "Slurm does not record GPU memory here. It needs:"
-                + "".join(f"\n  {need}" for need in (*lacks, accounting.AUTODETECT))
+                "Slurm keeps no record of ended jobs here. It needs:"
+                + "".join(f"\n  {need}" for need in accounting.lacks_for_jobs(site.conf))
                 + "\nOr run `shardguard watch` on the GPU nodes, and give --prometheus URL."
             )
-        settings = Settings()
+        settings, self._writes_notes = Settings(), False
         with contextlib.suppress(NotEnabled):
             settings = site.settings()
+            self._writes_notes = settings.note
         self._cards = Cards(site, settings, supposed_shards)
         self._interval = accounting.interval(site.conf)
         self.name = "prometheus" if url else "sacct"
 
     def notes(self) -> list[str]:
-        where = f"every {self._interval} s, from Slurm's accounting (gres/gpumem)"
+        where = f"every {self._interval} s, from Slurm's accounting, which misses daemons and managed memory"
         if self._server:
             where = f"by `shardguard watch`, from {self._server.url}"
-        notes = [f"Peaks are sampled {where}, so a brief one can be missed."]
+        notes = [f"Peaks are sampled {where}, for jobs without a note. A brief one can be missed."]
+        if not self._server and (lacks := accounting.lacks_for_samples(self._conf, self._timeout)):
+            notes = [f"Slurm records the GPU use of jobs without a note only with: {'; '.join(lacks)}."]
         if not self._has_jobs:
             notes.append("Slurm does not record GPU jobs here, so failed and requeued ones look like any.")
         if not self._has_jobs and self._conf.hides_jobs:
@@ -57,17 +65,47 @@ class Source:
         name, admins = user_name(os.geteuid()), ("root", self._conf.get("SlurmUser").partition("(")[0])
         return name if self._conf.hides_jobs and name not in admins else None
 
-    def _from_steps(self, job: sacct.JobRow) -> Run:
+    def _sampled(self, job: sacct.JobRow, series: Series | None) -> Run:
+        watched = series.run_of(job) if series else None
+        if watched and watched.peak:
+            return watched
         kind = self._cards.of(job)
         gpus = gpus_per_node(job, kind)
-        return judged(job, kind, steps.reading(job, gpus, self._interval), gpus, self._cards.settings)
+        reading = steps.reading(job, gpus, self._interval, kind.type if kind else job.held.type)
+        run = judged(job, kind, reading, gpus, self._cards.settings)
+        return watched if watched and run.verdict != IDLE else run
+
+    def _alone(self, job: sacct.JobRow, series: Series | None) -> Run:
+        if job.accounts:
+            return noted.run_of(job, self._cards)
+        run = self._sampled(job, series)
+        is_due = self._writes_notes and job.held.shards and time.time() - job.end < NOTE_DELAY
+        if job.end and (job.has_note or is_due):  # the samples may be wrong, and the note would tell
+            verdict = {advice.SPARE: advice.FITS, IDLE: advice.UNKNOWN}.get(run.verdict, run.verdict)
+            return run._replace(doubt="note_due" if is_due else "bad_note", verdict=verdict, enough=None)
+        return run
+
+    def _run(self, job: sacct.JobRow, series: Series | None) -> Run:
+        earlier = (self._alone(row, series) if row.had_gpus else None for row in job.earlier)
+        return functools.reduce(with_earlier, earlier, self._alone(job, series))
 
     def ended(self, start: int, end: int) -> Iterator[Run]:
-        jobs = accounting.ended(start, end, self._timeout)
-        if not self._server:
-            return map(self._from_steps, jobs)
-        series = Series(self._server, self._cards, start, end)
-        return map(series.run_of, jobs) if self._has_jobs else series.runs(self._only_user(), running=False)
+        series = Series(self._server, self._cards, start, end) if self._server else None
+        if series and not self._has_jobs:
+            return series.runs(self._only_user(), running=False)
+        return (self._run(job, series) for job in accounting.ended(start, end, self._timeout))
+
+    def _recorded(self, id: str) -> list[sacct.JobRow]:
+        """A workflow tool asks as soon as its job has ended, and slurmdbd and the note are seconds behind."""
+        deadline, is_blind = time.time() + PATIENCE, bool(accounting.lacks_for_jobs(self._conf))
+        while True:
+            rows = accounting.of_job(id, self._timeout)
+            fresh = [row for row in rows if time.time() < row.end + PATIENCE and self._writes_notes]
+            lacks_note = any((row.held.shards or is_blind) and not row.accounts for row in fresh)
+            is_behind = lacks_note or not rows or not all(row.end for row in rows)
+            if not is_behind or time.time() > deadline or not listing.has_just_ended(self._timeout, id):
+                return [row for row in rows if row.had_gpus]
+            time.sleep(1)
 
     def of_job(self, id: str, since: int) -> Iterator[Run]:
         """Of every task of an array, and every part of a heterogeneous job.
@@ -80,9 +118,9 @@ class Source:
                 raise SlurmError(f"without Slurm's accounting, {id} cannot be found; give its $SLURM_JOB_ID")
             series = Series(self._server, self._cards, since, now, int(id))
             return series.runs(self._only_user(), running=True)
-        jobs = list(sacct.jobs(self._timeout, f"--jobs={id}"))
-        if not self._server or not jobs:
-            return map(self._from_steps, jobs)
-        start, end = min(job.start for job in jobs), max(job.end or now for job in jobs)
-        only = jobs[0].number if len({job.number for job in jobs}) == 1 else 0
-        return map(Series(self._server, self._cards, start, end, only).run_of, jobs)
+        jobs, watched = self._recorded(id), None
+        if self._server and jobs:
+            start, end = min(job.start for job in jobs), max(job.end or now for job in jobs)
+            only = jobs[0].number if len({job.number for job in jobs}) == 1 else 0
+            watched = Series(self._server, self._cards, start, end, only)
+        return (self._run(job, watched) for job in jobs)

@@ -6,15 +6,17 @@ same node are added up, as if their peaks had coincided.
 
 from __future__ import annotations
 
+import re
 from operator import add, sub
 
 from ..slurm import hostlist
 from ..slurm.sacct import MOST_STEPS, JobRow, StepRow
-from .run import FEWEST_SAMPLES, RAN_ITS_COURSE, Load, Peak
+from .run import FEWEST_SAMPLES, IDLE, RAN_ITS_COURSE, Load, Peak
 
 # The peak, then the size and the processes of the least load, then those of the most.
 Sizes = tuple[int, ...]
 NOTHING: Sizes = (0,) * 5
+MIG = re.compile(r"\dg\.\d+gb")
 
 
 def _sizes(step: StepRow) -> Sizes:
@@ -54,25 +56,30 @@ def _divides(job: JobRow, step: StepRow) -> bool:
 
 def doubt(job: JobRow, steps: list[StepRow]) -> str:
     """What keeps advice from a job whose GPU steps are these, whatever the source of its peak."""
-    if any(step.state not in RAN_ITS_COURSE for step in job.steps):
-        return "ended_early"
-    return "step_shards" if any(_divides(job, step) for step in steps) else ""
+    if any(_divides(job, step) for step in steps):
+        return "step_shards"
+    return "ended_early" if any(step.state not in RAN_ITS_COURSE for step in job.steps) else ""
 
 
-def reading(job: JobRow, gpus: int, interval: int) -> Peak | None:
+def reading(job: JobRow, gpus: int, interval: int, gpu_type: str) -> Peak | None:
     """`gpus` is the job's on each node, and `interval` the seconds between Slurm's samples."""
     steps = [step for step in job.steps if step.largest]
+    own, enough = [step for step in job.steps if step.name != "extern"], FEWEST_SAMPLES * interval
     if not steps or len(job.steps) > MOST_STEPS:
-        return None
+        # A step that is too short to be sampled may have used the GPU. Slurm cannot read MIG.
+        are_idle = own and all(step.largest == 0 and step.end - step.start >= enough for step in own)
+        return (
+            Peak(0, doubt=IDLE) if are_idle and job.end and not steps and not MIG.search(gpu_type) else None
+        )
     peak, least, fewest, most, most_procs = _fullest(job, steps)
     for step in steps:
         if _divides(job, step):  # its budget is only its own part of the job's
             scale = job.held.shards * step.node_count / (step.shards * job.node_count)
             least = max(least, int(_sizes(step)[1] * scale))
-    enough, cause = FEWEST_SAMPLES * interval, doubt(job, steps)
-    if any(s.largest is None and s.end - s.start >= enough and s.name != "extern" for s in job.steps):
-        cause = cause or "partly_read"
+    cause = doubt(job, steps)
+    if any(step.largest is None and step.end - step.start >= enough for step in own):
+        cause = "partly_read"
     if sum(step.end - step.start for step in steps) < enough:
-        cause = cause or "few_samples"
+        cause = "few_samples"
     loads = Load(least // gpus, -(-fewest // gpus)), Load(max(most, least) // gpus, -(-most_procs // gpus))
     return Peak(peak // gpus, *loads, cause)

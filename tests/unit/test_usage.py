@@ -6,16 +6,19 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardguard import usage
 from shardguard.commands.main import parser
 from shardguard.commands.usage_job import array_summary
 from shardguard.errors import SlurmError
 from shardguard.settings import Settings
 from shardguard.sizing.kinds import Kind
 from shardguard.slurm import sacct
-from shardguard.usage import page, prometheus, rows, steps
+from shardguard.state.account import NOTE, Account
+from shardguard.usage import accounting, noted, page, prometheus, rows, steps
+from shardguard.usage.cards import Cards
 from shardguard.usage.report import QUESTIONS, Report
 from shardguard.usage.run import DOUBTS, gpus_per_node, judged
 from tests.helpers.clusters import CHECKOUT
@@ -25,9 +28,10 @@ A100 = Kind("a100", 8, 40960 * MIB, "shard:a100")
 # As Slurm 24.11.5 printed them.
 REAL = (
     "6+0|6|nobody|65534|physics|normal|gpu|COMPLETED|1798566048|1798566052|4|1||n1|"
-    "billing=1,cpu=1,gres/shard=2,node=1|||wrap|\n"
+    "billing=1,cpu=1,gres/shard=2,node=1|||wrap|1798566048||\n"
     "6+0.0|6.0|||physics|||COMPLETED|1798566048|1798566052|4|1|1|n1|cpu=1,gres/shard=2,node=1|"
-    "cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|sh|\n"
+    "cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|cpu=00:00:00,gres/gpumem=734003200,gres/gpuutil=0|sh|"
+    "1798566048||\n"
 )
 
 
@@ -44,16 +48,18 @@ def line(**fields):
     return "".join(f"{given.get(name, '')}\0" for name in sacct.FIELDS) + "\n"
 
 
-def step(mib, total=None, **fields):
-    usage = {"TRESUsageInMax": mib, "TRESUsageInTot": total or mib} if mib else {}
-    return line(JobIDRaw="7.0", **{key: f"gres/gpumem={size * MIB}" for key, size in usage.items()}, **fields)
+def step(mib, total=None, utilization=0, **fields):
+    sizes = {} if mib is None else {"TRESUsageInMax": mib, "TRESUsageInTot": total or mib}
+    use = {key: f"gres/gpumem={size * MIB},gres/gpuutil={utilization}" for key, size in sizes.items()}
+    return line(**{"JobIDRaw": "7.0", **use, **fields})
 
 
 def run_of(job):
     gpus = gpus_per_node(job, A100)
-    return judged(job, A100, steps.reading(job, gpus, 30), gpus, Settings())
+    return judged(job, A100, steps.reading(job, gpus, 30, "a100"), gpus, Settings())
 
 
+WHOLE = {"AllocTRES": "gres/gpu=1"}
 TWO_NODES = {"NNodes": 2, "NodeList": "n[1-2]", "AllocTRES": "gres/shard=8"}
 
 
@@ -80,11 +86,18 @@ TWO_NODES = {"NNodes": 2, "NodeList": "n[1-2]", "AllocTRES": "gres/shard=8"}
         ({}, [step(1000, End=1500), step(None, Start=1500)], 1000, "fits", "partly_read"),
         ({}, [step(1000), step(None, End=1001)], 1000, "spare", 1),
         ({}, [step(1000), step(None, End=1001, State="FAILED")], 1000, "fits", "ended_early"),
-        ({"State": "CANCELLED by 1000"}, [step(1000, State="CANCELLED")], 1000, "spare", 1),
+        ({"State": "CANCELLED by 1000"}, [step(1000, State="CANCELLED")], 1000, "fits", "ended_early"),
         ({"State": "RUNNING", "End": "Unknown"}, [step(1000)], 1000, "fits", "running"),
         ({"State": "RUNNING", "End": "Unknown"}, [step(None, End="Unknown")], None, "unknown", "running"),
         ({"AllocTRES": "gres/shard=16"}, [step(1000)], 500, "fits", "several_gpus"),
         ({"AllocTRES": "gres/shard:a100=4,gres/shard=4"}, [step(1000)], 1000, "spare", 1),
+        ({"State": "TIMEOUT"}, [step(1000)], 1000, "fits", "ended_early"),
+        (WHOLE, [step(2000, utilization=30)], 2000, "spare", 1),
+        (WHOLE, [step(2000, utilization=95)], 2000, "fits", "busy"),
+        ({}, [step(2000, utilization=95)], 2000, "spare", 1),
+        (WHOLE, [step(0), step(None, JobIDRaw="7.extern")], 0, "idle", "idle"),
+        (WHOLE, [step(0), step(0, End=1005)], None, "unknown", "no_reading"),
+        (WHOLE, [step(None)], None, "unknown", "no_reading"),
         ({}, [step((1 << 44) - 1)], None, "unknown", "no_reading"),
     ],
 )
@@ -94,6 +107,84 @@ def test_steps_give_the_fullest_gpus_peak_and_advice_only_where_it_is_safe(
     (row,) = sacct.parse([line(**{"AllocTRES": "gres/shard=4", **job}), *its_steps], "\0")
     run = run_of(row)
     assert (run.peak and run.peak // MIB, run.verdict, run.would_do or run.doubt) == (peak, verdict, advice)
+
+
+class NoCards(Cards):
+    """As on a login node that knows no node."""
+
+    def __init__(self):
+        self.settings, self._supposed_shards, self._by_type, self._by_node = Settings(), 4, {}, {}
+
+
+def noted_run(*accounts, **fields):
+    note = NOTE + "; ".join(one.changed(job=7, start=1000).encode() for one in accounts)
+    (job,) = accounting._linked(sacct.parse([line(SystemComment=note, **fields)], "\0"))
+    return noted.run_of(job, NoCards()) if job.had_gpus else None
+
+
+CARD = {"gpus": 1, "type": "a100", "shards": 4, "total": 8, "memory": 40960 * MIB, "procs": 1}
+USED = Account(**CARD, node="n1", used="yes", peak=3000 * MIB, shared_peak=3000 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("accounts", "expected"),
+    [
+        ([USED, USED.changed(node="n2", peak=7000 * MIB)], 2),
+        ([USED], "partly_read"),
+        ([USED, USED], "partly_read"),
+        ([USED, USED.changed(node="n2", memory=16384 * MIB)], "unknown_gpu"),
+        ([USED, Account(node="n2", shards=4)], 1),
+        ([Account(node="n1", shards=4)], "no_reading"),
+        ([Account(node=node, shards=4) for node in ("n1", "n2")], "idle"),
+    ],
+)
+def test_advice_and_idleness_need_the_account_of_every_node(accounts, expected):
+    run = noted_run(*accounts, **TWO_NODES)
+    assert (run.would_do or run.doubt) == expected
+
+
+def test_a_requeued_run_whose_start_slurm_lost_keeps_its_line_from_a_later_row():
+    note = NOTE + "; ".join(USED.changed(job=7, start=start).encode() for start in (900, 1000))
+    lost = line(State="REQUEUED", Submit=899, Start="None", End=900)
+    first, last = accounting._linked(sacct.parse([lost, line(Submit=901, SystemComment=note)], "\0"))
+    assert [[one.start for one in row.accounts] for row in (first, last)] == [[900], [1000]]
+    assert first.had_gpus and last.earlier == (first,)
+
+
+NUMBERS = st.sampled_from([0, 1, 2, 4, 8, 9, 3000, 40960, 10**10 - 1])
+FIGURES = dict.fromkeys(("gpus", "shards", "total", "procs"), NUMBERS)
+FIGURES.update({key: NUMBERS.map(MIB.__mul__) for key in ("memory", "peak", "shared_peak", "need")})
+
+
+@settings(max_examples=500, deadline=None)
+@given(
+    st.fixed_dictionaries({}, optional={**FIGURES, "refused": st.booleans()}),
+    st.sampled_from(["", "gres/shard=4", "gres/gpu=1"]),
+)
+def test_whatever_a_note_says_the_report_is_made_and_advice_holds_the_peak(figures, tres):
+    if run := noted_run(USED.changed(**figures), AllocTRES=tres):
+        report = Report("user", 1000, 5000)
+        rows.as_json(rows.RUN, [report.add(run)])
+        assert "<h2" in page.render(report, report.notes("sacct"))
+        assert bool(run.would_do) != bool(run.doubt)
+        assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
+
+
+@pytest.mark.parametrize(
+    ("job", "mib", "request_shown"),
+    [
+        ({"State": "FAILED"}, 9000, "for its peak, <code>--gres=shard:a100:3</code>"),
+        ({}, 39000, "for its peak, <code>--gres=gpu:a100:1</code>"),
+        ({}, 9000, "<code>--gres=shard:a100:3</code>"),
+    ],
+)
+def test_the_page_has_a_request_for_each_job_that_is_over_and_no_empty_plot(job, mib, request_shown):
+    report = Report("user", 1000, 5000)
+    report.add(
+        run_of(*sacct.parse([line(AllocTRES="gres/shard=1", ElapsedRaw=1000, **job), step(mib)], "\0"))
+    )
+    shown = page.render(report, [])
+    assert f'"WOULD DO">{request_shown}' in shown and shown.count("<svg") == 2
 
 
 @given(st.text(max_size=80), st.integers(1, 40))
@@ -125,11 +216,21 @@ def test_a_sacct_that_hangs_is_ended(tmp_path, monkeypatch):
         list(sacct.jobs(0.1))
 
 
-def test_a_job_with_too_many_steps_has_no_reading(monkeypatch):
-    for module in (sacct, steps):
+def test_a_query_that_is_too_wide_names_the_setting(tmp_path, monkeypatch):
+    (tmp_path / "sacct").write_text(
+        "#!/bin/sh\necho sacct: error: Too wide of a date range in query >&2; exit 1"
+    )
+    (tmp_path / "sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SlurmError, match="MaxQueryTimeRange allows less"):
+        list(sacct.jobs(30))
+
+
+def test_a_job_with_too_many_steps_has_no_reading_and_is_told_why(monkeypatch):
+    for module in (sacct, steps, usage.run):
         monkeypatch.setattr(module, "MOST_STEPS", 3)
     (job,) = sacct.parse([line(AllocTRES="gres/shard=4"), *[step(1000)] * 9], "\0")
-    assert (len(job.steps), run_of(job).doubt) == (4, "no_reading")
+    assert (len(job.steps), run_of(job).doubt) == (4, "too_many_steps")
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\t=1", "\r=1", 'a";=1', "a\n=1"])
@@ -141,8 +242,8 @@ def test_no_cell_of_the_csv_starts_a_formula(name):
 
 
 @pytest.mark.parametrize("days", [0.001, 1, 30, 3660])
-def test_an_empty_report_has_a_page(days):
-    assert page.render(Report("user", 10**9, 10**9 + int(days * 86400)), []).count("<svg") == 3
+def test_an_empty_report_has_a_page_without_empty_plots(days):
+    assert page.render(Report("user", 10**9, 10**9 + int(days * 86400)), []).count("<svg") == 0
 
 
 @pytest.mark.parametrize(

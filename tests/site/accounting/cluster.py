@@ -24,7 +24,9 @@ class AccountingCluster(TestCluster):
     In a job, `take-gpu-memory` is on PATH. `dbd_conf` adds settings to slurmdbd.conf.
     """
 
-    def __init__(self, installation, settings="", nodes=NODES, slurm_conf=None, dbd_conf=None, **options):
+    def __init__(
+        self, installation, settings="", nodes=NODES, slurm_conf=None, dbd_conf=None, context_mib=0, **options
+    ):
         self._usr = programs.usr()
         (self._lib,) = self._usr.glob("lib/*-linux-gnu")
         (self._dbd_port,) = free_ports(1)
@@ -33,7 +35,9 @@ class AccountingCluster(TestCluster):
         layouts = [Layout.of([gpu[:2] for gpu in gpus]) for gpus in nodes]
         super().__init__(installation, settings, layouts=layouts, **options)
         self.machines = {
-            name: SimulatedGpus(self.folder / f"gpus-{name}", [gpu[2] for gpu in gpus])
+            name: SimulatedGpus(
+                self.folder / f"gpus-{name}", [gpu[2] for gpu in gpus], context_mib=context_mib
+            )
             for name, gpus in zip(self.nodes, nodes)
         }
         for gpus in self.machines.values():

@@ -2,6 +2,7 @@
 
 import time
 
+from shardguard.state.account import NOTE, Account
 from tests.site.accounting.cluster import hold
 
 ACCOUNTS = ("physics", "biology", "vision", "language", "chemistry", "teaching")
@@ -20,6 +21,25 @@ def _clone(cluster, table, rows, changes):
 def _draw(salt, count):
     """SQL for a number below `count`, which is the same for a job in every run."""
     return f"(conv(left(md5(concat(seq, '{salt}')), 8), 16, 10) % {count})"
+
+
+def _note():
+    """SQL for a shard job's note. One in eight of the jobs that passed their budget was refused instead."""
+    refused = "peak > shards * 5120 * 1048576 and seq % 8 = 0"
+    peak = f"concat(if({refused}, shards * 5120, peak div 1048576), 'M')"
+    values = {
+        "job": "seq",
+        "start": "drawn.time_start",
+        "shards": "shards",
+        "peak": peak,
+        "shared_peak": peak,
+    }
+    values.update(used="if(peak, 'yes', 'no')", refused=f"if({refused}, 'yes', 'no')")
+    values.update(need=f"concat(if({refused}, peak div 1048576, 0), 'M')")
+    line = Account(node="n1", gpus=1, type="a100", total=8, memory=40 << 30, procs=1).encode()
+    words = dict(word.split("=") for word in line.split())
+    parts = (f"' {key}=', {values.get(key, repr(text))}" for key, text in words.items())
+    return f"concat('{NOTE.strip()}', {', '.join(parts)})"
 
 
 def prepare(cluster):
@@ -55,6 +75,7 @@ def add_jobs(cluster, first, last):
     job = {"id_job": "seq", "account": "acct", "id_assoc": "drawn.id_assoc"}
     job.update(time_submit="drawn.time_start", time_eligible="drawn.time_start")
     job.update(job_name="elt(1 + seq % 5, 'train', 'notebook', 'sweep', 'infer', 'fold')")
+    job.update(system_comment=f"if(shards, {_note()}, null)")
     _clone(cluster, "sandbox_job_table", "drawn", {**both, **job})
     usage = f"concat('1=0,2=1048576,6=0,7=0,8=0,{tres['gpumem']}=', peak)"
     _clone(

@@ -43,6 +43,15 @@ JOBS = {
 }
 
 
+def release(cluster, *jobs):
+    """Slurm would hold a requeued job back for two minutes."""
+    listing = ("squeue", "-h", "-j", ",".join(jobs), "-o", "%r")
+    wait_for(lambda: cluster.run(*listing).stdout.count("BeginTime") == len(jobs), timeout=120)
+    cluster.run("sleep", "2")  # so that no sample of the first run falls in the second run's first second
+    for job in jobs:
+        cluster.run("scontrol", "update", f"job={job}", "starttime=now", user="root")
+
+
 def run(cluster):
     """Gives each job's id by its name, once all have ended. The job `over` is the other user's."""
     ids = {
@@ -50,8 +59,6 @@ def run(cluster):
     }
     over = ["srun", "--job-name=over", a100(1), "sh", "-c", f"echo $SLURM_JOB_ID; {hold(9000)}"]
     ids["over"] = cluster.run(*over, user=OTHER_USER).stdout.split()[0]
-    wait_for(lambda: "BeginTime" in cluster.run("squeue", "-h", "-j", ids["requeued"], "-o", "%r").stdout)
-    cluster.run("sleep", "2")  # so that no sample of the first run falls in the second run's first second
-    cluster.run("scontrol", "update", f"job={ids['requeued']}", "starttime=now", user="root")
+    release(cluster, ids["requeued"])
     cluster.wait_until_recorded()
     return ids
