@@ -239,9 +239,10 @@ class SimulatedGpus:
         """The most bytes that were held at once, since `reset_peaks`."""
         return int(self._cards[gpu].peak)
 
-    def reset_peaks(self) -> None:
-        for gpu, card in enumerate(self._cards):
-            card.peak = self.used(gpu)
+    def reset_peaks(self, *gpus: int) -> None:
+        """Of these cards, or of all."""
+        for gpu in gpus or range(MAX_CARDS):
+            self._cards[gpu].peak = self.used(gpu)
 
     @property
     def nvml_calls(self) -> int:

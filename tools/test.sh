@@ -75,6 +75,10 @@ accounting) # Slurm records GPU memory from 23.02, so this runs in the Debian 13
 	[ -n "${TESTS:-}" ] || pytest tests/site/accounting/test_notes.py # on the machine's own Slurm too
 	TESTS=${TESTS:-tests/site/accounting} $python -m tests.helpers.matrix trixie
 	;;
+seeded) # JOBS generated jobs, from SEED
+	needs
+	pytest -s tests/robustness/seeded
+	;;
 node)
 	needs debootstrap e2fsprogs git qemu-system-x86
 	pytest --exitfirst tests/site/node
