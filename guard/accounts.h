@@ -83,7 +83,7 @@ struct ledger_summary {
 	_Atomic uint64_t peak, process_peak; /* of all processes together, and of any one */
 	_Atomic uint64_t flags;
 };
-enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4 };
+enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4, CROWDED_OUT = 8 };
 
 /* The same over all GPUs. */
 struct ledger_tally {
@@ -168,10 +168,11 @@ LOCKED void holdings_drop(enum kind kind, struct holding *holding, uint64_t mark
 LOCKED void holdings_sweep(enum kind kind, uint64_t mark, holding_test *chosen, const void *how);
 LOCKED void holdings_forget(void);
 
-/* refusal.c. A refusal that stands is marked for the job's receipt, and told if it is the process's first.
+/* refusal.c. A refusal that stands is marked for the job's receipt, and told if it is the process's first of its kind.
  * libcuda asks the kernel twice, and may free its pools' spare memory in between. So one that is not final stands
  * only once the thread is refused again, or the process exits, without having got that much. */
-void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final);
+enum refusal { BY_BUDGET, FINAL, BY_CARD }; /* FINAL is the budget's too */
+void note_refusal(struct gpu *gpu, uint64_t bytes, enum refusal how);
 LOCKED void note_grant(uint64_t bytes);
 LOCKED void refusals_forget(void);
 void note_need(struct gpu *gpu, uint64_t need); /* a refusal stands, also one by a framework's own cap */

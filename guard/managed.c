@@ -31,7 +31,7 @@ static CUresult take_managed(struct holding memory, cuda_fn *real, word *address
 	unlock();
 	bool fits = budget_charge(memory.gpu, size - reused);
 	if (!fits)
-		note_refusal(memory.gpu, size - reused, true);
+		note_refusal(memory.gpu, size - reused, FINAL);
 	CUresult result = fits ? CALL(real, address, bytes, c, d) : CUDA_ERROR_OUT_OF_MEMORY;
 	memory.bytes = fits ? size : reused;
 	lock();

@@ -44,7 +44,7 @@ static void keep(const struct order *order, struct holding holding)
 
 COLD static int refuse(const struct order *order, struct gpu *gpu, uint64_t bytes)
 {
-	note_refusal(gpu, bytes, false);
+	note_refusal(gpu, bytes, BY_BUDGET);
 	*order->status = STATUS_NO_MEMORY;
 	return 0;
 }
@@ -82,6 +82,9 @@ static int allocate(const struct call *call, struct order order)
 	if (gpu && !is_made) {
 		int error = errno;
 		budget_credit(gpu, order.foreseen);
+		bool has_neighbours = gpu->limits.share->job < gpu->limits.share->total;
+		if (!result && *order.status == STATUS_NO_MEMORY && order.foreseen && has_neighbours)
+			note_refusal(gpu, order.foreseen, BY_CARD);
 		errno = error;
 	}
 	if (!gpu || !is_made)

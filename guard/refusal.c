@@ -1,4 +1,4 @@
-/* What the user is told of memory that the budget refuses, or that cannot be counted. */
+/* What the user is told of memory that the budget or a full card refuses, or that cannot be counted. */
 #include <fcntl.h>
 
 #include "accounts.h"
@@ -6,16 +6,16 @@
 enum { LONGEST_REFUSAL = 640 };
 
 /* Under the lock. */
-static bool told;
+static unsigned told; /* the kinds of refusal, as flags of the summary */
 static struct gpu *undecided; /* where the latest refusal was, if the driver may yet get the memory */
 static struct gpu *stuck; /* where a refusal stands, until the process gets more memory */
-static uint64_t latest_need;
+static uint64_t latest_need; /* 0: the card was full */
 COLD_DATA static char latest[LONGEST_REFUSAL]; /* its line, until the hook takes it */
 static __thread uint64_t awaited; /* the bytes of this thread's undecided refusal, or 0 */
 
 void refusals_forget(void)
 {
-	told = false;
+	told = 0;
 	*latest = '\0';
 	awaited = 0;
 	undecided = stuck = NULL;
@@ -107,6 +107,15 @@ LOCKED static void describe(const struct gpu *gpu, uint64_t bytes)
 		 remedy(gpu, needed, shards).text);
 }
 
+LOCKED static void describe_full_card(const struct gpu *gpu, uint64_t bytes)
+{
+	latest_need = 0;
+	snprintf(latest, sizeof latest,
+		 "GPU %d is full and refused %.24s, although that is within this job's budget of %.24s; "
+		 "others hold more than their shares, unless a program of this job escapes its cap; tell the admin",
+		 gpu->ordinal, size_text(bytes).text, size_text(gpu->limits.job).text);
+}
+
 COLD void note_need(struct gpu *gpu, uint64_t need)
 {
 	peak_flag(gpu, RAN_OUT);
@@ -132,21 +141,22 @@ LOCKED COLD static void recover(void)
 static void conclude(struct gpu *gpu)
 {
 	char line[LONGEST_REFUSAL];
-	strcpy(line, told ? "" : latest);
-	told = true;
-	undecided = NULL;
 	uint64_t need = latest_need;
+	unsigned kind = need ? RAN_OUT : CROWDED_OUT;
+	strcpy(line, told & kind ? "" : latest);
+	told |= kind;
+	undecided = NULL;
 	unlock();
-	note_need(gpu, need);
+	need ? note_need(gpu, need) : peak_flag(gpu, kind);
 	if (*line)
 		say("%s", line);
 }
 
-COLD void note_refusal(struct gpu *gpu, uint64_t bytes, bool is_final)
+COLD void note_refusal(struct gpu *gpu, uint64_t bytes, enum refusal how)
 {
-	awaited = is_final || awaited ? 0 : bytes;
+	awaited = how == FINAL || awaited ? 0 : bytes;
 	lock();
-	describe(gpu, bytes);
+	(how == BY_CARD ? describe_full_card : describe)(gpu, bytes);
 	undecided = gpu;
 	awaited ? unlock() : conclude(gpu);
 }

@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from .facts import Facts
 
 SLACK = 64 * MIB  # by which a reading may pass the ledger's peak; any context is larger
-FLAGS = {"partial_step": ledger.PARTIAL_STEP, "sized_itself": ledger.SIZED_ITSELF}
+FLAGS = {
+    "partial_step": ledger.PARTIAL_STEP,
+    "sized_itself": ledger.SIZED_ITSELF,
+    "crowded_out": ledger.CROWDED_OUT,
+}
 
 
 def _decide(facts: Facts, job: Job | None) -> tuple[str, bool]:

@@ -19,6 +19,7 @@ UNGUARDED = 0o100
 RAN_OUT = 1  # the budget or a framework's cap refused a request
 SIZED_ITSELF = 2  # a program took a part of whatever it was given
 PARTIAL_STEP = 4  # a step had fewer shards than the job
+CROWDED_OUT = 8  # a full card refused what the budget allowed
 
 
 class Summary:

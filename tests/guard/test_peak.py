@@ -72,9 +72,20 @@ def test_it_counts_no_request_that_the_driver_or_the_budget_refused(job, card):
     process = job.start()
     with card.pretend(1, 16000):
         assert process.fill(1000) == 0
-    assert peaks(job) == (CONTEXT, CONTEXT, 1, 0), "a full card is not the job's doing"
+    assert peaks(job) == (CONTEXT, CONTEXT, 1, ledger.CROWDED_OUT), "a full card is not the job's doing"
     assert process.fill(5000) == 0
-    assert peaks(job) == (CONTEXT, CONTEXT, 1, ledger.RAN_OUT)
+    assert peaks(job) == (CONTEXT, CONTEXT, 1, ledger.CROWDED_OUT | ledger.RAN_OUT)
+
+
+def test_a_full_card_is_told_once_and_does_not_hide_a_later_refusal_by_the_budget(job, card):
+    process = job.start()
+    with card.pretend(1, 16000):
+        assert (process.fill(1000), process.fill(900)) == (0, 0)
+    assert ledger.Tally(job.ledger.read_bytes()).need == 0
+    assert process.fill(5000) == 0
+    full, refused = job.forget(process)
+    assert "GPU 0 is full and refused 1000 MiB, although that is within this job's budget" in full
+    assert refused.startswith("shardguard: refused 4.8 GiB")
 
 
 def test_loaded_code_counts(job):

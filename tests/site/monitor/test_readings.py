@@ -195,6 +195,17 @@ def test_a_job_that_starts_on_a_full_card_is_told_before_it_has_a_process_there(
     wait_for(lambda: output.exists() and VICTIM in output.read_text())
 
 
+@pytest.mark.parametrize("left", [1000, 10], ids=["at an allocation", "at its context"])
+def test_a_victim_that_dies_between_two_readings_is_told_and_has_not_run_into_its_cap(cluster, left):
+    hog = Holder(cluster, 16384 - left, SHARD, "--shardguard=off", user=OTHER_USER)
+    assert logged(cluster, f"event=overrun job={hog.id} user={OTHER_USER} ")
+    before = cluster.launches()
+    with stopped(*cluster.named(reader.NAME)):
+        told = cluster.run("srun", SHARD, PYTHON, "-c", HOLDER, "2000").stderr
+    assert told.count(VICTIM) == 1 and "ran into its cap" not in told and "would do" not in told, told
+    assert not (cluster.launches() - before)["ended_at_cap"]
+
+
 def test_a_daemon_is_charged_to_its_job_or_else_the_readings_are_not_whole(cluster, gpus):
     daemons = [
         f"(env -i {ESCAPE} sleep 600 & echo $!)",  # it keeps the step's session
