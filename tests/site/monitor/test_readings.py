@@ -112,7 +112,7 @@ def test_a_job_that_is_over_is_told_once_and_its_peak_is_kept(cluster, gpus):
     assert "budget" not in neighbour.told and job.state == "RUNNING"
 
 
-@pytest.mark.parametrize("flags", [[], ["--shardguard=off"], ["--shardguard=layers=env"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--shardguard=layers=env"]], ids=str)
 def test_the_job_and_the_log_have_why_each_process_was_missed(cluster, gpus, public_path, flags):
     source = "#include <unistd.h>\nint main(void) { return pause(); }"
     subprocess.run(
@@ -138,9 +138,8 @@ def test_the_job_and_the_log_have_why_each_process_was_missed(cluster, gpus, pub
         for pid, mib in zip(job.pids[1:], (10, 10, 10, 5000)):
             held.enter_context(gpus.pretend(pid, mib))
         wait_for(lambda: job.told.count(" holds ") == len(starts))
-    whole_job = {"off": ("opted_out", "the job opted out"), "env": ("no_driver_layer", "the driver layer")}
     for key, pid in pids.items():
-        cause, text = whole_job[flags[0][-3:]] if flags else (key, starts[key][2])
+        cause, text = ("no_driver_layer", "the driver layer") if flags else (key, starts[key][2])
         assert re.search(rf"\n  process {pid} \(.*{text}", job.told), job.told
         assert logged(cluster, f"event=process job={job.id} gpu=0 pid={pid} ")[0].endswith(f"cause={cause}")
 
@@ -180,7 +179,8 @@ def test_a_victim_is_told_once_without_names_and_the_log_has_them(cluster):
         after_readings(cluster, job.id, 1)
         cluster.kill_reader()  # the next one finds the marks
         after_readings(cluster, job.id)
-    assert (job.told.count(VICTIM), hog.told.count(OVER), VICTIM in hog.told) == (1, 1, False)
+    assert (job.told.count(VICTIM), OVER in hog.told, VICTIM in hog.told) == (1, False, False)
+    assert logged(cluster, f"event=process job={hog.id} ")[0].endswith("used=11000M cause=opted_out")
     assert "GPU 0 on n1 has only 384 MiB free" in job.told
     assert OTHER_USER not in job.told and "secret" not in job.told and f"job {hog.id} " not in job.told
     holders = f"holders=job:{hog.id}:{OTHER_USER}:11000M,pid:{os.getpid()}:4000M"
@@ -189,7 +189,7 @@ def test_a_victim_is_told_once_without_names_and_the_log_has_them(cluster):
 
 def test_a_job_that_starts_on_a_full_card_is_told_before_it_has_a_process_there(cluster):
     hog = Holder(cluster, 16000, SHARD, "--shardguard=off")
-    wait_for(lambda: OVER in hog.told)
+    assert logged(cluster, f"event=overrun job={hog.id} ")
     output = cluster.work / "victim.out"
     cluster.run("sbatch", SHARD, "-o", output, "--wrap", "exec sleep 600")
     wait_for(lambda: output.exists() and VICTIM in output.read_text())
