@@ -14,7 +14,7 @@ UNKNOWN = "unknown"
 # The keys appear in the log. Each text ends the line about a process.
 CAUSES = {
     "counted": "; shardguard counts it",
-    "opted_out": "; it has no cap, since the job opted out",
+    "opted_out": "",
     "not_enforced": "",
     "login": "; only `shardguard exec` or the site's profile caps a login",
     "no_driver_layer": "; without the driver layer, only a framework's own allocator is capped",

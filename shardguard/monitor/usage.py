@@ -16,7 +16,7 @@ from ..slurm.job import Job
 
 ENFORCED = "enforced"
 UNKNOWN = "unknown"  # its share or its opt-out cannot be read
-ACTED_ON = (ENFORCED, "report_mode", "opted_out")  # the policies under which a job is told of an overrun
+ACTED_ON = (ENFORCED, "report_mode")  # the policies under which a job is told of an overrun
 
 
 def total(sizes: Collection[int | None]) -> int | None:

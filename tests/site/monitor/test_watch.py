@@ -108,11 +108,13 @@ def test_a_job_that_the_policy_does_not_cap_is_reported_but_never_cancelled(
     cluster, watch, settings, flags, policy, is_told
 ):
     cluster.configure(settings.format(user=cluster.user))
-    service = watch(cluster, AT_ONCE)
+    events = cluster.work / f"events-{policy}"
+    service = watch(cluster, AT_ONCE, f"--on-event=cat >> {events}")
     job = Holder(cluster, 6000, "--gres=shard:1", *flags)
     assert over(service.after_polls(ENOUGH_POLLS), job) == policy
     assert f"policy={policy}" in service.log and job.state == "RUNNING"
     assert ("the site does not enforce that yet" in job.told) == is_told
+    assert ("over its budget" in job.told, events.exists()) == (is_told, is_told)
 
 
 def test_a_job_with_every_shard_is_never_cancelled(cluster, watch):
