@@ -129,7 +129,8 @@ class Keeper:
         try:
             reading = listing.result()
         except ShardguardError as error:
-            reading = Reading([], [str(error)], worth_retrying=not isinstance(error, NoDriver))
+            reading = Reading()
+            reading.problems, reading.worth_retrying = [str(error)], not isinstance(error, NoDriver)
         if self._inventory:
             self._inventory.devices = reading.describe(self._inventory.devices)
         self._say(NO_SIZE, "; ".join([*reading.failures.values(), *reading.problems]))

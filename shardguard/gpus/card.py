@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..inventory.device import AMD, OTHER, Device
@@ -18,21 +17,22 @@ class NoDriver(DriverError):
     """The vendor's library is not installed."""
 
 
-@dataclass
 class Card:
     """A card, or a part of one that has its own device file. What the driver does not tell is left empty."""
 
-    vendor: str
-    uuid: str
-    minor: int | None  # of its device file
-    memory: int  # what programs can use, in bytes
-    pci: str = ""
     mig: bool = False  # a MIG instance; or a card in MIG mode, which has neither a UUID nor memory here
     processes: dict[int, int | None] | None = None  # bytes by process id
     problem: str = ""  # why it lists no processes
     shares_memory: bool = False  # with another of the reading's cards
     stem: str = "nvidia"  # the name of its device file, before the minor
     busy: dict[int, int] | None = None  # the percentage of its recent time, by process id
+
+    def __init__(
+        self, vendor: str, uuid: str, minor: int | None, memory: int, pci: str = "", **rest: object
+    ) -> None:
+        """`minor` is its device file's, and `memory` the bytes that programs can use."""
+        self.vendor, self.uuid, self.minor, self.memory, self.pci = vendor, uuid, minor, memory, pci
+        vars(self).update(rest)
 
     def has_file(self, path: str) -> bool:
         """Whether gres.conf means this card by that device file."""
@@ -41,13 +41,13 @@ class Card:
         return bool(self.pci) and files.drm_owner(path) == (self.vendor, self.pci)
 
 
-@dataclass
 class Reading:
-    cards: list[Card] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # of cards that could not be read at all
-    worth_retrying: bool = False  # whether another reading may lack those problems
-    failures: dict[str, str] = field(default_factory=dict)  # by source, where another vendor did answer
-    with_time: bool = False  # whether the cards are asked for `busy`, which only people look at
+    def __init__(self, cards: Sequence[Card] = (), with_time: bool = False) -> None:
+        self.cards = list(cards)
+        self.problems: list[str] = []  # of cards that could not be read at all
+        self.worth_retrying = False  # whether another reading may lack those problems
+        self.failures: dict[str, str] = {}  # by source, where another vendor did answer
+        self.with_time = with_time  # whether the cards are asked for `busy`, which only people look at
 
     def card_at(self, path: str) -> Card | None:
         return next((card for card in self.cards if card.has_file(path)), None)

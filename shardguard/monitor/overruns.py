@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..gpus.helper import NoAnswer
@@ -28,11 +27,10 @@ LOGGED = "logged"  # stands for the log's lines about its processes
 Attempt = tuple[int, int]  # a job's id and restarts: a requeued job starts with a clean slate
 
 
-@dataclass
 class Overrun:
     """One run of a job, for as long as it is over on some GPU."""
 
-    gpus: set[str] = field(default_factory=set)  # those that it was logged for
+    gpus: frozenset[str] = frozenset()  # those that it was logged for
     due: float | None = None  # the end of the grace period
     told: str = ""  # its policy when it was last warned
     is_explained: bool = False
@@ -90,11 +88,11 @@ class Overruns:
 
     def _log_changes(self, job_id: int, overrun: Overrun, uses: list[Use]) -> None:
         for gpu in sorted(overrun.gpus - {use.gpu.name for use in uses if use.over is not False}):
-            overrun.gpus.remove(gpu)
+            overrun.gpus -= {gpu}
             self._log(f"event=ended job={job_id} gpu={gpu}")
         for use in uses:
             if use.over and use.gpu.name not in overrun.gpus:
-                overrun.gpus.add(use.gpu.name)
+                overrun.gpus |= {use.gpu.name}
                 self.seen += 1
                 self._log(f"event=overrun {facts(use)}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
 
 from ..errors import ShardguardError
 from ..gpus.card import Reading
@@ -20,18 +19,15 @@ from .daemons import Daemons
 from .known_jobs import KnownJobs
 
 
-@dataclass
 class Snapshot:
-    node: str
-    time: float
-    gpus: list[usage.GpuUse] = field(default_factory=list)
-    problems: dict[str, str] = field(default_factory=dict)  # by source; the rest of it is then as last known
-    sources: tuple[str, ...] = ()
-    notes: list[str] = field(default_factory=list)
-    certain: bool = False  # whether every source has answered in this very poll, on each job that is over
-    launches: dict[str, int] = field(default_factory=dict)  # by the names of state/launches.py
-    node_dir: str = ""
-    unplaced: dict[int, int | None] = field(default_factory=dict)  # as in `Daemons`
+    def __init__(self, node: str, time: float, gpus: list[usage.GpuUse], certain: bool = False) -> None:
+        self.node, self.time, self.gpus, self.node_dir = node, time, gpus, ""
+        self.certain = certain  # whether every source answered in this very poll, on each job that is over
+        self.problems: dict[str, str] = {}  # by source; the rest of it is then as last known
+        self.sources: tuple[str, ...] = ()
+        self.notes: list[str] = []
+        self.launches: dict[str, int] = {}  # by the names of state/launches.py
+        self.unplaced: dict[int, int | None] = {}  # as in `Daemons`
 
     def uses(self) -> list[usage.Use]:
         return [use for gpu in self.gpus for use in gpu.jobs.values()]
@@ -107,7 +103,7 @@ class Poller:
 
         Without `renew`, the controller is asked only about the jobs of which root has no record.
         """
-        snapshot = Snapshot(self.node, time.time())
+        snapshot = Snapshot(self.node, time.time(), [])
         self._read_site(snapshot)
         reading = self._read_cards(snapshot)
         # The jobs come after the processes, so that every process's job is among them.

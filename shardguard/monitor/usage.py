@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from .. import budget
 from ..errors import ShareError
@@ -23,18 +22,15 @@ def total(sizes: Collection[int | None]) -> int | None:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-@dataclass
 class Use:
     """One job on one GPU."""
 
-    job: Job
-    gpu: GpuUse
-    policy: str  # ENFORCED, UNKNOWN or a key of budget.REASONS
-    budget: int | None  # 0 on a GPU that a shard job does not hold
-    tolerance: int
-    shards: int = 0
-    has_driver_layer: bool = True
-    pids: dict[int, int | None] = field(default_factory=dict)  # with what each holds
+    def __init__(self, job: Job, gpu: GpuUse, policy: str, budget: int | None, tolerance: int) -> None:
+        self.job, self.gpu, self.tolerance = job, gpu, tolerance
+        self.policy = policy  # ENFORCED, UNKNOWN or a key of budget.REASONS
+        self.budget = budget  # 0 on a GPU that a shard job does not hold
+        self.shards, self.has_driver_layer = 0, True
+        self.pids: dict[int, int | None] = {}  # with what each holds
 
     @property
     def used(self) -> int | None:
@@ -151,7 +147,8 @@ def account(
                 gpu = gpus[own.index]
                 is_agreed = own.device is gpu.device  # by the inventory and the controller
                 size = own.job_budget if is_agreed or not gpu.uuid else 0
-                gpu.jobs[job.id] = Use(job, gpu, policy, size or None, tolerance, own.job, has_driver)
+                gpu.jobs[job.id] = use = Use(job, gpu, policy, size or None, tolerance)
+                use.shards, use.has_driver_layer = own.job, has_driver
                 matched += is_agreed and bool(gpu.uuid or (gpu.card and not gpu.device.mig))
         # Where those two disagree, or a card is missing, any card could be the job's own.
         elsewhere[job.id] = policy, 0 if held.gpus and matched == len(held.gpus) else None

@@ -86,7 +86,10 @@ def reading(installation, folder, report, seconds):
         for _ in range(JOBS):
             cluster.run("sbatch", *submit)
         wait_for(lambda: sum(len(gpus.processes(gpu)) for gpu in range(4)) == JOBS, timeout=300)
-        parts = [*cluster.agent().values(), *wait_for(lambda: cluster.named(reader.NAME))]
+        readers = wait_for(
+            lambda: len(found := cluster.named(reader.NAME)) == 1 and found
+        )  # no helper of its
+        parts = [*cluster.agent().values(), *readers]
         pids = parts + cluster.named("shardguard-tend")
         before = cpu_seconds(pids) + children_cpu_seconds(pids)
         time.sleep(seconds)

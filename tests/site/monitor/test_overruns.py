@@ -60,7 +60,9 @@ def snapshot(poll, detail="shard:1(1/4)", jobs=(7,), text="plain"):
         lambda _: {"batch": "off", "0": "on"} if poll == "x" else {},
         Settings(["mode=report"] * (poll == "r")),
     )
-    return Snapshot("n1", 0, gpus, {"controller": "silent"} if poll == "c" else {}, certain=poll != "c")
+    polled = Snapshot("n1", 0, gpus, certain=poll != "c")
+    polled.problems = {"controller": "silent"} if poll == "c" else {}
+    return polled
 
 
 @pytest.mark.parametrize(
