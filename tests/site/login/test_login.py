@@ -134,7 +134,9 @@ def test_a_login_that_escapes_is_named_in_the_batch_jobs_output_and_on_its_own_t
     login = terminal(sshd, f"echo $$; exec {bare(cluster)} {take(5000)}")
     named = f"process {int(login.stdout.readline())} (python3) holds 5000 MiB of GPU 0, in an ssh login"
     service.logged(f"event=cancelled job={job} ")
+    assert service.logged(f"event=process job={job} ").endswith("used=5000M cause=login")
     wait_for(lambda: login.poll() is not None)
     for told in (login.stdout.read(), output.read_text()):
         warning = told.partition("cancelling")[0]
+        assert f"{named}; only `shardguard exec` or the site's profile caps a login" in warning, told
         assert "it will be cancelled if that lasts for 1 s" in warning and named in warning, told

@@ -96,12 +96,27 @@ def test_three_jobs_at_their_caps_raise_the_alert(tmp_path, first, second, fires
     check_alerts(tmp_path, series, ['{alertname="ShardJobsHitTheirCaps"}'] * fires)
 
 
-def check_alerts(tmp_path, series, firing):
-    expectation = {
-        "expr": 'count by (alertname, instance, job_id) (ALERTS{alertstate="firing"})',
-        "eval_time": "20m",
-        "exp_samples": [{"labels": labels, "value": 1} for labels in firing],
+def test_the_panel_of_ended_jobs_adds_up_the_chosen_nodes_across_a_reboot(tmp_path):
+    panels = json.loads(RULES.with_name("shardguard.dashboard.json").read_text())["panels"]
+    ((target,),) = (panel["targets"] for panel in panels if panel["title"] == "How jobs ended")
+    series = {
+        'shardguard_job_ends_total{instance="a",outcome="at_cap"}': "0x10 2x9",
+        'shardguard_job_ends_total{instance="b",outcome="at_cap"}': "0 4x9 0x4 1x4",
+        'shardguard_job_ends_total{instance="c",outcome="at_cap"}': "0+1x20",
+        'shardguard_job_ends_total{instance="a",outcome="idle"}': "0x20",
     }
+    query = f"round({target['expr'].replace('$instance', 'a|b')})"
+    check_query(tmp_path, series, query, {'{outcome="at_cap"}': 7, '{outcome="idle"}': 0})
+
+
+def check_alerts(tmp_path, series, firing):
+    query = 'count by (alertname, instance, job_id) (ALERTS{alertstate="firing"})'
+    check_query(tmp_path, series, query, dict.fromkeys(firing, 1))
+
+
+def check_query(tmp_path, series, query, values):
+    samples = [{"labels": labels, "value": value} for labels, value in values.items()]
+    expectation = {"expr": query, "eval_time": "20m", "exp_samples": samples}
     inputs = [{"series": name, "values": values} for name, values in series.items()]
     case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [expectation]}
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
