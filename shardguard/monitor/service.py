@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import resource
 import time
 from collections.abc import Callable
 
-from . import recorder
+from ..plan import Gpu
+from ..state import readings, writes
+from ..state.job_state import JobState
+from ..state.ledger import Summary
 from .overruns import Overruns
 from .poll import Poller, Snapshot
+from .usage import Use
 from .victims import Victims
 
 LOOK_EVERY = 0.25  # seconds between calls of `is_due`
@@ -19,6 +24,26 @@ CPU_SHARE, CPU_SAVED = 0.002, 0.05
 
 def _cpu_seconds() -> float:
     return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def _summary(use: Use) -> Summary:
+    gpu = use.gpu
+    held = Gpu(gpu.name, gpu.uuid, gpu.memory or 0, gpu.shards, use.shards, use.shards, len(use.pids))
+    return Summary(held, use.used or 0, max(size or 0 for size in use.pids.values()))
+
+
+def _record(snapshot: Snapshot) -> None:
+    """Adds a poll to each shard job's readings. One that is unknown or cannot be stored leaves a pause."""
+    with contextlib.suppress(OSError), writes.own_folder(snapshot.node_dir) as node:
+        for job, uses in snapshot.by_job().items():
+            state = JobState(node, job.id)
+            if state.has("lock") and any(use.gpu.processes is not None for use in uses):
+                kept = readings.load(state)
+                is_complete = all(map(snapshot.is_complete, uses))
+                seen = [_summary(use) for use in uses if use.pids and use.budget is not None]
+                kept.add(snapshot.time, seen, is_complete)
+                with contextlib.suppress(OSError):  # its folder has gone
+                    writes.replace_file(node, f"{state.path}/readings", kept.encode(), 0o600)
 
 
 class Service:
@@ -48,7 +73,7 @@ class Service:
     def step(self) -> None:
         self.polled = time.monotonic()
         snapshot = self.poller.poll(ask_controller=self.overruns.any_due(self.polled))
-        recorder.record(snapshot)
+        _record(snapshot)
         self.overruns.update(snapshot, time.monotonic())
         self._victims.update(snapshot)
         gpus = [gpu for gpu in snapshot.gpus if gpu.problem and "nvml" not in snapshot.problems]

@@ -39,8 +39,7 @@ class Victims:
 
     def __init__(self, controller: Controller, log: Callable[[str], None]) -> None:
         self._controller, self._log = controller, log
-        self._logged: set[Attempt] = set()
-        self._told: set[Attempt] = set()
+        self._is_told: dict[Attempt, bool] = {}  # for each that was logged. A full disk takes no mark
 
     def _tell(self, use: Use, node: str) -> None:
         """It names nobody, as PrivateData may require. A frozen controller gets no text to deliver late."""
@@ -57,20 +56,18 @@ class Victims:
         self._controller.ask(request)
 
     def update(self, snapshot: Snapshot) -> None:
-        self._logged &= {(job.id, job.restarts) for job in snapshot.by_job()}
-        self._told &= self._logged
+        runs = {(job.id, job.restarts) for job in snapshot.by_job()}
+        self._is_told = {run: is_told for run, is_told in self._is_told.items() if run in runs}
         is_silent = "controller" in snapshot.problems
         for use in (use for use in snapshot.uses() if _is_victim(use, snapshot)):
             run, mark = (use.job.id, use.job.restarts), marks.told(use.job.id, "victim")
-            if run not in self._logged:
-                self._logged.add(run)
+            if run not in self._is_told:
+                self._is_told[run] = marks.age(snapshot.node_dir, mark) < marks.NEVER
                 self._log(f"event=victim {facts(use)} holders={','.join(_holders(use.gpu)[:MOST_NAMED])}")
-            if is_silent or run in self._told or marks.age(snapshot.node_dir, mark) < marks.NEVER:
-                continue
-            try:
-                self._tell(use, snapshot.node)
-            except (ShardguardError, OSError):  # the next poll tries again
-                is_silent = True
-            else:
-                self._told.add(run)
-                marks.renew(snapshot.node_dir, mark)
+            if not (is_silent or self._is_told[run]):
+                try:
+                    self._tell(use, snapshot.node)
+                    self._is_told[run] = True
+                    marks.renew(snapshot.node_dir, mark)
+                except (ShardguardError, OSError):  # the next poll tries again
+                    is_silent = True

@@ -1,6 +1,6 @@
 """`STATE_DIR/NODE/jobs/ID/readings`: what the cards have shown of a job. Only root can read or write it.
 
-monitor/recorder.py adds each reading. The file goes with the job's folder, whose lifetime it describes.
+monitor/service.py adds each reading. The file goes with the job's folder, whose lifetime it describes.
 
     shardguard-readings 1 COUNT LAST GAP
     INDEX MEMORY TOTAL JOB PROCS PEAK PROCESS_PEAK UUID     for each GPU on which the job had a process
@@ -27,15 +27,10 @@ class Readings:
         self.has_gap = has_gap  # also where a reading may have missed a process of the job
         self.gpus: dict[str, Summary] = {}  # by Slurm's index; `gpu.job` is 0 on a GPU that is not the job's
 
-    def are_whole(self) -> bool:
-        """Whether there are any, and they cover the time from the folder's making until now."""
-        return self.count > 0 and not self.has_gap and abs(time.time() - self.last) <= LONGEST_PAUSE
-
     def suffice(self, alone: bool) -> bool:
-        """`alone` is for a job without a ledger. Beside one, it is enough that no reading was missed."""
-        if alone:
-            return self.count >= FEWEST and self.are_whole()
-        return not self.has_gap and abs(time.time() - self.last) <= LONGEST_PAUSE
+        """Whether none was missed since the folder was made. `alone` is for a job without a ledger."""
+        is_current = abs(time.time() - self.last) <= LONGEST_PAUSE
+        return is_current and not self.has_gap and (self.count >= FEWEST or not alone)
 
     def add(self, when: float, seen: list[Summary], is_complete: bool) -> None:
         self.has_gap |= not is_complete or abs(when - self.last) > LONGEST_PAUSE

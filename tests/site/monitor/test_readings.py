@@ -86,7 +86,7 @@ def test_the_cards_are_read_only_while_a_shard_job_runs_and_slurmd_is_left_alone
     before = slurmd()
     job = cluster.hold(SHARD)
     idle = after_readings(cluster, job)
-    assert (idle.are_whole(), idle.gpus) == (True, {})
+    assert (idle.suffice(alone=False), idle.gpus) == (True, {})
     assert cluster.running("libnvidia-ml", "maps") == cluster.named(reader.NAME) != []
     assert (cluster.state_dir / f"n1/jobs/{job}/readings").stat().st_mode & 0o777 == 0o600
     requests = cluster.requests()
@@ -105,7 +105,11 @@ def test_a_job_that_is_over_is_told_once_and_its_peak_is_kept(cluster, gpus):
     last = after_readings(cluster, job.id)
     (seen,) = last.gpus.values()
     assert (seen.peak, seen.process_peak, seen.gpu.procs) == (6500 * MIB, 6000 * MIB, 2)
-    assert (seen.gpu.uuid, seen.gpu.job_budget, last.are_whole()) == (gpus.uuids[0], 4096 * MIB, True)
+    assert (seen.gpu.uuid, seen.gpu.job_budget, last.suffice(alone=False)) == (
+        gpus.uuids[0],
+        4096 * MIB,
+        True,
+    )
     assert job.told.count(OVER) == 1 and f"process {job.pid} (python3) holds 6000 MiB of GPU 0;" in job.told
     (line,) = logged(cluster, f"event=overrun job={job.id} ")
     assert line.endswith("gpu=0 used=6000M budget=4096M policy=enforced")
@@ -217,11 +221,11 @@ def test_a_daemon_is_charged_to_its_job_or_else_the_readings_are_not_whole(clust
         wait_for(lambda: job.pids[1] in gpus.processes() and os.getsid(job.pids[2]) == job.pids[2])
         with gpus.pretend(job.pids[0], 2000):
             now = after_readings(cluster, job.id)
-            assert (now.gpus["0"].peak, now.are_whole()) == (2700 * MIB, True)
+            assert (now.gpus["0"].peak, now.suffice(alone=False)) == (2700 * MIB, True)
             with gpus.pretend(job.pids[2], 300):
                 now = after_readings(cluster, job.id)
-        assert (now.gpus["0"].peak, now.are_whole()) == (2700 * MIB, False)
-        assert kept(cluster, other).are_whole()
+        assert (now.gpus["0"].peak, now.suffice(alone=False)) == (2700 * MIB, False)
+        assert kept(cluster, other).suffice(alone=True)
     finally:
         for pid in job.pids:
             os.kill(pid, signal.SIGKILL)
@@ -235,7 +239,7 @@ def test_watch_takes_over_from_the_agent_and_hands_back_and_nobody_is_told_twice
     wait_for(lambda: not cluster.named(reader.NAME))
     late = Holder(cluster, 5000, SHARD)
     wait_for(lambda: OVER in late.told and events.exists() and events.read_text().count("\n") == 2)
-    assert after_readings(cluster, late.id).are_whole() and not cluster.named(reader.NAME)
+    assert after_readings(cluster, late.id).suffice(alone=False) and not cluster.named(reader.NAME)
     assert f"job={late.id} " in service.log and f"job={late.id} " not in cluster.syslog()
     with stopped(service.process.pid):
         logged(cluster, f"event=overrun job={late.id} ")
@@ -245,7 +249,7 @@ def test_watch_takes_over_from_the_agent_and_hands_back_and_nobody_is_told_twice
 
 def test_a_hanging_driver_delays_no_launch_and_leaves_a_gap(cluster, gpus):
     job = cluster.hold(SHARD)
-    assert after_readings(cluster, job, 1).are_whole()
+    assert after_readings(cluster, job, 1).suffice(alone=False)
     agent, before = cluster.agent()["agent"], cluster.launches()
     earlier = len(cluster.syslog())
     gpus.set_nvml_faults("hang")
@@ -254,7 +258,7 @@ def test_a_hanging_driver_delays_no_launch_and_leaves_a_gap(cluster, gpus):
         assert (cluster.launches() - before)["capped"] < 60
         time.sleep(1)
     gpus.set_nvml_faults()
-    assert not after_readings(cluster, job, 1).are_whole()
+    assert not after_readings(cluster, job, 1).suffice(alone=False)
     assert cluster.agent()["agent"] == agent and (cluster.launches() - before)["warm"]
 
 
