@@ -51,7 +51,8 @@ def test_rays_fractional_tasks_divide_a_job_that_grows(project):
     project.write("ray_bootstrap_config.yaml", "provider: {type: local}\n")
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     small = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(80 << 20)}
-    project.run(command, **offline, **small, RAY_TMPDIR=str(project.cluster.work))
+    patient = {"RAY_raylet_start_wait_time_s": "200", "RAY_agent_register_timeout_ms": "200000"}
+    project.run(command, **offline, **small, **patient, RAY_TMPDIR=str(project.cluster.work))
     assert_tries(project, TOO_SMALL, ENOUGH)
     assert project.states() == ["COMPLETED"]
 
