@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardguard.plan import Plan
 from shardguard.sizing.requests import remedy
 from shardguard.state import ledger
 from tests.guard import ways
@@ -113,8 +114,12 @@ def test_one_that_is_not_asked_again_is_told_and_counted_at_the_exit(job):
 @pytest.mark.parametrize("gres", ["", "shard", "shard:a100"])
 def test_the_refusal_advises_in_the_hooks_words(job, gres):
     plan = job.env()["SHARDGUARD_PLAN"] + f" gres={gres}"
-    for mib, shards in ((4096, 2), (8192 - CONTEXT, 2), (8194 - CONTEXT, 3), (12288, 4), (16384, None)):
+    decoded, three = Plan.decode(plan), f"--gres={gres}:3" if gres else "3 shards"
+    two = three.replace("3", "2")
+    edges = ((4096, two), (8192 - CONTEXT, two), (8194 - CONTEXT, three))
+    for mib, words in (*edges, (12288, "only a whole GPU"), (16384, "too small")):
         process = job.start(SHARDGUARD_PLAN=plan)
         assert process.fill(mib) == 0
         (line,) = job.forget(process)
-        assert line.endswith("; " + remedy(shards, 4, gres))
+        advice = remedy((mib + CONTEXT) * MIB, decoded.gpus[0], decoded, 0)
+        assert line.endswith(f"; {advice}") and words in advice
