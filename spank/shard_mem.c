@@ -40,11 +40,8 @@ static int on_size(int id, const char *value, int remote)
 void shard_mem_register(spank_t spank)
 {
 	static struct spank_option flag = {
-		.name = "shard-mem",
-		.arginfo = "SIZE",
+		.name = "shard-mem", .arginfo = "SIZE", .has_arg = 1, .cb = on_size,
 		.usage = "ask for enough shards for this much GPU memory on each node, such as 10G",
-		.has_arg = 1,
-		.cb = on_size,
 	};
 
 	spank_option_register(spank, &flag);
@@ -73,7 +70,7 @@ static char *next_field(FILE *answer)
 	return field;
 }
 
-/* While Python starts. On a cluster of thousands of nodes, sinfo would take seconds. */
+/* While Python starts. For 5,000 nodes, sinfo after that would double the user's wait. */
 static void list_nodes(FILE *to)
 {
 	partition_info_msg_t *partitions;
@@ -88,7 +85,7 @@ static void list_nodes(FILE *to)
 	fprintf(to, "listing%c", 0);
 	for (node_info_t *node = nodes->node_array; node < nodes->node_array + nodes->record_count; node++)
 		if (node->name && node->partitions)
-			fprintf(to, "%s - %s %s %s %s\n", node->name, node->partitions, node->gres ?: "",
+			fprintf(to, "%s %s %s %s %s\n", node->name, node->partitions, node->gres ?: "",
 				node->gres_used ?: "", node->features ?: "");
 }
 

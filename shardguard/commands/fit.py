@@ -27,7 +27,7 @@ def _nodes(site: Site, settings: Settings, args: argparse.Namespace, notes: list
         if args.flags or args.partition or not here or not site.inventory(here, settings):
             raise
         notes.append(f"these are only the GPUs of {here}: {error}")
-        return [listing.Node(here, here, "", [])]
+        return [listing.Node(here, "", [])]
     nodes = [node for node in nodes if args.node in (None, node.name)]
     return asking.in_partitions(nodes, args.partition, default if args.flags else "")
 

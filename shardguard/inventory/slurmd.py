@@ -99,9 +99,8 @@ class Slurmd:
         if not self.is_future:
             self.node = self._listed_name()
             return
-        sinfo = os.path.join(os.path.dirname(self.program), "../bin/sinfo")  # slurmd's PATH may lack it
-        nodes, _ = listing.nodes_and_default(timeout, sinfo if os.path.exists(sinfo) else "sinfo")
-        names = [node.name for node in nodes if node.is_this_host()]
+        beside = os.path.join(os.path.dirname(self.program), "../bin/scontrol")  # slurmd's PATH may lack it
+        names = listing.nodes_on_this_host(timeout, beside if os.path.exists(beside) else "scontrol")
         if len(names) != 1:
             raise SlurmError(f"slurmd runs with -F, and Slurm lists {len(names)} nodes on this host, not one")
         self.node = names[0]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..errors import SlurmError
 from ..sizes import is_count
 from ..text import quote
+from . import hostlist
 from .command import run
 
 HOLDING = ("RUNNING", "SUSPENDED")  # the states in which a job has its GPUs
@@ -21,20 +22,22 @@ class JobEnded(SlurmError):
 
 class Node(NamedTuple):
     name: str
-    host: str
     gres: str
     partitions: list[str]
     used: str = ""  # its GresUsed
     features: str = ""
-
-    def is_this_host(self) -> bool:
-        return self.host in host_names()
 
 
 def host_names() -> tuple[str, str]:
     """This host's name, in full and without its domain."""
     host = socket.gethostname()
     return host, host.partition(".")[0]
+
+
+def nodes_on_this_host(timeout: float, scontrol: str = "scontrol") -> list[str]:
+    text, own = run(timeout, scontrol, "--all", "--oneliner", "show", "nodes"), host_names()
+    hosts = re.findall(r"^NodeName=(\S+) .*?NodeHostName=(\S+)", text, re.MULTILINE)
+    return [name for name, host in hosts if host in own]
 
 
 def release(timeout: float, name: str) -> str:
@@ -47,24 +50,25 @@ def release(timeout: float, name: str) -> str:
 
 
 def parse_nodes(text: str) -> list[Node]:
-    """A node has a line for each partition, or one that lists them all:
+    """From sinfo, with a line for each partition; or from spank/shard_mem.c, with one for each node:
 
-    n1 n1.example gpu* gpu:a100:2,shard:a100:8 gpu:a100:0(IDX:N/A),shard:a100:1(1/4,0/4) ib,large
+    n[1-4] gpu* gpu:a100:2,shard:a100:8 gpu:a100:0(IDX:N/A),shard:a100:1(1/4,0/4) ib,large
     """
     found: dict[str, Node] = {}
     for line in text.split("\n"):
-        if len(fields := line.split(" ", 5)) == 6:
-            name, host, partitions, gres, used, features = fields
-            node = found.setdefault(name, Node(name, host, gres, [], used, features.strip()))
-            node.partitions.extend(partitions.rstrip("*").split(","))
+        if len(fields := line.split(" ", 4)) == 5:
+            names, partitions, gres, used, features = fields
+            for name in hostlist.expand(names) if "[" in names else names.split(","):
+                node = found.setdefault(name, Node(name, gres, [], used, features.strip()))
+                node.partitions.extend(partitions.rstrip("*").split(","))
     return list(found.values())
 
 
-def nodes_and_default(timeout: float, sinfo: str = "sinfo") -> tuple[list[Node], str]:
-    """The nodes, and the default partition."""
-    form = "--Format=NodeList: ,NodeHost: ,Partition: ,Gres: ,GresUsed: ,Features: "
-    text = run(timeout, sinfo, "--all", "--noheader", "--Node", form)
-    default = re.search(r"^\S+ \S+ (\S+)\* ", text, re.MULTILINE)
+def nodes_and_default(timeout: float) -> tuple[list[Node], str]:
+    """The nodes, and the default partition. With --Node, sinfo's time is quadratic in the nodes."""
+    form = "--Format=NodeList: ,Partition: ,Gres: ,GresUsed: ,Features: "
+    text = run(timeout, "sinfo", "--all", "--noheader", form)
+    default = re.search(r"^\S+ (\S+)\* ", text, re.MULTILINE)
     return parse_nodes(text), default[1] if default else ""
 
 

@@ -120,7 +120,7 @@ class Site:
             if name in listing.host_names() or len(kept) == 1:
                 return name
         with contextlib.suppress(SlurmError):
-            return next((node.name for node in (self.nodes() if ask else ()) if node.is_this_host()), None)
+            return next(iter(listing.nodes_on_this_host(self.timeout) if ask and self.conf else ()), None)
         return None
 
     def node(self, given: str | None, settings: Settings) -> str:

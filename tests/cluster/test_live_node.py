@@ -310,8 +310,8 @@ def test_a_node_that_is_not_told_its_name_has_the_one_that_slurmd_finds(installa
 def test_a_future_node_finds_its_name_where_slurm_has_a_prefix_of_its_own(tmp_path, monkeypatch, mocker):
     for folder in ("bin", "sbin"):
         (tmp_path / folder).mkdir()
-    (tmp_path / "bin/sinfo").write_text("#!/bin/sh\necho future7 gpuhost gpu shard:8 shard:0 ib\n")
-    (tmp_path / "bin/sinfo").chmod(0o755)
+    (tmp_path / "bin/scontrol").write_text("#!/bin/sh\necho NodeName=future7 NodeHostName=gpuhost\n")
+    (tmp_path / "bin/scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", "/nonexistent")
     mocker.patch("socket.gethostname", return_value="gpuhost.example")
     daemon = Slurmd.started_as(f"{tmp_path}/sbin/slurmd", ["-F"])

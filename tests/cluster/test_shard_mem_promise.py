@@ -67,7 +67,7 @@ def listed(rng, name, gpus, is_new):
         used.append(f"shard:{gpu_type}:0({counts if is_new else 'IDX:N/A'})")
     if not is_new and rng.random() < 0.1:
         gres = re.sub(",shard:.*", f",shard:{sum(gpu.shards for gpu in gpus)}", gres)
-    return f"{name} - all,p{int(name[1:]) % 2} {gres} {','.join(used)} \n"
+    return f"{name} all,p{int(name[1:]) % 2} {gres} {','.join(used)} \n"
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -298,7 +298,7 @@ def test_setup_takes_from_gres_conf_only_what_describes_the_node(gres, lines, va
 
     def written(*words):
         settings, notes = Settings(["state_dir=/dev/null/state", *words]), []
-        nodes = [listing.Node("n1", "n1", gres, ["gpu"])]
+        nodes = [listing.Node("n1", gres, ["gpu"])]
         return setup_sizes.shard_layouts(Site(None, 5), settings, nodes, notes), bool(notes)
 
     assert written() == (value, not value)
