@@ -48,13 +48,15 @@ def request_name(site: Site, gpu_type: str) -> str:
     return f"shard:{gpu_type}" if gpu_type and not typeless else "shard"
 
 
-def _devices(site: Site, settings: Settings, node: listing.Node) -> list[tuple[Device, int]]:
+def _devices(
+    site: Site, settings: Settings, node: listing.Node, lines: layouts.GresConf
+) -> list[tuple[Device, int]]:
     """Those that the node may have, each with 0, or if its count is a guess, with the most it can be."""
     if kept := site.inventory(node.name, settings):
         return [(device, 0) for device in kept.devices]
     return [
         (Device(shards or min(most, 1), gpu_type, mig=bool(MIG_TYPE.search(gpu_type))), most)
-        for (gpu_type, counts), most in layouts.possible(node, settings.shard_layouts)
+        for (gpu_type, counts), most in layouts.possible(node, lines, settings.shard_layouts)
         for shards in counts
     ]
 
@@ -62,13 +64,14 @@ def _devices(site: Site, settings: Settings, node: listing.Node) -> list[tuple[D
 def kinds(site: Site, settings: Settings, nodes: list[listing.Node], supposed_shards: int = 0) -> list[Kind]:
     """A GPU without shards is left out, unless it is to be judged as if it had `supposed_shards`."""
     local = {path.parent.name for path in Path(settings.state_dir).glob("*/inventory")}
+    lines = {} if settings.shard_layouts else layouts.gres_conf(site.conf)  # that setting is its digest
     alike: dict[object, dict[str, listing.Node]] = {}  # thousands of nodes have a few layouts
     for node in nodes:
-        key = node.name if node.name in local else (node.gres, *LAYOUT.findall(node.used))
-        alike.setdefault(key, {})[node.name] = node
+        key = (node.gres, *LAYOUT.findall(node.used), *map(id, lines.get(node.name, ())))
+        alike.setdefault(node.name if node.name in local else key, {})[node.name] = node
     hosts: dict[tuple[str, int, int, int, bool], dict[str, listing.Node]] = {}
     for own in alike.values():
-        for device, most in _devices(site, settings, next(iter(own.values()))):
+        for device, most in _devices(site, settings, next(iter(own.values())), lines):
             given = settings.shards_per_gpu.get(device.type)
             shards = device.shards and (given or device.shards)
             memory = allocation.memory_of(device, device.type, settings)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
+from ..errors import SlurmError
 from ..slurm import conf, gres, hostlist
 from ..slurm.listing import Node
 
 TYPELESS = re.compile(r"\bshard:\d+[kmg]?([,(]|$)", re.IGNORECASE)
 Layout = tuple[str, tuple[int, ...]]  # a type, and the shards of each of a node's GPUs of that type
+GresConf = dict[str, list[dict[str, str]]]  # its lines by node, and under "" those that are for every node
 
 
 def by_type(gpus: Iterable[tuple[str, int]]) -> list[Layout]:
@@ -24,13 +27,14 @@ def totals(layout: Layout) -> tuple[str, int, int]:
     return layout[0].lower(), len(layout[1]), sum(layout[1])
 
 
-def possible(node: Node, written: Sequence[Layout]) -> list[tuple[Layout, int]]:
-    """The layouts that the controller lists, or else those `written` with the node's totals, each with 0.
+def possible(node: Node, gres_lines: GresConf, written: Sequence[Layout]) -> list[tuple[Layout, int]]:
+    """The node's layouts, each with 0: the controller's, gres.conf's, or those `written` with its totals.
 
-    Failing both, an even spread is given with the most shards that one of those GPUs can have.
+    Failing all three, an even spread is given with the most shards that one of those GPUs can have.
     """
-    if listed := gres.listed_shards(node.used):
-        return [(layout, 0) for layout in by_type(listed)]
+    lines = gres_lines.get("", []) + gres_lines.get(node.name, [])
+    if exact := by_type(gres.listed_shards(node.used)) or _configured(node, lines):
+        return [(layout, 0) for layout in exact]
     even = by_type(gres.node_shards(node.gres))
     is_pooled = len(even) > 1 and TYPELESS.search(node.gres)  # so even each type's total is unknown
     found = []
@@ -42,22 +46,21 @@ def possible(node: Node, written: Sequence[Layout]) -> list[tuple[Layout, int]]:
     return found
 
 
-def gres_conf(site: conf.SlurmConf | None) -> dict[str, list[dict[str, str]]]:
-    """The lines of this machine's gres.conf by node, and under "" those that are for every node."""
-    found: dict[str, list[dict[str, str]]] = {"": []}
-    for line in (dict(conf.pairs(text)) for text in (site and site.lines_of("gres.conf")) or ()):
-        for name in hostlist.expand(line["nodename"]) if "nodename" in line else [""]:
-            found.setdefault(name, []).append(line)
+def gres_conf(site: conf.SlurmConf | None) -> GresConf:
+    """This machine's. A login node may have none, or lack a file that it includes."""
+    found: GresConf = {}
+    with contextlib.suppress(SlurmError):
+        for line in (dict(conf.pairs(text)) for text in (site and site.lines_of("gres.conf")) or ()):
+            for name in hostlist.expand(line["nodename"]) if "nodename" in line else [""]:
+                found.setdefault(name, []).append(line)
     return found
 
 
-def configured(node: Node, lines: Sequence[dict[str, str]]) -> list[Layout]:
+def _configured(node: Node, lines: Sequence[dict[str, str]]) -> list[Layout]:
     """By the node's `lines` of gres.conf. Empty where they do not describe the node as Slurm lists it."""
     even = by_type(gres.node_shards(node.gres))
     gpus, shards = ([line for line in lines if line.get("name", "").lower() == n] for n in ("gpu", "shard"))
-    if not any(
-        "file" in line or "multiplefiles" in line for line in shards
-    ):  # Slurm then spreads them evenly
+    if not any(line.keys() & {"file", "multiplefiles"} for line in shards):  # Slurm spreads them evenly
         detects = any(line.get("autodetect", "off").lower() != "off" for line in lines)
         return even if gpus or detects else []
     types = {file: line.get("type", "") for line in gpus for file in hostlist.expand(line.get("file", ""))}

@@ -117,16 +117,15 @@ def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: boo
 
 
 def shard_layouts(site: Site, settings: Settings, nodes: list[Node], notes: list[str]) -> str:
-    """The value of shard_layouts=. A node's own word or the controller's counts before gres.conf's."""
+    """The value of shard_layouts=. A node's inventory overrules every other source."""
     lines = layouts.gres_conf(site.conf)
     found: set[layouts.Layout] = set()
     unknown: dict[object, str] = {}
     for node in (node for node in nodes if "shard:" in node.gres):
         kept = site.inventory(node.name, settings)
-        gpus = [(gpu.type, gpu.shards) for gpu in kept.devices] if kept else gres.listed_shards(node.used)
-        known = layouts.by_type(gpus) or layouts.configured(node, lines[""] + lines.get(node.name, []))
+        known = layouts.by_type((gpu.type, gpu.shards) for gpu in kept.devices) if kept else []
         found.update(known)
-        for layout, most in () if known else layouts.possible(node, settings.shard_layouts):
+        for layout, most in () if known else layouts.possible(node, lines, settings.shard_layouts):
             unknown.update({layouts.totals(layout): node.name} if most else {})
             found.add(layout)
     if unknown:

@@ -115,7 +115,7 @@ def test_no_gpu_of_a_generated_cluster_gives_less(seed, tmp_path, monkeypatch):
             try:
                 gpu_type, shards = parse(shard_mem.answer({**given, **where}, words, [])["gres"])
             except ShareError as error:
-                is_known = sizes == SIZES and (is_new or (has_setup and is_ordinary))
+                is_known = sizes == SIZES and (is_new or is_ordinary)
                 fits = any(MIB[gpu.type] >= size * procs for gpu in gpus)
                 assert not (is_known and fits), (case, error)
                 continue
@@ -184,7 +184,7 @@ def test_real_jobs_fill_each_gpu_that_can_take_them_and_have_the_size(real, publ
         assert min(gpu.gives(shards) for gpu in places) >= size and "gives only" not in output.read_text()
 
 
-def test_before_setup_an_old_slurm_refuses_with_the_remedy_and_a_new_one_knows(real, public_path):
+def test_without_gres_conf_an_old_slurm_refuses_with_the_remedy_and_a_new_one_knows(real, public_path):
     env = login_node(real, public_path)
     result = real.run("srun", "-wn1", "--shard-mem=7G", "sh", "-c", SHOW, env=env)
     fit = shardguard(real, "fit", "7G", "--node=n1", "--flags", env=env)
@@ -194,6 +194,22 @@ def test_before_setup_an_old_slurm_refuses_with_the_remedy_and_a_new_one_knows(r
         assert (result.returncode, fit.returncode, fit.stdout) == (1, 1, "")
         assert all("the admin can run `shardguard setup`" in one.stderr for one in (result, fit))
         assert "layout unknown" in shardguard(real, "fit", "7G", "--node=n1", env=env).stdout
+
+
+def test_before_setup_a_login_node_that_has_gres_conf_knows_each_layout(real, public_path):
+    """As after an upgrade from 0.2.0, whose line has only the sizes."""
+    env = login_node(real, public_path)
+    (public_path / "gres.conf").write_text((real.etc / "gres.conf").read_text())
+    for node, shards in (("n1", 2), ("n2", 4), ("n3", 3)):
+        job, request = submit(real, env, "-w", node, "--shard-mem=7G", "--wrap=true")
+        real.cancel(job)
+        assert parse(request) == ("t4", shards)
+    gpus = report(real, "fit", "7G", env=env)["gpus"]
+    counts = [[gpu["shards_per_gpu"] for gpu in gpus if node in gpu["nodes"]] for node in ("n2", "n3")]
+    assert counts == [[2, 8], [5]]
+    (public_path / "gres.conf").write_text("Include absent.conf\n")
+    result = real.run("sbatch", "--test-only", "-wn1", "--shard-mem=7G", "--wrap=true", env=env)
+    assert "absent.conf" not in result.stderr and (result.returncode == 0) == (real.release >= (23, 11))
 
 
 @pytest.mark.skipif(slurm_release() < (23, 11), reason="an older Slurm takes a job's shards from one GPU")
