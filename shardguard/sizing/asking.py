@@ -95,8 +95,8 @@ def for_job(
 ) -> list[Offer]:
     """The requests that are sure to give the size, the best first.
 
-    `kinds` are all that the job can get, and `named` are nodes that it must have. Of the requests that can
-    run and waste little, the best opens the most nodes to the job.
+    `kinds` are all that the job can get, and `named` are nodes that it names or has reserved. Of the requests
+    that can run and waste little, the best opens the most nodes to the job.
     """
 
     def rank(offer: Offer) -> tuple[int, ...]:

@@ -88,17 +88,19 @@ def _is_confined(given: Mapping[str, str], named: Sequence[str]) -> bool:
 
 
 def _for_job(site: Site, given: Mapping[str, str], need: asking.Need) -> list[asking.Offer]:
-    partitions = [name for name in given.get("partition", "").split(",") if name]
+    reserved, its_partitions = scontrol.reservations(given.get("reservation", ""), site.timeout)
+    partitions = [name for name in given.get("partition", "").split(",") if name] or its_partitions
     nodes = asking.in_partitions(listing.parse_nodes(given["listing"]), partitions, given.get("default", ""))
     named = hostlist.expand(given.get("nodelist", ""))
     allowed = set(named if _is_confined(given, named) else (node.name for node in nodes))
     allowed -= set(hostlist.expand(given.get("exclude", "")))
     nodes = [node for node in nodes if node.name in allowed]
-    if constraint := given.get("constraint"):
-        nodes = [node for node in nodes if _has_features(node, constraint)]
+    if constraint := given.get("constraint"):  # Slurm first tries --prefer in its place
+        either = {constraint, given.get("prefer") or constraint}
+        nodes = [node for node in nodes if any(_has_features(node, one) for one in either)]
     if found := kinds(site, need.settings, nodes):
         least = given.get("nodes", "").partition("-")[0]
-        return asking.for_job(found, need, named, int(least) if is_count(least) else 1)
+        return asking.for_job(found, need, named or reserved, int(least) if is_count(least) else 1)
     raise ShareError("none of the nodes that this job can get has shards; `shardguard fit SIZE` lists some")
 
 

@@ -61,3 +61,10 @@ def parts(job_id: int, node: str) -> list[Job]:
 def node_gres(node: str) -> str:
     """Such as 'gpu:a100:2(S:0),shard:a100:8(S:0)'; see `gres.node_devices`."""
     return _field(run(TIMEOUT, "scontrol", "--details", "show", "node", node), "Gres", "Gres")
+
+
+def reservations(names: str, timeout: float) -> tuple[list[str], list[str]]:
+    """The nodes of the reservations 'a,b', and the partitions in which a job that names none then runs."""
+    shown = "".join(run(timeout, "scontrol", "show", f"reservation={one}") for one in names.split(",") if one)
+    nodes, partitions = (re.findall(rf"\s{key}=([^\s(]+)", shown) for key in ("Nodes", "PartitionName"))
+    return hostlist.expand(",".join(nodes)), partitions

@@ -342,3 +342,19 @@ def test_scrontab_refuses_it_and_takes_the_flag_that_the_refusal_names(cluster):
         assert "shard:a100:1" in install(shell(cluster, "shardguard fit 5G --flags").strip())[1]
     finally:
         cluster.run("scrontab", "-r")
+
+
+def test_a_reservation_brings_its_own_partition_and_the_job_has_the_size_there(cluster):
+    create = ["create", "reservation=course", "StartTime=now", "Duration=5", "Nodes=n2", "Partition=small"]
+    assert cluster.run("scontrol", *create, f"Users={cluster.user}", user="root").returncode == 0
+    try:
+        assert caps(cluster.sbatch(SHOW, "--reservation=course", "--shard-mem=7G")) == ["7680"]
+    finally:
+        cluster.run("scontrol", "delete", "reservation=course", user="root")
+
+
+def test_a_preferred_feature_replaces_the_constraint_and_the_job_has_the_size_there(cluster):
+    features = ["update", "NodeName=n1", "AvailableFeatures=new", "ActiveFeatures=new"]
+    assert cluster.run("scontrol", *features, user="root").returncode == 0
+    output = cluster.sbatch(SHOW, "-pmixed", "--constraint=new", "--prefer=old", "--shard-mem=7G")
+    assert int(*caps(output)) >= 7168
