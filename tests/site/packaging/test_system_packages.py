@@ -106,7 +106,8 @@ def test_the_deb_caps_a_real_job_in_a_clean_chroot_and_purges_cleanly(built, mac
     assert "--gres=shard:a100:3" in run("shardguard sandbox -- shardguard fit 10G")  # which needs rich
     assert "per_process_memory_fraction:0.21875" in run("shardguard demo")
 
-    refused = run("! shardguard sandbox --user root -- /usr/bin/env PATH=$PATH dpkg --remove shardguard")
+    remove = "sed -i s/^optional/required/ ${SLURM_CONF%/*}/plugstack.conf; exec dpkg --remove shardguard"
+    refused = run(f"! shardguard sandbox --user root -- /usr/bin/env PATH=$PATH sh -c '{remove}'")
     assert "First remove the line at" in refused and not run("dpkg --verify shardguard")
 
     run(
