@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,7 +31,12 @@ def require_unused(installation: Installation) -> None:
     plugin, first = installation.plugin.resolve(), []
     with contextlib.suppress(ShardguardError):  # such as that it is not enabled
         if conf.on_disk() and (site := Site(None, 0)).plugin().resolve() == plugin:
-            first.append(f"remove the line at {site.line().where}")
+            line = site.line()
+            # apt and dnf also remove a package in order to upgrade Slurm. A refusal would stop that half way.
+            if installation.simulator.exists() and not line.required:
+                print(f"shardguard: without the package, {line.where} caps nothing", file=sys.stderr)
+            else:
+                first.append(f"remove the line at {line.where}")
     if jobs := sorted(set(_jobs(plugin)), key=int):
         first.append(f"let these shard jobs end: {listed(jobs, 10)}")
     if first and plugin.exists() and os.environ.get("SHARDGUARD_FORCE") != "1":

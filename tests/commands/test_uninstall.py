@@ -53,3 +53,21 @@ def test_a_dry_run_removes_nothing_and_a_packages_files_are_left_to_its_manager(
     assert cluster.run(*dry_run, user="root").returncode == 0
     assert "remove that package" in cluster.run(copy.command, "uninstall", user="root").stderr
     assert copy.plugin.exists()
+
+
+def test_an_optional_line_alone_does_not_stop_apt_from_dropping_the_package_for_a_new_slurm(cluster, copy):
+    copy.simulator.mkdir()
+    script = (CHECKOUT / "packaging/deb/prerm").read_text().replace("/usr/bin/shardguard", str(copy.command))
+    script = script.replace("deb-systemd-invoke", ":").replace("/usr/lib/shardguard", str(copy.library))
+
+    def prerm(action):
+        return cluster.run("sh", "-c", script, "prerm", action, user="root")
+
+    result = prerm("remove")
+    assert result.returncode == 0 and "plugstack.conf:1 caps nothing" in result.stderr
+    job = hold(cluster, "--gres=shard:1")
+    assert (prerm("remove").returncode, prerm("upgrade").returncode) == (1, 0)
+    cluster.cancel(job)
+    (cluster.etc / "plugstack.conf").write_text(f"required {copy.plugin}\n")
+    result = prerm("remove")
+    assert result.returncode and "First remove the line at" in result.stderr
