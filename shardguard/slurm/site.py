@@ -75,10 +75,7 @@ class Site:
             if ignored.is_ours:
                 raise NotEnabled(f"the plugin is not enabled: {ignored}")
         state = "has no line for it" if self.plugstack.exists else "does not exist"
-        raise NotEnabled(
-            f"the plugin is not enabled: {self.plugstack.path} {state}; "
-            "add the line in PREFIX/share/shardguard/10-shardguard.conf"
-        )
+        raise NotEnabled(f"the plugin is not enabled: {self.plugstack.path} {state}; run `shardguard setup`")
 
     def settings(self) -> Settings:
         return Settings(self.line().words)
