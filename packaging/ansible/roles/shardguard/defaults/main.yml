@@ -1,5 +1,6 @@
 # installed: the files alone. report: nothing is capped. pilot: only shardguard_partitions are capped.
 # enforce: every partition is. removed: the line, the service and the files are gone.
+# removed fails on a node where capped jobs still run; run it again when they have ended.
 shardguard_stage: installed
 # The sdist from `make dist`, on the control node.
 shardguard_sdist: ""
