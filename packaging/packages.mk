@@ -8,7 +8,7 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 PACKAGE_SETTINGS = VERSION='$(VERSION)' DIST='$(abspath $(DIST))' BUILD='$(abspath $(BUILD))' \
 	PACKAGES='$(PACKAGES)' PYTHON='$(SYSTEM_PYTHON)' SLURM_PREFIX='$(SLURM_PREFIX)' SLURM_PACKAGE='$(SLURM_PACKAGE)'
 
-.PHONY: dist deb rpm build-key check-settings
+.PHONY: dist deb rpm for-role
 
 $(BUILD)/dist-tools/ready:
 	$(SYSTEM_PYTHON) -m venv '$(@D)'
@@ -22,10 +22,12 @@ dist: $(BUILD)/dist-tools/ready
 deb rpm:
 	@$(PACKAGE_SETTINGS) sh packaging/$@/build.sh
 
-# For the Ansible role. The first prints all that a build depends on, but for the sources.
-build-key:
+# For the Ansible role. It prints all that a build depends on, but for the sources; or with CHECK_SETTINGS=1 it
+# checks the words of a plugstack line on its input.
+for-role:
+ifndef CHECK_SETTINGS
 	@release=$$($(INSTALLER) slurm-release) && python=$$($(SYSTEM_PYTHON) -V) && \
 		echo "Slurm $$release, $${python%.*} of $(SYSTEM_PYTHON), $(PACKAGES) packages, in $(PREFIX)"
-
-check-settings:
+else
 	@$(INSTALLER) check-settings
+endif

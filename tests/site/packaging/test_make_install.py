@@ -143,7 +143,7 @@ def test_headers_of_another_release_than_sruns_are_refused(checkout, tmp_path):
         result = checkout.make(target, f"PREFIX={tmp_path}/prefix", env=env, check=False)
         assert result.returncode and f"but {srun} is 21.08" in result.stderr
         assert "slurm-smd-dev" in result.stderr and not (tmp_path / "prefix").exists()
-    checkout.make("build-key", "SLURM_PREFIX=/usr", env=env)  # whose own srun counts
+    checkout.make("for-role", "SLURM_PREFIX=/usr", env=env)  # whose own srun counts
 
 
 def test_the_real_srun_is_compared_though_the_machine_has_no_slurm_conf(checkout, tmp_path):

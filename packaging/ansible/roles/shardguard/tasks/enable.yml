@@ -3,7 +3,7 @@
   block:
     - name: Have shardguard read the settings
       ansible.builtin.command:
-        argv: "{{ ['make', '-s', '-C', shardguard_source_dir, 'check-settings'] + shardguard_make_variables }}"
+        argv: "{{ ['make', '-s', '-C', shardguard_source_dir, 'for-role', 'CHECK_SETTINGS=1'] + shardguard_make_variables }}"
         stdin: "{{ shardguard_line.split()[2:] | join(' ') }}"
       changed_when: false
 

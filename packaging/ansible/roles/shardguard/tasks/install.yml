@@ -42,7 +42,7 @@
 
 - name: Find the Slurm release and the Python to build for
   ansible.builtin.command:
-    argv: "{{ ['make', '-s', '-C', shardguard_source_dir, 'build-key'] + shardguard_make_variables }}"
+    argv: "{{ ['make', '-s', '-C', shardguard_source_dir, 'for-role'] + shardguard_make_variables }}"
   register: shardguard_key
   changed_when: false
   failed_when: shardguard_key.rc != 0 and not ansible_check_mode
