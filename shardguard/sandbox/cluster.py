@@ -54,7 +54,7 @@ def find_programs(auth: str = "munge") -> dict[str, str]:
 def temporary_root() -> str:
     """The usual one, if the users who run the sandbox's jobs can enter it and it suits a socket's path."""
     usual = tempfile.gettempdir()
-    return usual if re.fullmatch(r"[\w/.-]{1,30}", usual) and not hidden_from_users(Path(usual)) else "/tmp"
+    return usual if re.fullmatch(r"[\w/.-]{1,50}", usual) and not hidden_from_users(Path(usual)) else "/tmp"
 
 
 def public_folder(prefix: str) -> Path:
