@@ -31,8 +31,9 @@ OWN_PATH = "export PYTHONPATH=.\n"
 OWN_PRELOAD = "export LD_PRELOAD=libm.so.6\n"
 OWN_SETTING = "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512\n"
 MODULE = "mkdir module; touch module/sitecustomize.py; export PYTHONPATH=$PWD/module:$PYTHONPATH\n"
-TORCHRUN = (
-    "python -m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+TORCHRUN = (  # through a file, since PyTorch's TCP store listens on every address
+    "env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 python -m torch.distributed.run --local-addr=127.0.0.1"
+    " --rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint=rendezvous"
 )
 IN_SRC = "mkdir src; mv take.py probe.py src\n"
 DEFAULT_PATH = IN_SRC + "export PYTHONPATH=${PYTHONPATH:-src}\npython -m take cuda 2000"
