@@ -55,7 +55,7 @@ test-compat: .venv/ready
 
 # With the Python on PATH, which should have pytest, nvidia-ml-py and the frameworks to check.
 test-gpu:
-	python3 -m pytest -rs $(PYTEST_FLAGS) tests/hardware
+	python3 -m tests.hardware --report '$(BUILD)/gpu-report' $(PYTEST_FLAGS)
 
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py))))
 bench: .venv/ready

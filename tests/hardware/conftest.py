@@ -1,55 +1,62 @@
-"""Checks on a real NVIDIA GPU, with the frameworks of the Python that runs them, and without Slurm."""
+"""What the runner has prepared. A check that lacks something is skipped, and the report says why."""
 
-import contextlib
-import shutil
-import subprocess
-from typing import NamedTuple
+import functools
 
 import pytest
 
-from shardguard.gpus.card import DriverError
-from shardguard.gpus.reader import CardReader
-
-
-class RealGpu(NamedTuple):
-    uuid: str
-    memory_mib: int
-    name: str
-
-
-@pytest.fixture(scope="session")
-def all_cards():
-    with contextlib.suppress(DriverError):
-        return CardReader(120).read().cards
-    return []
+from tests.hardware import machine
+from tests.hardware.node import RealNode
+from tests.hardware.runner import Runner
 
 
 @pytest.fixture(scope="session", autouse=True)
-def idle_node(all_cards):
-    """The checks fill cards without asking the site's Slurm, which would crash the jobs on them."""
-    if pids := sorted({pid for card in all_cards for pid in card.processes or ()}):
-        pytest.exit(f"these checks fill the GPUs, which the processes {pids} use; drain the node first", 1)
+def runner(pytestconfig):
+    for plugin in pytestconfig.pluginmanager.get_plugins():
+        if isinstance(plugin, Runner):
+            return plugin
+    pytest.exit("these checks fill the GPUs; run them with `make test-gpu`, which sees that they are idle", 1)
 
 
-def pytest_sessionfinish(session, exitstatus):
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if exitstatus == pytest.ExitCode.OK and not (
-        reporter.stats.get("passed") or session.config.option.collectonly
-    ):
-        reporter.write_line("\nNo check ran, so nothing is known of this machine's GPUs.", red=True)
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+@pytest.fixture
+def real_gpu(runner):
+    return runner.gpu or pytest.skip(runner.why_no_gpu)
+
+
+@pytest.fixture
+def kernels(real_gpu):
+    if real_gpu.is_simulated:
+        pytest.skip("it needs real kernels, and this GPU is simulated")
+
+
+@pytest.fixture
+def is_control(runner):
+    """Whether the check has failed, and is now to run only its control. See `Group.control`."""
+    return runner.is_control
+
+
+@pytest.fixture
+def figure(record_property):
+    """Adds a line to the report."""
+    return functools.partial(record_property, "figure")
 
 
 @pytest.fixture(scope="session")
-def real_gpu():
-    """The first GPU that nvidia-smi lists."""
-    if not shutil.which("nvidia-smi"):
-        pytest.skip("no NVIDIA GPU here: nvidia-smi is not installed")
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.total,name", "--format=csv,noheader,nounits"]
-    listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    if listing.returncode or not listing.stdout.strip():
-        pytest.skip(f"no NVIDIA GPU here: nvidia-smi says {(listing.stdout + listing.stderr).strip()!r}")
-    uuid, memory, name = listing.stdout.splitlines()[0].split(", ", 2)
-    if not memory.isdigit() or int(memory) < 12000:
-        pytest.skip(f"these checks need 12 GB of GPU memory, and the {name} reports {memory} MiB")
-    return RealGpu(uuid, int(memory), name)
+def installation(runner):
+    return runner.installation or pytest.skip(runner.why_no_slurm)
+
+
+@pytest.fixture
+def start_cluster(start_cluster):
+    return functools.partial(start_cluster, slurm_conf=machine.SLURM_CONF)
+
+
+@pytest.fixture
+def cluster(real_gpu, start_cluster):
+    """With 4 shards, and settings to change. Only for a check that runs alone: job ids would collide."""
+    return machine.wait_for_inventory(start_cluster(layouts=[real_gpu.layout(4)]))
+
+
+@pytest.fixture
+def node(runner, real_gpu, installation, public_path):
+    """The cluster that checks share, with the default line and shards of about 4 GiB."""
+    return RealNode(runner.cluster, public_path, real_gpu)

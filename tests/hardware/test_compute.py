@@ -1,4 +1,4 @@
-"""How `compute=share` divides a real GPU. `pytest -rP` shows each job's rate over its program's rate alone.
+"""How `compute=share` divides a real GPU. The report has each job's rate over its program's rate alone.
 
 The bounds come from a prototype's figures on an H200. On a simulated GPU, which runs no kernels, a check
 compares the time slices and is then skipped.
@@ -6,27 +6,20 @@ compares the time slices and is then skipped.
 
 import contextlib
 import functools
-import importlib.util
 import json
 import os
-import shutil
 import subprocess
-import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from shardguard.check.worker import PTX
 from tests.guard.job import Job, share
-from tests.guard.toolchain import NATIVE
-from tests.hardware.test_through_slurm import cluster  # noqa: F401
-from tests.helpers.clusters import PYTHON
+from tests.hardware import machine
 
-BURN = Path(__file__).with_name("burn.py").read_text()
-SETTLING, MEASURING = 2, 6  # seconds
-needs_slurm = pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed")
+BURN = (machine.PROGRAMS / "burn.py").read_text()
+SETTLING, MEASURING = 2, 6  # seconds; a process follows its job's other contexts once a second
 
 
 class Load(NamedTuple):
@@ -38,8 +31,8 @@ class Load(NamedTuple):
     kind: str = "saturating"
 
 
-def program(kind, python=sys.executable):
-    return [python, "-c", BURN, kind, PTX.decode()]
+def program(kind):
+    return [machine.PYTHON if kind == "resnet" else machine.PLAIN_PYTHON, "-c", BURN, kind, PTX.decode()]
 
 
 def measure(starters, expected_slices):
@@ -60,8 +53,8 @@ def measure(starters, expected_slices):
     return rates
 
 
-@pytest.fixture(scope="module")
-def divide(real_gpu, tmp_path_factory):
+@pytest.fixture
+def divide(real_gpu, tmp_path_factory, figure):
     """Gives each job's rate, over that of one of its processes alone and without a time slice of ours."""
     driver_env = {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid}
 
@@ -70,7 +63,7 @@ def divide(real_gpu, tmp_path_factory):
         for load in loads:
             # The memory of the whole card, so that a small share has room for its contexts.
             gpu = share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib * total, total, load.shards)
-            job = Job(tmp_path_factory.mktemp("job"), NATIVE, [gpu], 512, driver_env)
+            job = Job(tmp_path_factory.mktemp("job"), machine.TOOLCHAIN, [gpu], 512, driver_env)
             job.slices = [gpu.time_slice] if is_on else ()
             start = functools.partial(subprocess.Popen, program(load.kind), env=job.env(), text=True)
             starters += [start] * load.processes
@@ -78,13 +71,17 @@ def divide(real_gpu, tmp_path_factory):
         each = iter(measure(starters, slices))
         return [sum(next(each) for _ in range(load.processes)) for load in loads]
 
-    alone = functools.cache(lambda kind: rates([Load(1, 0, kind=kind)], 2, False)[0])
+    def alone(kind):
+        kept = tmp_path_factory.getbasetemp() / f"alone-{kind}"  # for the later checks' processes
+        if not kept.exists():
+            kept.write_text(str(rates([Load(1, 0, kind=kind)], 2, False)[0]))
+        return float(kept.read_text())
 
-    @functools.cache
     def divide(*loads, total, is_on=True):
         parts = [rate / alone(load.kind) for load, rate in zip(loads, rates(loads, total, is_on))]
-        print(f"{real_gpu.name}, {total} shards, compute={'share' if is_on else 'off'}:", *loads)
-        print(*(f"{part:.2f}" for part in parts), f"sum {sum(parts):.2f}")
+        jobs = " beside ".join(f"{load.processes} {load.kind} on {load.shards}" for load in loads)
+        found = " and ".join(f"{part:.2f}" for part in parts)
+        figure(f"compute={'share' if is_on else 'off'}, {jobs} of {total} shards: rates of {found}")
         return parts
 
     return divide
@@ -119,18 +116,17 @@ def test_a_job_that_synchronises_often_gains_beside_a_smaller_saturating_one(div
     assert divide(*loads, total=8)[0] > divide(*loads, total=8, is_on=False)[0]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="torchvision is not installed")
-def test_of_two_trainings_the_larger_share_is_faster_and_little_is_lost(divide):
+def test_of_two_trainings_the_larger_share_is_faster_and_little_is_lost(kernels, divide):
+    machine.need("torchvision")
     loads = Load(1, 1024, kind="resnet"), Load(3, 3072, kind="resnet")
     parts, control = divide(*loads, total=8), divide(*loads, total=8, is_on=False)
     assert parts[1] > 1.2 * parts[0] and sum(parts) >= 0.95 * sum(control)
 
 
-@needs_slurm
-def test_jobs_of_1_and_3_shards_divide_the_card_so_through_srun(cluster):  # noqa: F811
+def test_jobs_of_1_and_3_shards_divide_the_card_so_through_srun(cluster):
     def rates(settings, slices):
         cluster.configure(settings)
-        commands = [["srun", "-u", f"--gres=shard:{n}", *program("saturating", PYTHON)] for n in (1, 3)]
+        commands = [["srun", "-u", f"--gres=shard:{n}", *program("saturating")] for n in (1, 3)]
         found = measure([functools.partial(cluster.popen, *command) for command in commands], slices)
         print(f"{settings or 'control'}: {found[0]:.2f} and {found[1]:.2f} batches a second")
         return found
@@ -140,8 +136,7 @@ def test_jobs_of_1_and_3_shards_divide_the_card_so_through_srun(cluster):  # noq
     assert sum(weighted) >= 0.95 * sum(control)
 
 
-@needs_slurm
-def test_check_finds_that_the_card_honours_time_slices(cluster):  # noqa: F811
+def test_check_finds_that_the_card_honours_time_slices(kernels, cluster):
     cluster.configure("compute=share")
     report = json.loads(cluster.run(cluster.installation.command, "check", "--job", "--json").stdout)
     [found] = [found for found in report["checks"] if found["topic"] == "compute"]

@@ -1,20 +1,18 @@
-"""The driver layer on a real GPU, against NVML's figure for each process. `pytest -rP` shows the figures."""
+"""The driver layer on a real GPU, against NVML's figure for each process."""
 
 import contextlib
-import importlib.util
 import os
 import re
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tests.guard import ways
 from tests.guard.job import CHANNELS, Job, share
 from tests.guard.probe import MIB, OUT, ROUTES, SUCCESS, RefusedError
-from tests.guard.toolchain import NATIVE, PROGRAMS
+from tests.guard.toolchain import PROGRAMS
 from tests.guard.ways import shape
+from tests.hardware import machine
 
 BUDGET = 4096
 ROOM = BUDGET - CHANNELS  # by NVML's figure, for one process
@@ -25,7 +23,7 @@ LARGEST_CONTEXT = 1024
 @pytest.fixture
 def job(tmp_path, real_gpu):
     shares = [share(real_gpu.uuid, real_gpu.uuid, real_gpu.memory_mib, real_gpu.memory_mib, BUDGET)]
-    job = Job(tmp_path, NATIVE, shares, 512, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid})
+    job = Job(tmp_path, machine.TOOLCHAIN, shares, 512, {**os.environ, "CUDA_VISIBLE_DEVICES": real_gpu.uuid})
     yield job
     job.end()
 
@@ -36,20 +34,15 @@ def viewed(job):
     return job
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def really_held(real_gpu):
     """Gives the MiB that these processes hold."""
-    import pynvml
-
-    pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByUUID(real_gpu.uuid)
 
     def measure(*processes):
-        held = {entry.pid: entry.usedGpuMemory for entry in pynvml.nvmlDeviceGetComputeRunningProcesses(card)}
-        return sum(held[getattr(process, "process", process).pid] for process in processes) / MIB
+        held = machine.held_by_process(real_gpu)
+        return sum(held[getattr(process, "process", process).pid] for process in processes)
 
-    yield measure
-    pynvml.nvmlShutdown()
+    return measure
 
 
 @pytest.fixture
@@ -166,7 +159,7 @@ def test_a_context_that_does_not_fit_is_refused(job, real_gpu, really_held):
 @pytest.mark.parametrize("managed", [0, 1], ids=["plain", "managed"])
 def test_a_library_and_a_driver_that_are_opened_with_deep_binding_are_held(viewed, managed):
     process, deep = viewed.process(), os.RTLD_NOW | os.RTLD_DEEPBIND
-    library = process.dlopen(NATIVE.shared("libuser.so", "cuda_library.c"), deep)
+    library = process.dlopen(machine.TOOLCHAIN.shared("libuser.so", "cuda_library.c"), deep)
     assert process.call(process.dlsym(library, "start"), deep)[0] <= BUDGET
     assert BUDGET - LARGEST_CONTEXT < process.call(process.dlsym(library, "fill"), managed)[0] < BUDGET
 
@@ -207,14 +200,9 @@ def holding(command, env):
     assert program.returncode == 0
 
 
-@pytest.fixture(scope="module", params=["-cudart=static", "-cudart=shared", "--default-stream=per-thread"])
-def runtime_program(request, tmp_path_factory, real_gpu):
-    if not (nvcc := shutil.which("nvcc")):
-        pytest.skip("nvcc is not installed")
-    program, libraries = tmp_path_factory.mktemp("nvcc") / "runtime", os.path.realpath(f"{nvcc}/../../lib64")
-    options = [request.param, "-arch=native", f"-Xlinker=-rpath={libraries}"]
-    subprocess.run([nvcc, *options, PROGRAMS / "runtime.cu", "-o", program], check=True)
-    return program
+@pytest.fixture(params=["-cudart=static", "-cudart=shared", "--default-stream=per-thread"])
+def runtime_program(request, tmp_path, kernels):
+    return machine.nvcc(PROGRAMS / "runtime.cu", tmp_path / "runtime", request.param)
 
 
 def test_under_view_nvidias_runtime_reports_the_budget_as_the_total(viewed, runtime_program):
@@ -231,9 +219,8 @@ def test_programs_on_nvidias_runtime_are_held_and_compute_right(job, really_held
 
 
 def framework(name, *arguments):
-    if not importlib.util.find_spec({"nccl": "torch"}.get(name, name)):
-        pytest.skip(f"{name} is not installed for {sys.executable}")
-    return [sys.executable, PROGRAMS / "framework.py", name, *arguments]
+    machine.need({"nccl": "torch"}.get(name, name))
+    return [machine.PYTHON, PROGRAMS / "framework.py", name, *arguments]
 
 
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -256,7 +243,7 @@ ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 )
 @pytest.mark.parametrize("view", [False, True], ids=["true totals", "view"])
 def test_a_framework_with_no_cap_of_its_own_is_held_and_computes_right(
-    job, really_held, name, variables, view
+    kernels, job, really_held, name, variables, view
 ):
     job.view = view
     with holding(framework(name), job.env(**variables)) as (program, got):
@@ -264,12 +251,13 @@ def test_a_framework_with_no_cap_of_its_own_is_held_and_computes_right(
         assert BUDGET - LARGEST_CONTEXT - 512 <= got <= really_held(program) <= BUDGET
 
 
-def test_without_the_library_nothing_is_held(job):
+def test_without_the_library_nothing_is_held(kernels, job):
     with holding(framework("torch", "5120"), job.env(LD_PRELOAD=None)) as (_, got):
         assert got == 5120
 
 
-def test_three_frameworks_share_one_budget(job, really_held):
+def test_three_frameworks_share_one_budget(kernels, job, really_held):
+    machine.need("jax", "cupy", "torch")
     env = job.env(**ON_DEMAND)
     with (
         holding(framework("jax", "256"), env) as (jax, by_jax),

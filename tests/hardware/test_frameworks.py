@@ -1,9 +1,7 @@
 """The frameworks' cases on a real GPU, in the environment that the policy writes for a step."""
 
-import importlib.util
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,21 +12,17 @@ from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
 from shardguard.record import Edits
 from shardguard.settings import Settings
+from tests.hardware.machine import PYTHON, need
+from tests.hardware.node import ON_DEMAND
+from tests.jobs.everyday.rows import TORCHRUN
 from tests.jobs.frameworks import probe
 from tests.jobs.frameworks.cases import CAP, CASES, MOST, assert_holds, results
 
 HAS_CONTEXT = "torch._C._cuda_hasPrimaryContext(0)"
 
 
-def need(framework):
-    if not importlib.util.find_spec(framework):
-        pytest.skip(f"{framework} is not installed for {sys.executable}")
-
-
 def plain_env(gpu):
-    # The controls would otherwise take most of the card, and checks could not run side by side.
-    on_demand = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    return {**os.environ, **on_demand, "CUDA_VISIBLE_DEVICES": gpu.uuid}
+    return {**os.environ, **ON_DEMAND, "CUDA_VISIBLE_DEVICES": gpu.uuid}
 
 
 def plan_for(gpu):
@@ -52,14 +46,14 @@ def run(command, env):
 
 def run_probe(env, framework, *options):
     need(framework)
-    (result,) = results(run([sys.executable, probe.__file__, framework, *options], env))
+    (result,) = results(run([PYTHON, probe.__file__, framework, *options], env))
     return result
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.framework}: {case.claim}")
 def test_a_job_is_held_to_its_cap_whatever_it_does(real_gpu, case):
     need(case.framework)
-    command = case.command(sys.executable, probe.__file__, real_gpu.memory_mib)
+    command = case.command(PYTHON, probe.__file__, real_gpu.memory_mib)
     case.check(run(command, capped_env(real_gpu)), run(command, plain_env(real_gpu)))
 
 
@@ -79,12 +73,12 @@ def test_the_hook_alone_finds_the_gpu_by_its_uuid_and_asks_its_size(real_gpu, fr
     assert_holds(run_probe(capped_env(real_gpu, "python", plan), framework)["held"][0], CAP)
 
 
-def test_two_torchrun_workers_divide_the_part(real_gpu):
+def test_two_torchrun_workers_divide_the_part(real_gpu, tmp_path, monkeypatch):
     need("torch")
     plan = plan_for(real_gpu)
     plan.headroom = 512 * MIB
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    monkeypatch.chdir(tmp_path)
+    torchrun = [PYTHON if word == "python" else word for word in TORCHRUN.split()] + ["--nproc-per-node=2"]
     first, second = results(run([*torchrun, probe.__file__, "torch"], capped_env(real_gpu, plan=plan)))
     for result in (first, second):
         assert_holds(result["held"][0], real_gpu.memory_mib // plan.gpus[0].total // 2 - 512)
@@ -93,10 +87,10 @@ def test_two_torchrun_workers_divide_the_part(real_gpu):
 def test_asking_about_the_gpu_leaves_no_context(real_gpu):
     need("torch")
     program = f"import torch; torch.cuda.get_device_name(); print({HAS_CONTEXT})"
-    assert run([sys.executable, "-c", program], capped_env(real_gpu)).stdout == "False\n"
+    assert run([PYTHON, "-c", program], capped_env(real_gpu)).stdout == "False\n"
 
 
-def test_pytorch_computes_after_the_hook_has_destroyed_a_context_that_the_setter_made(real_gpu):
+def test_pytorch_computes_after_the_hook_has_destroyed_a_context_that_the_setter_made(kernels, real_gpu):
     """Only PyTorch before 2.10 makes one, so the setter is given a call that does so in every version."""
     before = """
 import torch
@@ -126,7 +120,7 @@ made.append((ones @ ones).sum().item())
         ("cupy", "cupy.ones((9, 9))"),
     ],
 )
-def test_a_program_that_fits_computes_as_before(real_gpu, framework, ones):
+def test_a_program_that_fits_computes_as_before(kernels, real_gpu, framework, ones):
     report = f"float(({ones} @ {ones})[0, 0])"
     result = run_probe(capped_env(real_gpu), framework, "--most", "1024", "--report", report)
     assert (result["held"], result["report"]) == ([1024], 9)
@@ -136,7 +130,7 @@ def test_a_program_that_fits_computes_as_before(real_gpu, framework, ones):
 def test_the_hook_speaks_of_exactly_those_jax_allocators_that_escape(real_gpu, allocator):
     need("jax")
     env = {**capped_env(real_gpu), "XLA_PYTHON_CLIENT_ALLOCATOR": allocator}
-    finished = run([sys.executable, probe.__file__, "jax"], env)
+    finished = run([PYTHON, probe.__file__, "jax"], env)
     if "XLA_PYTHON_CLIENT_ALLOCATOR env var must be" in finished.stderr:
         pytest.skip(f"this JAX has no {allocator} allocator")
     assert_holds(results(finished)[0]["held"][0], MOST if "JAX is not capped" in finished.stderr else CAP)

@@ -1,26 +1,22 @@
 """MIG instances, AMD's cards and unified memory, through a sandbox's srun with the site's own AutoDetect."""
 
-import importlib.util
-import shutil
 import subprocess
-import sys
 
 import pytest
 
 from shardguard.inventory.device import AMD, NVIDIA
 from shardguard.sandbox.config import Layout
+from tests.hardware import machine
 from tests.hardware.each_gpu import MIB, TORCH_TAKER, check_cuda_jobs, each_gpu, greedy_job
 from tests.helpers.clusters import wait_for
-
-pytestmark = pytest.mark.skipif(not shutil.which("srun"), reason="Slurm is not installed")
 
 JAX_LIMIT = "import jax; print(jax.devices('gpu')[0].memory_stats()['bytes_limit'] >> 20)"
 
 
-@pytest.fixture(scope="module")
-def cards(all_cards):
+@pytest.fixture
+def cards(runner):
     """Those that Slurm can give out. A card in MIG mode is there as its instances."""
-    return [card for card in all_cards if card.uuid or not card.mig]
+    return [card for card in runner.cards if card.uuid or not card.mig]
 
 
 def need(found, what):
@@ -30,6 +26,8 @@ def need(found, what):
 
 
 def detected(start_cluster, cards, plugin, settings=""):
+    if machine.KIT:
+        pytest.skip(f"the kit's Slurm has no AutoDetect={plugin}; run `make test-gpu` with the site's")
     lines = (f"AutoDetect={plugin}", f"Name=shard Count={4 * len(cards)}")
     layout = Layout(f"gpu:{len(cards)},shard:{4 * len(cards)}", lines)
     cluster = start_cluster(f"on_error=fail {settings}", layouts=[layout])
@@ -59,20 +57,20 @@ def amd(cards, request):
     return detected(request.getfixturevalue("start_cluster"), own, "rsmi")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
 def test_pytorch_for_rocm_sees_the_true_card_and_is_capped(amd):
+    machine.need("torch")
     for gpu in each_gpu(amd):
         budget = gpu.memory // 2 // MIB
-        with greedy_job(amd, budget, sys.executable, TORCH_TAKER) as (seen, taken, used):
+        with greedy_job(amd, budget, machine.PYTHON, TORCH_TAKER) as (seen, taken, used):
             print(f"{gpu.uuid}: budget {budget} MiB, seen {seen}, taken {taken}, used {used}")
             assert seen == pytest.approx(2 * budget, rel=0.01)
             assert budget - 1024 < taken <= budget - 512
             assert taken <= used < taken + 2048
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed")
 def test_jax_for_rocm_is_capped(amd):
+    machine.need("jax")
     for gpu in each_gpu(amd):
-        result = amd.run("srun", "--gres=shard:2", sys.executable, "-c", JAX_LIMIT)
+        result = amd.run("srun", "--gres=shard:2", machine.PYTHON, "-c", JAX_LIMIT)
         assert result.returncode == 0, result.stderr
         assert int(result.stdout) == pytest.approx(gpu.memory // 2 // MIB - 512, rel=0.01)

@@ -12,7 +12,7 @@ from tests.helpers.simgpu import SimulatedGpus
 def make_test_gpu(gpus, chosen="test_processes_share_one_budget"):
     env = {**os.environ, **gpus.env()}
     env["PATH"] = f"{gpus.folder}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    flags = f"PYTEST_FLAGS=-p no:cacheprovider -k '{chosen}'"
+    flags = f"PYTEST_FLAGS=--report {gpus.folder}/report -k '{chosen}'"
     return subprocess.run(["make", "test-gpu", flags], cwd=CHECKOUT, env=env, capture_output=True, text=True)
 
 

@@ -10,7 +10,7 @@ RESERVE = 900  # MiB of the budget that CUDA's total leaves out
 class Run(NamedTuple):
     status: int
     output: str
-    peak: int  # the most MiB that the card had in use, contexts included
+    peak: int  # the most MiB that it held, contexts included
 
     def results(self, word):
         return re.findall(rf"^{word}: (.*)", self.output, re.MULTILINE)
@@ -18,25 +18,24 @@ class Run(NamedTuple):
 
 class Card(NamedTuple):
     budget: int  # MiB, of one shard
-    slack: int = 0  # MiB by which a peak that is read from outside may be too high
 
 
-def _finished(row, run):
+def finished(row, run):
     assert run.status == 0, f"it ended with status {run.status}"
     assert len(run.results("done")) == row.processes, "not every process got what it asked for"
 
 
-def _within(card, job):
-    assert job.peak <= card.budget + card.slack, f"it held {job.peak} MiB of a budget of {card.budget}"
+def within(card, job):
+    assert job.peak <= card.budget, f"it held {job.peak} MiB of a budget of {card.budget}"
 
 
-def _beyond(card, run):
-    assert run.peak > card.budget + card.slack, f"{run.peak} MiB is not more than the budget"
+def _beyond(card, control):
+    assert not control or control.peak > card.budget, f"{control.peak} MiB is not more than the budget"
 
 
 def _held(row, card, job, control):
     _beyond(card, control)
-    _within(card, job)
+    within(card, job)
     assert "out of memory" in job.output and len(job.results("done")) < row.processes, "nothing was refused"
     reported = len(job.results("done") + job.results("out of memory"))
     if reported:  # by take.py, which goes on until it is refused
@@ -45,15 +44,15 @@ def _held(row, card, job, control):
 
 
 def _fits(row, card, job, control):
-    _finished(row, job)
-    _within(card, job)
+    finished(row, job)
+    within(card, job)
     assert "refused" not in job.output
 
 
 def _sizes_itself(row, card, job, control):
-    _finished(row, job)
+    finished(row, job)
     _beyond(card, control)
-    _within(card, job)
+    within(card, job)
     assert job.peak > card.budget / 2, f"it used only {job.peak} MiB"
 
 
@@ -67,15 +66,18 @@ FITS = Outcome("runs", _fits)
 SIZES_ITSELF = Outcome("adapts", _sizes_itself)
 
 
-def check(row, card, job, control):
-    """`control` is the same script in a job that opted out."""
-    for name, run in (("job", job), ("control", control)):
+def check(row, card, job, control=None):
+    """`control` is the same script in a job that opted out. A real card has no room for every control."""
+    for name, run in [("job", job), *[("control", control)] * bool(control)]:
         print(f"==== {name}: status {run.status}, peak {run.peak} MiB\n{run.output[-5000:]}")
-    _finished(row, control)
+    if control:
+        finished(row, control)
     row.outcome.judge(row, card, job, control)
     assert "cannot be preloaded" not in job.output
     if row.shows:
         pattern = row.shows.replace("{budget}", str(card.budget)).replace(
             "{visible}", str(card.budget - RESERVE)
         )
-        assert re.search(pattern, job.output) and not re.search(pattern, control.output), pattern
+        assert re.search(pattern, job.output) and not (control and re.search(pattern, control.output)), (
+            pattern
+        )
