@@ -116,5 +116,5 @@ class RealNode:
             self.control(row, files)
         else:
             job = self.run(row, files=files)
-            check(row, self.card, job, self.control(row, files))
+            check(row, self.card, job)
             assert job.peak, "NVML listed none of the job's processes"

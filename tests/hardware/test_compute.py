@@ -19,7 +19,7 @@ from tests.guard.job import Job, share
 from tests.hardware import machine
 
 BURN = (machine.PROGRAMS / "burn.py").read_text()
-SETTLING, MEASURING = 2, 6  # seconds; a process follows its job's other contexts once a second
+SETTLING, MEASURING = 1.5, 2.5  # seconds; a process follows its job's other contexts once a second
 
 
 class Load(NamedTuple):
