@@ -13,7 +13,7 @@ VENV := .venv/bin
 INSTALLER := $(SYSTEM_PYTHON) -B -m shardguard.installer --work '$(BUILD)' --packages '$(PACKAGES)' \
 	--python '$(PYTHON)' --slurm-prefix '$(SLURM_PREFIX)' $(if $(STRICT),--strict)
 
-.PHONY: all install uninstall demo lint test test-compat test-gpu bench clean
+.PHONY: all install uninstall demo lint test test-compat test-gpu gpu-kit bench clean
 
 all:
 	$(INSTALLER) install --prefix '$(PREFIX)' --destdir '$(BUILD)/root'
@@ -56,6 +56,11 @@ test-compat: .venv/ready
 # With the Python on PATH, which should have pytest, nvidia-ml-py and the frameworks to check.
 test-gpu:
 	python3 -m tests.hardware --report '$(BUILD)/gpu-report' $(PYTEST_FLAGS)
+
+# The same checks for an offline machine without Slurm.
+gpu-kit: .venv/ready
+	@tools/setup.sh patchelf
+	@$(VENV)/python tools/gpu_kit.py '$(DIST)/shardguard-gpu-kit.tar.gz'
 
 BENCHMARKS ?= $(filter-out _%,$(basename $(notdir $(wildcard tests/bench/*.py))))
 bench: .venv/ready

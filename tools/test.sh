@@ -79,6 +79,10 @@ seeded) # JOBS generated jobs, from SEED
 	needs
 	pytest -s tests/robustness/seeded
 	;;
+gpu-kit) # the rehearsal, on a simulated GPU
+	needs debootstrap git iproute2 patchelf
+	pytest tests/site/gpu_kit
+	;;
 node)
 	needs debootstrap e2fsprogs git qemu-system-x86
 	pytest --exitfirst tests/site/node

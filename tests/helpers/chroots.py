@@ -48,15 +48,15 @@ def make(release, name=None):
     return root
 
 
-def run(root, script, **options):
-    """Runs a shell script inside the chroot, as root."""
+def run(root, script, wrapper=(), **options):
+    """Runs a shell script inside the chroot, as root. `wrapper` starts the command line, outside it."""
     for path in filter(os.path.exists, HOST_FILES):
         shutil.copyfile(path, f"{root}{path}")
     env = {name: os.environ[name] for name in HOST_VARIABLES if name in os.environ}
     env["SHARDGUARD_TEST_QUICK"] = os.environ.get("SHARDGUARD_TEST_QUICK", "")
     env.update(PATH="/usr/sbin:/usr/bin:/sbin:/bin", HOME="/root", LANG="C.UTF-8")
     env.update(DEBIAN_FRONTEND="noninteractive")
-    command = ["unshare", "--mount", "sh", "-c", ENTER, root, "sh", "-ec", script]
+    command = [*wrapper, "unshare", "--mount", "sh", "-c", ENTER, root, "sh", "-ec", script]
     return subprocess.run(command, env=env, **options)
 
 
