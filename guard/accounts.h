@@ -89,7 +89,7 @@ enum { RAN_OUT = 1, SIZED_ITSELF = 2, PARTIAL_STEP = 4, CROWDED_OUT = 8 };
 struct ledger_tally {
 	_Atomic uint64_t need; /* the least budget that would have granted the latest refused request */
 	_Atomic uint64_t stuck; /* processes that got no more memory after a refusal */
-	_Atomic uint64_t unfinished; /* entries that have had memory, and whose process has not called exit */
+	_Atomic uint64_t unfinished; /* entries that have had memory, and whose process has not called exit or _exit(0) */
 	_Atomic uint64_t shared_peak; /* no process held more while several divided a share, or used a GPU */
 };
 

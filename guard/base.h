@@ -100,7 +100,9 @@ const struct link_map *own_object(void);
 	X(execve) X(execv) X(execvp) X(execvpe) X(execl) X(execlp) X(execle) X(fexecve) X(execveat) X(posix_spawn) \
 	X(posix_spawnp) X(system) X(popen)
 #define NEXT_INDEX(name) NEXT_##name,
-enum next { NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_getenv, STARTERS(NEXT_INDEX) NEXT_COUNT };
+enum next {
+	NEXT_dlsym, NEXT_dlopen, NEXT_dl_iterate_phdr, NEXT_ioctl, NEXT_getenv, NEXT__exit, STARTERS(NEXT_INDEX) NEXT_COUNT
+};
 #define NEXT_ADDRESS(name) (next_functions[NEXT_##name] ?: find_next(NEXT_##name, #name))
 #define NEXT(name) ((__typeof__(name) *)NEXT_ADDRESS(name))
 extern void *volatile next_functions[NEXT_COUNT];

@@ -5,6 +5,7 @@ char *inherited[3];
 static _Atomic enum { UNDECIDED, IDLE, GUARDING } mode;
 COLD_DATA static struct gpu gpus[2 * MAX_GPUS]; /* room for cards, and for their MIG instances */
 static size_t gpu_count;
+static pid_t owner; /* of `gpus`, until it exits. A child of vfork shares them. */
 struct gpu *_Atomic gpus_by_ordinal[MAX_GPUS];
 
 /* MPICH's mpiexec starts a step on every node, and then overwrites each rank's variables with its own, which
@@ -80,13 +81,24 @@ bool guarding(void)
 /* exit may come from a signal handler, so this never waits for the lock. */
 __attribute__((destructor)) static void finish(void)
 {
-	if (!try_lock())
+	if (!owner || owner != getpid() || !try_lock())
 		return;
+	owner = 0;
 	struct ledger_tally *tally;
 	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
 		if (gpu->entry.own_peak && (tally = ledger_tally(&gpu->entry)))
 			tally->unfinished--;
 	refusals_conclude();
+}
+
+/* The forked workers of Python's multiprocessing end so, without destructors. */
+EXPORT void _exit(int status)
+{
+	if (!status)
+		finish();
+	NEXT(_exit)(status);
+	for (;;)
+		syscall(SYS_exit_group, status);
 }
 
 void measure_context(bool is_made)
@@ -111,5 +123,6 @@ struct gpu *gpu_enter(const struct device *device)
 	gpus[gpu_count] = (struct gpu){*device, limits, (int)(limits.share - plan.shares),
 				       .entry = {.gpu = digest(device->uuid, UUID_SIZE), .step = plan.step}};
 	gpus[gpu_count].contexts.gpu = ~gpus[gpu_count].entry.gpu;
+	owner = getpid();
 	return &gpus[gpu_count++];
 }

@@ -18,7 +18,7 @@ NOTE = "shardguard: "
 ENDS = ("completed", "unknown", "failed", "killed")
 USES = ("no", "unknown", "yes")
 DOUBTS = {
-    "unfinished": "a step or a GPU program was killed, skipped its exit handlers, or still ran at the end",
+    "unfinished": "a step or a GPU program was killed, crashed, or still ran at the end",
     "uncounted": "a program ran without the driver layer",
     "unread": "the agent's readings have a gap, or are too few",
     "lost": "a step's figures were lost",

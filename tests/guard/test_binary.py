@@ -49,7 +49,7 @@ def test_flags_that_make_it_need_a_newer_glibc_all_the_same_stop_the_build(tmp_p
 def test_it_exports_no_function_of_nvidias():
     exported = set(symbols([NATIVE.library()], "--dynamic", "--defined-only"))
     libcs = {"ioctl", "dlopen", "dlsym", "dl_iterate_phdr", "__asan_default_options"}
-    libcs |= {"getenv", "system", "popen", "posix_spawn", "posix_spawnp", "fexecve"}
+    libcs |= {"getenv", "_exit", "system", "popen", "posix_spawn", "posix_spawnp", "fexecve"}
     libcs |= {f"exec{ending}" for ending in "l le lp v ve veat vp vpe".split()}
     assert exported == libcs | {f"shardguard_{name}" for name in "adopt card flag need refusal slice".split()}
 

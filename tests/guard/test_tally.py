@@ -1,6 +1,7 @@
 """What the ledger tells a job's account beside the peaks: unfinished and unguarded programs, and refusals."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -28,6 +29,35 @@ def test_a_gpu_program_is_unfinished_until_it_exits(job, other_gpus, slices):
     leave(leaver)
     killed.kill()
     assert tally(job).unfinished == 1
+
+
+WORKER = """
+import ctypes, multiprocessing, os, signal
+cuda = ctypes.CDLL("libcuda.so.1")
+
+def work():
+    assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0))
+    {}
+
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "unfinished"),
+    [
+        ("pass", 0),
+        ("raise ValueError", 1),
+        ("signal.raise_signal(9)", 1),
+        # A child without fork handlers, as after vfork, that ends by _exit(0).
+        ("libc = ctypes.PyDLL(None); os.wait() if libc._Fork() else os._exit(0); signal.raise_signal(9)", 1),
+    ],
+)
+def test_a_forked_worker_of_multiprocessing_is_finished_once_it_returns(job, then, unfinished):
+    program = [sys.executable, "-c", WORKER.format(then)]
+    errors = subprocess.run(program, env=job.env(), capture_output=True, text=True, check=True).stderr
+    assert (tally(job).unfinished, bool(errors)) == (unfinished, "Error" in then)
+    assert ledger.summaries(job.ledger.read_bytes())[0].peak
 
 
 def test_a_killed_program_that_only_watched_the_gpu_is_not_unfinished(job):
