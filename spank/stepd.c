@@ -22,7 +22,7 @@
 
 /* All that root's part of the policy learns of the job's environment. It gets none that is longer than an option. */
 static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE, CARRIER_VARIABLE, INHERITED_VARIABLE,
-	INNER_VARIABLE, ASKED_VARIABLE, "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT" };
+	INNER_VARIABLE, ASKED_VARIABLE, "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT", "SLURM_SUBMIT_HOST" };
 
 static bool job_has(spank_t spank, const char *variable)
 {

@@ -76,9 +76,10 @@ class Ending:
             self._ledger = state.open("ledger", posix.O_RDONLY)  # which another step may remove
         except OSError:
             self._ledger = -1
+        self._has_script = bool(self._job and self._job.has_script)
         # No other step follows this one, and its end is the job's.
         self._is_job = facts.step.is_whole_job or (
-            facts.step.name == "0" and not facts.is_inner and not (self._job and self._job.has_script)
+            facts.step.name == "0" and facts.made_job and not self._has_script
         )
 
     def _ledger_status(self) -> tuple[int, bool]:
@@ -166,7 +167,7 @@ class Ending:
         elif end != "completed":
             attempt(state.write, end)
         # A batch script speaks for the steps that it starts.
-        if OUTPUT in mail and (facts.step.is_whole_job or not (self._job and self._job.has_script)):
+        if OUTPUT in mail and (facts.step.is_whole_job or not self._has_script):
             self._tell_user(account, mail[OUTPUT], may_advise=self._is_job and is_last)
 
     def _tell_user(self, account: Account, output: int, may_advise: bool) -> None:

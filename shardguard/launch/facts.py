@@ -48,7 +48,8 @@ class Facts:
         self.request = option.parse(self.flag) or option.Request()
         self.timeout = int(facts["timeout_ms"]) / 1000
         self._started = int(facts["started_ms"]) / 1000
-        self.is_inner = INNER in self.variables  # its srun ran inside the job, so other steps may follow
+        # Whether its srun made the job. One with --jobid does not set SLURM_SUBMIT_HOST.
+        self.made_job = INNER not in self.variables and "SLURM_SUBMIT_HOST" in self.variables
         self.has_ended, self.has_faulted = "status" in facts, facts.get("faulted") == "1"
         self.status = int(facts.get("status", 0))  # as from wait(), of the first task that failed
         self.terminal = facts.get("terminal", "")  # a task has named it, so only the job's user may open it

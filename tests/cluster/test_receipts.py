@@ -161,6 +161,13 @@ def test_the_steps_of_salloc_add_up_to_one_account_and_none_is_advised_alone(clu
     assert cluster.requests()[0] - requests <= 2, "the record, and salloc's own"
 
 
+def test_a_step_that_joins_an_allocation_from_outside_is_not_advised_alone(cluster):
+    job = shell(cluster, f"salloc --no-shell {THREE}").split("allocation ")[-1].split()[0]
+    steps = "; ".join(f"srun --jobid={job} {TAKE} {mib}" for mib in (500, 7000))
+    assert receipts(shell(cluster, f"{steps}; scancel {job}")) == []
+    assert last_account(cluster).peak // MIB == 7400
+
+
 def test_a_step_of_salloc_is_told_only_of_its_own_refusal(cluster):
     output = shell(cluster, f"salloc {THREE} sh -c 'srun {TAKE} 1648 20000; srun {TAKE} 10'")
     assert receipts(output) == ["peak 2 of 12 GiB; the job ran into its cap"]
