@@ -3,13 +3,16 @@
 That field reaches sacct by default, and only an operator can set it, through slurmdbd. Slurm itself puts
 only the errors of burst buffers there. slurmdbd lets one write only to a job's latest run, so the note
 also has the lines of earlier runs.
+
+A round is one sacct, and one sacctmgr for each note. slurmdbd has no conditional write, so a round writes
+only while its rows are fresh, and a job's nodes check in a later round that their lines have stayed.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-import select
+import random
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,13 +21,13 @@ from ..errors import ShardguardError
 from ..gpus.helper import Call, Helper
 from ..slurm import command
 from ..state import account as accounts
-from ..state import marks, records, writes
+from ..state import job_state, records, writes
 from ..state.account import Account
-from ..state.job_state import JobState
 
 TIMEOUT = 20.0  # seconds for one command, as are the others
-LONGEST_WAIT = 300.0
-PATIENCE = 7 * 86400.0  # for a run that accounting never lists
+FRESH = 2.0  # for so long after sacct has answered, a round starts writes
+SHORTEST_WAIT, LONGEST_WAIT = 3.0, 300.0  # between rounds
+RESTRAINT = 20  # a node waits so many times as long as sacct took, so that all yield to a busy slurmdbd
 MOST_JOBS = 200  # at a time
 MOST_LINES = 16  # of a run, beyond which only its first refusal and its first use are added
 LONGEST_NOTE = 60000  # slurmdbd's column holds 65,535 bytes
@@ -99,25 +102,6 @@ def _note(account: Account, rows: list[Row]) -> bool:
     return run.nodes == "1" and len(runs) == 1
 
 
-def _note_all(node_dir: str, names: list[str]) -> None:
-    with writes.own_folder(node_dir) as node:
-        waiting = {}
-        for name in names:
-            job, start = map(int, name.split("."))
-            if account := JobState(node, job).account(start):
-                waiting[name] = account
-        rows = _rows({account.job for account in waiting.values()}) if waiting else []
-        failure = None
-        for name, account in waiting.items():
-            try:
-                if _note(account, rows) or marks.age(node_dir, f"recent/{name}") > PATIENCE:
-                    os.unlink(f"recent/{name}", dir_fd=node)
-            except ShardguardError as error:
-                failure = error  # the other jobs still get theirs
-        if failure:
-            raise failure
-
-
 def _has_step(node_dir: str, name: str) -> bool:
     """Whether that run has a step on the node. The job's next run may have one instead."""
     job, start = name.split(".")
@@ -127,34 +111,58 @@ def _has_step(node_dir: str, name: str) -> bool:
     return os.path.exists(f"{node_dir}/jobs/{job}")
 
 
+def _round(node_dir: str, names: list[str]) -> float:
+    """Gives the seconds that sacct took."""
+    started = time.monotonic()
+    rows = _rows({int(name.partition(".")[0]) for name in names})
+    answered, failure = time.monotonic(), None
+    with writes.own_folder(node_dir) as node:
+        job_state.prune(node)
+        for name in names:
+            job, start = map(int, name.split("."))
+            # Only now is the account final, since a step may have come while sacct ran.
+            if time.monotonic() < answered + FRESH and not _has_step(node_dir, name):
+                account = job_state.JobState(node, job).account(start)
+                try:
+                    if account and _note(account, rows):
+                        os.unlink(f"recent/{name}", dir_fd=node)
+                except ShardguardError as error:
+                    failure = error  # the other jobs still get theirs
+    if failure:
+        raise failure
+    return answered - started
+
+
 class Notes:
     def __init__(self, say: Callable[[str, object], None]) -> None:
         self._say = say
-        self._helper = Helper("slurmdbd", 10 * TIMEOUT)
-        self._call: Call[None] | None = None
-        self._due: dict[str, tuple[float, float]] = {}  # by account: its next round, and the wait after that
+        self._helper = Helper("slurmdbd", 3 * TIMEOUT)
+        self._call: Call[float] | None = None
+        self._names: set[str] = set()
+        self._pause = SHORTEST_WAIT  # that slurmdbd gets after each round. It doubles with each failure
+        self._wait = SHORTEST_WAIT  # it doubles until an account comes or goes, as under an idle salloc
+        self._since = time.monotonic()
 
-    def _collect(self, call: Call[None]) -> None:
-        if select.select([call.answers], [], [], 0)[0] or time.monotonic() > call.deadline:
-            self._call = None
-            call.result()
-            self._say("cannot write a job's note", "")
+    def _collect(self, call: Call[float]) -> None:
+        self._call, self._since = None, time.monotonic()
+        self._pause, self._wait = (min(2 * last, LONGEST_WAIT) for last in (self._pause, self._wait))
+        self._pause = min(max(RESTRAINT * call.result(), SHORTEST_WAIT), LONGEST_WAIT)
+        self._say("cannot write a job's note", "")
 
     def _start_round(self, node_dir: str) -> None:
-        """The wait doubles, so that a long allocation, or one of many steps, costs few requests."""
-        now, names = time.monotonic(), os.listdir(f"{node_dir}/recent")
-        self._due = {name: self._due.get(name, (now, 2.0)) for name in names if accounts.is_file(name)}
-        due = [name for name, (when, _) in self._due.items() if when <= now and not _has_step(node_dir, name)]
-        for name in due[:MOST_JOBS]:
-            wait = self._due[name][1]
-            self._due[name] = now + wait, min(2 * wait, LONGEST_WAIT)
-        if due:
-            self._call = self._helper.start(lambda: _note_all(node_dir, due[:MOST_JOBS]))
+        known, self._names = self._names, set(filter(accounts.is_file, os.listdir(f"{node_dir}/recent")))
+        if self._names != known:
+            self._wait = SHORTEST_WAIT / 2
+        if time.monotonic() < self._since + max(self._pause, self._wait):
+            return
+        if names := [name for name in self._names if not _has_step(node_dir, name)]:
+            names = random.sample(names, min(len(names), MOST_JOBS))  # so that none is always last
+            self._call = self._helper.start(lambda: _round(node_dir, names))
 
     def tend(self, node_dir: str) -> None:
         """Never waits for slurmdbd."""
         try:
-            if self._call:
+            if self._call and self._call.has_ended():
                 self._collect(self._call)
             if not self._call and os.path.isdir(f"{node_dir}/recent"):
                 self._start_round(node_dir)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from ..slurm.job import Job
 
 RECENT = 600  # seconds that a record waits for its job's next step
-MOST_ACCOUNTS = 512  # that wait for longer than that
+MOST_ACCOUNTS, OLDEST_ACCOUNT = 512, 7 * 86400  # of those that wait longer, for a step or for slurmdbd
 SWEEP_EVERY = 60  # seconds
 PUBLIC = "public"  # the agent's empty file; only while it exists may everyone read a new record
 
@@ -259,5 +259,5 @@ def prune(node: int) -> None:
     sweep(node)
     by_age = sorted((_age(node, f"recent/{name}"), name) for name in _names_in(node, "recent"))
     for place, (age, name) in enumerate(by_age):
-        if age > RECENT and (name.isdecimal() or place >= MOST_ACCOUNTS):
+        if age > RECENT and (name.isdecimal() or place >= MOST_ACCOUNTS or age > OLDEST_ACCOUNT):
             attempt(posix.unlink, f"recent/{name}", dir_fd=node)

@@ -2,9 +2,12 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from shardguard.agent import notes
+from shardguard.errors import SlurmError
 from shardguard.plan import MIB
 from shardguard.state import account
 from tests.helpers.clusters import wait_for
@@ -101,6 +104,44 @@ def test_a_silent_slurmdbd_holds_up_no_job_and_the_note_follows(cluster):
     finally:
         os.kill(cluster.pid("slurmdbd"), signal.SIGCONT)
     assert [line.is_whole for line in noted(cluster, job)] == [True]
+
+
+def test_a_slurmdbd_that_refuses_gets_ever_fewer_requests_however_many_jobs_end(tmp_path, monkeypatch):
+    """An hour on a simulated clock, in which a job ends every 10 s."""
+    tries, clock = tmp_path / "tries", SimpleNamespace(monotonic=lambda: second)
+
+    def refuse(*command, **options):
+        with tries.open("a") as file:
+            file.write("x")
+        raise SlurmError("Connection refused")
+
+    monkeypatch.setattr(notes, "time", clock)
+    monkeypatch.setattr(notes.command, "run", refuse)
+    (tmp_path / "recent").mkdir()
+    second, said = 0, set()
+    agent = notes.Notes(lambda topic, problem: said.add(problem))
+    for second in range(3600):
+        (tmp_path / f"recent/{second // 10}.1").write_text(account.Account(job=second // 10).encode())
+        agent.tend(str(tmp_path))
+        if agent._call:
+            wait_for(agent._call.has_ended)
+    assert 12 <= len(tries.read_text()) <= 20 and said == {"Connection refused"}
+
+
+def test_a_step_that_ends_while_sacct_runs_is_in_the_note(tmp_path, monkeypatch):
+    waiting, written = tmp_path / "recent/7.100", []
+
+    def slurmdbd(timeout, program, *words, **options):
+        if program == "sacctmgr":
+            return written.extend(account.in_note(words[-1].partition("=")[2]))
+        waiting.write_text(account.Account(job=7, start=100, peak=7000 * MIB).encode())
+        return notes.SEPARATOR.join(["7", "7", "COMPLETED", "100", "200", "1", "", "\n"])
+
+    waiting.parent.mkdir()
+    waiting.write_text(account.Account(job=7, start=100, peak=500 * MIB).encode())
+    monkeypatch.setattr(notes.command, "run", slurmdbd)
+    notes._round(str(tmp_path), [waiting.name])
+    assert ([line.peak // MIB for line in written], waiting.exists()) == ([7000], False)
 
 
 def test_a_site_can_do_without_notes(cluster):
