@@ -190,7 +190,8 @@ def test_a_requeued_job_starts_its_peak_afresh(cluster):
     # slurmd refuses a credential from the second in which it revoked the first run's.
     cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", user="root")
     cluster.wait_until_empty()
-    assert receipts(output.read_text()) == ["peak 5.27 of 12 GiB; the job ran into its cap", SPARE]
+    assert receipts(output.read_text()) == ["peak 5.27 of 12 GiB; the job ran into its cap"]
+    assert (last_account(cluster).peak // MIB, last_account(cluster).refused) == (2048, False)
 
 
 def test_each_node_of_an_srun_speaks_for_itself(cluster):
