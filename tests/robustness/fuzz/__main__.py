@@ -12,6 +12,11 @@ from tests.robustness.fuzz import seeds
 
 C_SOURCES = {
     "c_readers": ["tests/robustness/fuzz/c_readers.c", "spank/option.c", "spank/config.c"],
+    "carrying": [
+        "tests/robustness/fuzz/carry_fuzzer.c",
+        "-Iguard",
+        *(f"guard/{name}.c" for name in ("carry", "search_paths", "variables", "fractions", "message")),
+    ],
     "plans": [
         "tests/robustness/fuzz/plan_fuzzer.c",
         "-Iguard",

@@ -34,13 +34,13 @@ with atheris.instrument_imports(include=["shardguard"]):
     from shardguard.slurm.job import Step
     from shardguard.state import account, ledger, records
     from shardguard.state.readings import Readings
-    from shardguard.usage import page, prometheus, rows
+    from shardguard.usage import noted, page, prometheus, rows
     from shardguard.usage.report import Report
     from tests.helpers.cache import cache_dir
     from tests.helpers.clusters import CHECKOUT
     from tests.robustness.fuzz import seeds
     from tests.unit.helpers import decide, job
-    from tests.unit.test_usage import run_of
+    from tests.unit.test_usage import NoCards, line, run_of
 
 
 def settings(text):
@@ -74,8 +74,8 @@ def _launch(record, variables):
         Server("/lib", facts, prepared).answer(task.fileno(), InventedTask)
         reply = os.pread(task.fileno(), 1 << 20, len(request))
     assert reply.endswith(b"\0\0")
-    for line in reply.decode("utf-8", "surrogateescape").split("\0"):
-        assert line.isprintable() or not line.startswith(("U", "A", "!"))
+    for part in reply.decode("utf-8", "surrogateescape").split("\0"):
+        assert part.isprintable() or not part.startswith(("U", "A", "!"))
 
 
 def job_record(text):
@@ -95,6 +95,21 @@ def receipt(text):
     measured = measuring.measure(facts, job, data, Readings(last=int(time.time())), False)
     for found in filter(None, (account.decode(measured.changed(gpus=1).encode()), account.decode(text))):
         assert receipts.line(found, job, 1 << 29, True).isprintable()
+
+
+def note(text):
+    """Any operator can write a job's SystemComment. The agent's own lines must survive a reading."""
+    for found in account.in_note(text):
+        assert account.decode(found.encode()).encode() == found.encode()
+        assert account.PLAIN.issuperset(found.encode().replace(" ", "").replace("=", ""))
+    fields = line(AllocTRES="gres/shard=3", SystemComment=text.replace("\0", ""))
+    report = Report("user", 1000, 3000)
+    for row in filter(lambda row: row.accounts, sacct.parse([fields], "\0")):
+        run = noted.run_of(row, NoCards())
+        assert not run.would_do or (not run.refused and run.kind.cap(run.would_do, 1, Settings()) >= run.peak)
+        report.add(run)
+        rows.write_csv(io.StringIO(), rows.RUN, [run])
+        page.render(report, report.notes("sacct"))
 
 
 def slurm_strings(text):

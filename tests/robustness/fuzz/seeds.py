@@ -1,6 +1,7 @@
 """Well-formed inputs for each fuzzer to start from."""
 
 from shardguard.state import records
+from shardguard.state.account import NOTE, Account
 from tests.helpers import cases
 from tests.helpers.cache import cache_dir
 from tests.unit.test_inventory import AUTODETECTED, STORED
@@ -32,6 +33,8 @@ WORDS = (
     "mode=report layers=env,driver headroom=1.5GiB gpu_memory=a100:80G,t4:16G shards_per_gpu=4 timeout=0.5"
 )
 
+ACCOUNT = Account(job=7, node="n1", gpus=1, shards=3, total=4, memory=1 << 34, used="yes", peak=1 << 30)
+
 SEEDS = {
     "settings": [*WORDS.split(), WORDS, "state_dir=/run/x", "quiet=yes", "exempt_users=a,b", "procs=3"],
     "c_readers": [WORDS, "on_error=fail", "state_dir=/run/x", "procs=3", "off"],
@@ -39,6 +42,14 @@ SEEDS = {
     "job_record": [records.EXAMPLE, records.EXAMPLE.replace("1(1/4,0/4)", "3(IDX:0-1)")],
     "task_message": ["SLURM_SHARDS_ON_NODE=1\0SLURM_STEP_GPUS=0\0SHARDGUARD=procs=2\0PYTHONPATH=."],
     "receipt": ["\1" * 64, "".join(f"{word:c}".ljust(8, "\0") for word in (1, 100, 4, 1, 1, 20, 10, 1))],
+    "carrying": [
+        "LD_PRELOAD=/p/libshardguard.so:a.so b.so\0PYTHONPATH=/x::/p/shardguard/hook/site/\0A=1\0",
+        "PYTHONPATH=\0LD_PRELOAD=/old/libshardguard.so:\0SHARDGUARD_WROTE=LD_PRELOAD=x PYTHONPATH=/y\0",
+        "SHARDGUARD_PLAN=\0SHARDGUARD_FRACTION=0.5\0LD_TRACE_LOADED_OBJECTS=1\0",
+    ],
+    "note": [
+        NOTE + "; ".join([ACCOUNT.encode(), ACCOUNT.changed(node="n2", refused=True, need=1 << 33).encode()])
+    ],
     "slurm_strings": [
         *{sample["gres_detail_str"][0] for sample in cases.load("gres")["samples"]},
         *(case["gres"] for case in cases.load("node_gres")["cases"]),
