@@ -27,7 +27,9 @@ from tests.robustness.soak.faults import Faults
 
 AT_ONCE, GPUS_PER_NODE, MOST_SHOWN = 4, 5, 20
 # What tells the user, or slurmd's log, that a cap is not the usual one.
-EXPLANATION = re.compile(r"error: .*without a new cap|controller=silent|cap=[\d.]+%")
+EXPLANATION = re.compile(
+    r"error: .*without a new cap|controller=silent|cap=[\d.]+%|cannot grow|has no receipt"
+)
 
 
 def footprint(cluster, machines):
@@ -114,9 +116,9 @@ class Soak:
             self._fail("the monitor sees no job", node, *told.splitlines()[-10:], self._processes())
         monitor.terminate()
         monitor.wait()
-        told += (self.cluster.work / f"{node}.watch").read_text()
-        if "fits" not in told or re.search("refused|cancelled|overrun", told, re.IGNORECASE):
-            self._fail("a resident job was refused, warned or cancelled", *set(told.splitlines()))
+        logged = (self.cluster.work / f"{node}.watch").read_text()
+        if re.search("cancelled|overrun", logged):
+            self._fail("the monitor found an overrun", *set(logged.splitlines()))
 
     def _processes(self):
         pids = ",".join(map(str, self.cluster.processes()))
@@ -146,7 +148,7 @@ class Soak:
         cluster.srun("-N2", "--gres=shard:1")
         before, start = footprint(cluster, self.machines), time.monotonic()
         self._start_residents()
-        monitors = {node: self._start_monitor(node) for node in cluster.nodes}
+        monitor = self._start_monitor("n1")  # on the other node, the agent reads the cards
         faults, ended = Faults(cluster, seed), threading.Event()
         with ThreadPoolExecutor(AT_ONCE + 1) as pool:
             injecting = pool.submit(faults.inject_until, ended)
@@ -156,9 +158,12 @@ class Soak:
                 ended.set()
             injecting.result()
         seconds = time.monotonic() - start
-        time.sleep(10)  # for the monitors to get over the last fault
-        for node, monitor in monitors.items():
-            self._end(node, monitor)
+        time.sleep(10)  # for the monitor to get over the last fault
+        self._end("n1", monitor)
+        for node in cluster.nodes:
+            told = (cluster.work / f"{node}.resident").read_text()
+            if "fits" not in told or re.search("refused|cancel|over its budget", told, re.IGNORECASE):
+                self._fail("a resident job was refused, warned or cancelled", *set(told.splitlines()))
         (cluster.work / "stop").touch()
         self._end_stuck_jobs()
         after = footprint(cluster, self.machines)
@@ -184,7 +189,10 @@ def main(steps=10000, seed=1):
             for shards in jobs.SHARDS.values()
         ]
         # The machines' cards have the same sizes and UUIDs, so either serves for both inventories.
-        with TestCluster(installation, "", machines["n1"], layouts) as cluster:
+        cluster = TestCluster(installation, "", machines["n1"], layouts)
+        cluster.slurm_conf["AuthInfo"] = f"socket={cluster.folder}/munge/socket,cred_expire=30"
+        cluster.write_slurm_conf()
+        with cluster:
             soak = Soak(cluster, machines)
             soak.all(steps, seed)
     finally:

@@ -23,6 +23,19 @@ until [ -e stop ]; do
         echo fits || echo refused
 done
 """
+# What scripts do to the variables in which the layers travel.
+REWRITES = (
+    "export LD_PRELOAD=libm.so.6 PYTHONPATH=/x; exec",
+    "unset LD_PRELOAD PYTHONPATH;",
+    "env -i PATH=$PATH SLURM_JOB_ID=$SLURM_JOB_ID SLURMD_NODENAME=$SLURMD_NODENAME "
+    "SHARDGUARD_LIMIT_MB=$SHARDGUARD_LIMIT_MB",
+)
+# One of n2's shards is too little for it.
+GROWING = """out=$(mktemp -p .)
+job=$(sbatch --parsable -w n2 --gres=shard:1 --shardguard=grow=8G -o $out --wrap 'take-gpu-memory 3000')
+until state=$(squeue -h -t CD,F -j $job -o %T) && [ -n "$state" ]; do sleep 1; done
+cat $out; rm $out; echo job=$job cap=$state
+"""
 
 
 class Job(NamedTuple):
@@ -55,10 +68,13 @@ def _choose(chance):
     lines = [own_line, part_line, no_gpu_line, free_line, own_line]
     batch = f"out=$(mktemp -u -p .); mkfifo $out; sbatch {job} -o $out <<'END'\n#!/bin/sh\n"
     batch += f"{own}; {script}\nEND\ncat $out; rm $out"
+    if chance.random() < 0.005:  # seldom, since Slurm delays each rerun
+        return Job("grows", GROWING, 2, ["cap=COMPLETED"])
     both = [_capped(name, 1)[1] for name in SHARDS]
     return chance.choice(
         [
             Job("one task", f"srun {job} {own}", 1, [own_line]),
+            Job("rewritten", f"srun {job} sh -c '{chance.choice(REWRITES)} {own}'", 1, [own_line]),
             Job("several tasks", f"srun {job} -n3 {third}", 1, [third_line] * 3),
             Job("procs=", f"srun {job} --shardguard=procs=3 {third}", 1, [third_line]),
             Job("opted out", f"SHARDGUARD=off srun {job} {free}", 1, [free_line]),
