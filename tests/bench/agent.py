@@ -40,6 +40,21 @@ def megabytes(pids, field):
     return sum(int(match[1]) for match in found) / 1024
 
 
+def resident_megabytes(pids):
+    """Each physical page that any of them has, once. RSS counts it again for each fork, and PSS gives a
+    part of it to other programs. Only root sees the pages' numbers.
+    """
+    size, pages = os.sysconf("SC_PAGE_SIZE"), set()
+    for pid in pids:
+        spans = re.findall(r"^(\w+)-(\w+) .*(?<!vsyscall\])$", Path(f"/proc/{pid}/maps").read_text(), re.M)
+        with open(f"/proc/{pid}/pagemap", "rb", 0) as pagemap:
+            for start, end in ((int(start, 16) // size, int(end, 16) // size) for start, end in spans):
+                entries = memoryview(os.pread(pagemap.fileno(), 8 * (end - start), 8 * start)).cast("Q")
+                pages.update(entry % (1 << 55) for entry in entries if entry >> 63)
+    assert len(pages) > 1, "this benchmark needs root"
+    return len(pages) * size / (1 << 20)
+
+
 def cpu_seconds(pids):
     return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
 
@@ -86,11 +101,9 @@ def reading(installation, folder, report, seconds):
         for _ in range(JOBS):
             cluster.run("sbatch", *submit)
         wait_for(lambda: sum(len(gpus.processes(gpu)) for gpu in range(4)) == JOBS, timeout=300)
-        readers = wait_for(
-            lambda: len(found := cluster.named(reader.NAME)) == 1 and found
-        )  # no helper of its
-        parts = [*cluster.agent().values(), *readers]
-        pids = parts + cluster.named("shardguard-tend")
+        # A helper of the reader's has its name, for a moment.
+        readers = wait_for(lambda: len(found := cluster.named(reader.NAME)) == 1 and found)
+        pids = [*cluster.agent().values(), *readers, *cluster.named("shardguard-tend")]
         before = cpu_seconds(pids) + children_cpu_seconds(pids)
         time.sleep(seconds)
         used = cpu_seconds(pids) + children_cpu_seconds(pids) - before
@@ -99,8 +112,10 @@ def reading(installation, folder, report, seconds):
         assert all(int(text.split()[2]) >= seconds // 5 for text in kept), "it was not read every 5 s"
         what = f"% of a core for the agent, its reader and its supervisor beside {JOBS} jobs"
         report.at_most(what, 100 * used / seconds, 0.5)
-        what = f"MB of RSS for the agent's four processes ({megabytes(parts, 'Pss'):.0f} MB of PSS)"
-        report.at_most(what, megabytes(parts, "Rss"), 45)
+        what = (
+            f"MB resident for those and the warm policy (their RSS adds up to {megabytes(pids, 'Rss'):.0f})"
+        )
+        report.at_most(what, resident_megabytes(pids), 45)
 
 
 def growth(cluster, report, steps):
