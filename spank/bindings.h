@@ -1,8 +1,8 @@
 /* The C side of shardguard/slurm/api.py, and the one place where the API's releases differ. */
 #include <errno.h>
 
-#include <slurm/slurm.h>
 #include <slurm/slurm_errno.h>
+#include <slurm/slurmdb.h>
 
 #define SHOWN (SHOW_ALL | SHOW_DETAIL | SHOW_LOCAL)
 

@@ -53,9 +53,12 @@ enum { ESLURM_INVALID_JOB_ID, JOB_RUNNING, JOB_SUSPENDED, ... };
 #define JOB_STATE_BASE ...
 #define NO_VAL ...
 #define SHOW_ALL ...
+#define ASSOC_MGR_INFO_FLAG_ASSOC ...
+#define ASSOC_MGR_INFO_FLAG_QOS ...
+#define QOS_FLAG_OVER_PART_QOS ...
 typedef int... time_t;
 typedef struct {
-    uint32_t user_id, job_state, num_nodes, array_job_id, array_task_id, het_job_id, het_job_offset;
+    uint32_t user_id, job_state, num_nodes, array_job_id, array_task_id, het_job_id, het_job_offset, assoc_id;
     uint16_t restart_cnt, batch_flag, requeue;
     time_t start_time, resize_time, preempt_time;
     uint32_t gres_detail_cnt;
@@ -68,7 +71,28 @@ typedef struct { char *job_id_str, *admin_comment, *comment, *tres_per_node; ...
 typedef struct { uint32_t job_array_count; uint32_t *error_code; ...; } job_array_resp_msg_t;
 typedef struct { char *gres; ...; } node_info_t;
 typedef struct { uint32_t record_count; node_info_t *node_array; ...; } node_info_msg_t;
+typedef struct { uint16_t accounting_storage_enforce; ...; } slurm_conf_t;
+typedef struct { char *name, *qos_char; ...; } partition_info_t;
+typedef struct { uint32_t record_count; partition_info_t *partition_array; ...; } partition_info_msg_t;
+typedef struct { struct xlist *acct_list, *qos_list; uint32_t flags; ...; } assoc_mgr_info_request_msg_t;
+typedef struct {
+    struct xlist *assoc_list, *qos_list; uint32_t tres_cnt; char **tres_names; ...;
+} assoc_mgr_info_msg_t;
+typedef struct {
+    uint32_t id; uint64_t *grp_tres_ctld, *max_tres_ctld, *max_tres_pn_ctld; ...;
+} slurmdb_assoc_rec_t;
+typedef struct {
+    char *name; uint32_t flags; double limit_factor;
+    uint64_t *grp_tres_ctld, *max_tres_pa_ctld, *max_tres_pj_ctld, *max_tres_pn_ctld, *max_tres_pu_ctld;
+    ...;
+} slurmdb_qos_rec_t;
 
+struct xlist *slurm_list_create(void (*)(void *));
+void slurm_list_append(struct xlist *, void *);
+void *slurm_list_pop(struct xlist *);
+int slurm_load_ctl_conf(time_t, slurm_conf_t **);
+int slurm_load_partitions(time_t, partition_info_msg_t **, uint16_t);
+int slurm_load_assoc_mgr_info(assoc_mgr_info_request_msg_t *, assoc_mgr_info_msg_t **);
 int slurm_load_node(time_t, node_info_msg_t **, uint16_t);
 int load_plugins(void);
 int load_job(job_info_msg_t **, uint32_t);

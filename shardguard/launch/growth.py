@@ -9,6 +9,7 @@ Slurm changes GRES only while a job is pending. So there are three requests, and
 3. Change the GRES, and take the mark away.
 
 Among unlike GPUs, two more requests name the type. A fault between those two leaves the job without GRES.
+One request cannot do it: Slurm skips a count of 0, and never schedules shards that wait in `tres_per_job`.
 """
 
 from __future__ import annotations
@@ -33,14 +34,18 @@ if TYPE_CHECKING:
 SENT = (_signal.SIGHUP, _signal.SIGINT, _signal.SIGKILL, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2)
 
 
-def next_shards(account: Account, size: int, restarts: int) -> int:
+def next_shards(account: Account, size: int, allowed: int, restarts: int) -> int:
     """The need is only a lower bound. So a second run gets halfway by ratio, and a third gets the most."""
     held, needed = account.shards, needed_shards(account) or 0
-    most = min(account.total, size * account.total // account.memory)
+    most, limit = min(
+        (account.total, "the whole GPU"),
+        (size * account.total // account.memory, f"grow={describe(size)}"),
+        (allowed, f"the limit of its QOS or account (shard:{allowed})"),
+        key=lambda bound: bound[0],
+    )
     if "partial_step" in account.doubts and needed <= held:
         raise ShardguardError("the step that ran out had only a part of its shards")
     if max(needed, held + 1) > most:
-        limit = "the whole GPU" if most == account.total else f"grow={describe(size)}"
         raise ShardguardError(f"it needs more than {limit}")
     if restarts and held > 1:  # with one shard, it was restarted for another reason
         return most
@@ -61,7 +66,8 @@ def _requeue(facts: Facts, account: Account, size: int, say: Callable[[str], Non
     kinds = [[(gpu.type, gpu.total) for gpu in gres.job_shards(detail).values()] for detail in job.details]
     if not account.memory or any(gpus != kinds[0][:1] for gpus in kinds):
         raise ShardguardError("that takes one GPU on each node, of one type and a known size")
-    shards, held_type = next_shards(account, size, job.restarts), kinds[0][0][0]
+    held_type = kinds[0][0][0]
+    shards = next_shards(account, size, slurm.shard_limit(job_id, held_type), job.restarts)
     plain = typed = gres.with_shards(job.gres, shards)
     if held_type and slurm.has_unlike_shards():  # another type's shards may be smaller
         typed = gres.with_shards(job.gres, shards, held_type)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pwd
 
 from ..errors import SlurmError
-from . import gres, hostlist
+from . import gres, hostlist, limits
 from .job import Job, Submission
 
 TYPE_CHECKING = False
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SIGKILL = 9
+ENFORCE_LIMITS = 2  # of AccountingStorageEnforce; the public headers lack it
 
 
 def user_name(uid: int) -> str:
@@ -106,10 +107,45 @@ class Api:
     def submission(self, job_id: int) -> Submission | None:
         """None unless the job runs, and is not being preempted."""
         lib, record = self._lib, self._load("ask the controller", job_id)
+        self._named[job_id] = record
         if not record or record.job_state & lib.JOB_STATE_BASE != lib.JOB_RUNNING or record.preempt_time:
             return None
         request, comment = self._text(record.tres_per_node), self._text(record.comment)
         return Submission(request, self._details(record), comment, record.restart_cnt, bool(record.requeue))
+
+    def shard_limit(self, job_id: int, gpu_type: str) -> int:
+        """Per node, for a job whose `submission` was read. See limits.py."""
+        ffi, lib, job, action = self._ffi, self._lib, self._named[job_id], "read its limits"
+        conf, parts = ffi.new("slurm_conf_t **"), ffi.new("partition_info_msg_t **")
+        self._check(lib.slurm_load_ctl_conf(0, conf), action)
+        if not (conf[0].accounting_storage_enforce & ENFORCE_LIMITS and job.assoc_id):
+            return limits.UNSET
+        names = [job.qos]
+        if lib.slurm_load_partitions(0, parts, lib.SHOW_ALL) == 0:  # PrivateData can hide them
+            listed = (parts[0].partition_array + index for index in range(parts[0].record_count))
+            names += [part.qos_char for part in listed if self._text(part.name) == self._text(job.partition)]
+
+        request, answer = ffi.new("assoc_mgr_info_request_msg_t *"), ffi.new("assoc_mgr_info_msg_t **")
+        request.flags = lib.ASSOC_MGR_INFO_FLAG_ASSOC | lib.ASSOC_MGR_INFO_FLAG_QOS
+        request.acct_list, request.qos_list = self._list([job.account]), self._list(names)
+        self._check(lib.slurm_load_assoc_mgr_info(request, answer), action)
+        info, shards = answer[0], ("gres/shard", f"gres/shard:{gpu_type}")
+        qos = self._records(info.qos_list, "slurmdb_qos_rec_t *")  # in the order of `names`
+        if qos and not qos[0].flags & lib.QOS_FLAG_OVER_PART_QOS:
+            qos.reverse()
+        own = [it for it in self._records(info.assoc_list, "slurmdb_assoc_rec_t *") if it.id == job.assoc_id]
+        tres = [index for index in range(info.tres_cnt) if self._text(info.tres_names[index]) in shards]
+        return limits.per_node(qos, own, tres, job.num_nodes)
+
+    def _list(self, strings: list[Any]) -> Any:
+        made = self._lib.slurm_list_create(self._ffi.NULL)
+        for string in filter(None, strings):
+            self._lib.slurm_list_append(made, string)
+        return made
+
+    def _records(self, source: Any, c_type: str) -> list[Any]:
+        items = iter(lambda: self._lib.slurm_list_pop(source), self._ffi.NULL) if source else ()
+        return [self._ffi.cast(c_type, item) for item in items]
 
     def has_unlike_shards(self) -> bool:
         """Whether the cluster has shards of several types. True also where PrivateData hides the nodes."""

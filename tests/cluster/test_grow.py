@@ -259,6 +259,18 @@ def test_jobs_of_several_nodes_or_components_grow_and_sbatch_waits_for_the_last_
     assert [gres[-7:] for gres in parts.field("tres-per-node")] == ["shard:4", "shard:2"]
 
 
+@pytest.mark.skipif(slurm_release() < (23, 11), reason="older releases have no --tres-per-task for shards")
+def test_a_job_with_shards_per_task_fails_as_it_would_have_and_says_why(cluster):
+    job = Job(cluster, f"-w n1 -n1 --tres-per-task=gres/shard:1 {GROW}", f"{FILL} 2000")
+    reason = "only shards per node can, as --gres asks for them, not shards per task"
+    assert (job.wait(), job.runs(), job.told(), job.field("Restartcnt")) == (
+        "FAILED",
+        [1],
+        cannot(reason),
+        ["0"],
+    )
+
+
 def test_srun_says_that_it_cannot_grow(cluster):
     result = cluster.run("srun", *f"{G} {FILL} 2000".split())
     assert result.returncode == 3
@@ -317,7 +329,7 @@ def test_among_unlike_gpus_a_job_keeps_the_type_that_its_new_shards_were_counted
     layout = Layout.of([("t4", 4), ("a100", 4)])
     with make_cluster(installation, public_path, [16384, 81920], [layout], embedded=not EMBEDDED) as cluster:
         busy = cluster.hold("--gres=shard:t4:4")
-        job, refused = (Job(cluster, f"{G} -J {name}", f"{FILL} 30000") for name in ("free", "no-types"))
+        job, refused = (Job(cluster, f"{G} -J {name}", f"srun {FILL} 30000") for name in ("free", "no-types"))
         wait_for(lambda: job.runs() and refused.runs())
         cluster.cancel(busy)
         assert (job.wait(), job.runs()) == ("COMPLETED", [1, 2]), job.output()
