@@ -42,13 +42,13 @@ class Daemons:
 
     def of(self, pids: Collection[int], folders: JobFolders) -> dict[int, Owner]:
         """Each process is searched for once."""
-        keys = {(pid, processes.stat(pid).started) for pid in pids}
+        keys = {(pid, stat.started if (stat := processes.stat(pid)).is_alive else 0) for pid in pids}
         new, found = {pid for pid, _ in keys - self._known.keys()}, {}
         if new and folders.ids():
             with contextlib.suppress(NoAnswer, OSError):
                 found = self._helper.call(lambda: _search(new, folders, self._daemon_uid))
         self._known = {key: self._known.get(key) or found.get(key[0]) for key in keys}
-        # A new one that /proc lacks has most likely just ended.
+        # A new zombie, or one that /proc lacks, has most likely just ended.
         left = [pid for (pid, start), owner in self._known.items() if not owner and (start or pid not in new)]
         self.unplaced = {pid: processes.real_uid(pid) for pid in left}
         return {pid: owner for (pid, _), owner in self._known.items() if owner}
