@@ -48,10 +48,11 @@ class Source:
         self.name = "prometheus" if url else "sacct"
 
     def notes(self) -> list[str]:
-        where = f"every {self._interval} s, from Slurm's accounting, which misses daemons and managed memory"
+        where = f"every {self._interval} s, from Slurm's accounting (gres/gpumem)"
+        missed = "a spike or managed memory" if self._server else "a spike, a daemon or managed memory"
         if self._server:
             where = f"by `shardguard watch`, from {self._server.url}"
-        notes = [f"Peaks are sampled {where}, for jobs without a note. A brief one can be missed."]
+        notes = [f"Peaks are sampled {where} for jobs without a note, and can miss {missed}."]
         if not self._server and (lacks := accounting.lacks_for_samples(self._conf, self._timeout)):
             notes = [f"Slurm records the GPU use of jobs without a note only with: {'; '.join(lacks)}."]
         if not self._has_jobs:

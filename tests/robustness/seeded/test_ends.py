@@ -20,7 +20,8 @@ from tests.helpers.quick import QUICK
 from tests.robustness.seeded import jobs, lanes
 from tests.site.accounting.cluster import AccountingCluster
 
-SEED, COUNT = int(os.environ.get("SEED") or 1), int(os.environ.get("JOBS") or (32 if QUICK else 240))
+SEED = int(os.environ.get("SEED") or (4596 if QUICK else 1))  # whose first 32 jobs are of every kind
+COUNT = int(os.environ.get("JOBS") or (32 if QUICK else 240))
 RECEIPT = re.compile(r"would do \(--gres=(\S+)\)")
 SLURM_CONF = {"JobAcctGatherType": "", "AccountingStorageTRES": "", "MinJobAge": 3600}
 
