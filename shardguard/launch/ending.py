@@ -175,10 +175,10 @@ class Ending:
         from . import growth, telling
 
         try:
-            telling.give_receipt(self._facts, self._job, account, output, may_advise)
-            growth.grow(self._facts, account, output)
-        except (OSError, ShardguardError):
-            pass  # the job's output has gone, or the launch has told of the fault
+            attempt(telling.give_receipt, self._facts, self._job, account, output, may_advise)
+            growth.grow(self._facts, account, output, self._job.nodes if self._job else 0)
+        except ShardguardError:
+            pass  # the launch has told of the fault
 
 
 def end(facts: Facts, channels: Channels, become_user: Callable[[], None]) -> None:

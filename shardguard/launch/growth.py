@@ -87,7 +87,7 @@ def _requeue(facts: Facts, account: Account, size: int, say: Callable[[str], Non
         say(str(error))
 
 
-def grow(facts: Facts, account: Account, output: int) -> None:
+def grow(facts: Facts, account: Account, output: int, nodes: int) -> None:
     def say(line: str) -> None:
         attempt(telling.say, facts, output, line)  # a full disk must not stop the requests halfway
 
@@ -100,5 +100,7 @@ def grow(facts: Facts, account: Account, output: int) -> None:
             _requeue(facts, account, facts.request.grow, say)
         elif account.doubts & {"lost", "uncounted"} or (account.policy == "enforced" and account.sampled):
             raise ShardguardError("only the driver layer tells a failure at the cap, and it missed a program")
+        elif nodes > 1 and facts.may_grow:
+            raise ShardguardError("only its first node counts, and it did not fail at its cap there")
     except ShardguardError as error:
         say(f"this job cannot grow: {error}")

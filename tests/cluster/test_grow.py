@@ -193,6 +193,13 @@ CASES = {
         "FAILED",
         cannot("only the driver layer tells a failure at the cap, and it missed a program"),
     ),
+    "fails on its second node": (
+        f"-N2 --gres=shard:1 {GROW}",
+        f"{FILL} 100; srun -N1 -n1 -w n2 {FILL} 1000",
+        [1],
+        "FAILED",
+        cannot("only its first node counts, and it did not fail at its cap there"),
+    ),
     "did not ask": (ONE, f"{FILL} 2000", [1], "FAILED", []),
     "fits": (G, f"{FILL} 100", [1], "COMPLETED", []),
     "fails for another reason": (G, f"{FILL} 100; exit 1", [1], "FAILED", []),
@@ -215,6 +222,7 @@ def jobs(cluster):
     """They run side by side, so that their reruns' delays do not add up."""
     found = {name: Job(cluster, flags, script) for name, (flags, script, *_) in CASES.items()}
     found["header"] = Job(cluster, ONE, f"{FILL} 2000", header=f"#SBATCH {GROW}")
+    found["full disk"] = Job(cluster, f"{G} -o /dev/full", f"{FILL} 2000 >/dev/null 2>&1")
     found["variable"] = Job(cluster, ONE, f"{FILL} 2000", env={"SHARDGUARD": "grow"})
     exports = "; ".join(f"export {name}={value}" for name, value in cluster.gpus.env().items())
     found["no exports"] = Job(cluster, f"{G} --export=NIL", f"{exports}; {FILL} 2000")
@@ -235,6 +243,10 @@ def test_a_job_that(jobs, case):
 @pytest.mark.parametrize("way", ["header", "variable", "exported", "no exports"])
 def test_each_way_to_ask_grows_the_job_and_keeps_its_output(jobs, way):
     assert (jobs[way].wait(), jobs[way].runs()) == ("COMPLETED", [1, 4]), jobs[way].output()
+
+
+def test_a_job_whose_output_is_full_still_grows(jobs):
+    assert (jobs["full disk"].wait(), jobs["full disk"].field("RestartCnt")) == ("COMPLETED", ["1"])
 
 
 def test_a_grown_job_keeps_its_comment_its_other_gres_and_its_choice_of_gpus(jobs):
