@@ -100,7 +100,7 @@ class Job:
         ]
 
 
-def test_an_array_grows_to_its_needs_in_three_runs_and_its_dependents_wait(cluster):
+def test_an_array_grows_to_its_needs_in_three_runs_and_its_dependents_wait(cluster, jobs):
     """The odd tasks allocate little by little, so each run reveals only that they need more than it had."""
     needs = [1024 + 13 * 1024 * task // 19 for task in range(20)]
     script = f"needs=({' '.join(map(str, needs))}); i=$SLURM_ARRAY_TASK_ID; "
@@ -220,7 +220,8 @@ CASES = {
 @pytest.fixture(scope="module")
 def jobs(cluster):
     """They run side by side, so that their reruns' delays do not add up."""
-    found = {name: Job(cluster, flags, script) for name, (flags, script, *_) in CASES.items()}
+    found = {"slow controller": fail_while_the_controller_is_stopped(cluster, lambda job: time.sleep(2))}
+    found |= {name: Job(cluster, flags, script) for name, (flags, script, *_) in CASES.items()}
     found["header"] = Job(cluster, ONE, f"{FILL} 2000", header=f"#SBATCH {GROW}")
     found["full disk"] = Job(cluster, f"{G} -o /dev/full", f"{FILL} 2000 >/dev/null 2>&1")
     found["variable"] = Job(cluster, ONE, f"{FILL} 2000", env={"SHARDGUARD": "grow"})
@@ -305,8 +306,8 @@ def fail_while_the_controller_is_stopped(cluster, until):
     return job
 
 
-def test_a_slow_controller_only_delays_the_growth(cluster):
-    job = fail_while_the_controller_is_stopped(cluster, lambda job: time.sleep(2))
+def test_a_slow_controller_only_delays_the_growth(jobs):
+    job = jobs["slow controller"]
     assert (job.wait(), job.runs()) == ("COMPLETED", [1, 4])
 
 
