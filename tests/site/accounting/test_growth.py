@@ -15,7 +15,7 @@ QOS = {
     "over": "MaxTRESPerJob=gres/shard=8 Flags=OverPartQOS",
     "twice": "LimitFactor=2",
 }
-# The flags, the MiB that the job allocates little by little, the shards of each run, and the limit that it meets.
+# The flags, the MiB that the job allocates little by little, each run's shards, and the limit that it meets.
 CASES = {
     "within its association": ("", 5000, [1, 2, 3], None),
     "beyond its association": ("", 7000, [1, 2, 3], 3),
