@@ -26,7 +26,7 @@ DOUBTS = {
     "several_gpus": "it has several GPUs on a node",
     "running": "it is still running",
     "note_due": "its node has not yet written its note",
-    "bad_note": "its note is incomplete, damaged or of a later release",
+    "no_note": "its note is missing or unreadable, and samples can miss a part of its use",
     "ran_into_cap": "it ran into its cap, so its full need is unknown",
     "ended_early": "it or a step ended early, perhaps before its peak",
     "few_samples": "it was sampled too few times",

@@ -80,11 +80,14 @@ class Source:
         if job.accounts:
             return noted.run_of(job, self._cards)
         run = self._sampled(job, series)
-        is_due = self._writes_notes and job.held.shards and time.time() - job.end < NOTE_DELAY
-        if job.end and (job.has_note or is_due):  # the samples may be wrong, and the note would tell
-            verdict = {advice.SPARE: advice.FITS, IDLE: advice.UNKNOWN}.get(run.verdict, run.verdict)
-            return run._replace(doubt="note_due" if is_due else "bad_note", verdict=verdict, enough=None)
-        return run
+        is_owed = self._writes_notes and job.held.shards
+        is_due = is_owed and time.time() - job.end < NOTE_DELAY
+        # Slurm sums a task's descendants, under every ProctrackType and JobAcctGatherType, so not a daemon.
+        if not (job.end and (job.has_note or is_due or (is_owed and not series))):
+            return run
+        verdict = {advice.SPARE: advice.FITS, IDLE: advice.UNKNOWN}.get(run.verdict, run.verdict)
+        doubt = "note_due" if is_due else "no_note" if run.doubt in ("", IDLE) else run.doubt
+        return run._replace(doubt=doubt, verdict=verdict, enough=None)
 
     def _run(self, job: sacct.JobRow, series: Series | None) -> Run:
         earlier = (self._alone(row, series) if row.had_gpus else None for row in job.earlier)

@@ -17,7 +17,7 @@ from shardguard.settings import Settings
 from shardguard.sizing.kinds import Kind
 from shardguard.slurm import sacct
 from shardguard.state.account import NOTE, Account
-from shardguard.usage import accounting, noted, page, prometheus, rows, steps
+from shardguard.usage import accounting, noted, page, prometheus, rows, source, steps
 from shardguard.usage.cards import Cards
 from shardguard.usage.report import QUESTIONS, Report
 from shardguard.usage.run import DOUBTS, gpus_per_node, judged
@@ -149,6 +149,29 @@ def test_a_requeued_run_whose_start_slurm_lost_keeps_its_line_from_a_later_row()
     first, last = accounting._linked(sacct.parse([lost, line(Submit=901, SystemComment=note)], "\0"))
     assert [[one.start for one in row.accounts] for row in (first, last)] == [[900], [1000]]
     assert first.had_gpus and last.earlier == (first,)
+
+
+def source_of(writes_notes=True, kind=A100):
+    """Without a cluster."""
+    found = object.__new__(source.Source)
+    found._cards, found._interval, found._timeout, found._writes_notes = NoCards(), 30, 30, writes_notes
+    found._cards.of = lambda job: kind
+    return found
+
+
+@pytest.mark.parametrize(
+    ("writes_notes", "mib", "expected"),
+    [
+        (True, 500, ("fits", "no_note")),
+        (True, 0, ("unknown", "no_note")),
+        (True, 30000, ("over", "fills")),
+        (False, 500, ("spare", 1)),
+    ],
+)
+def test_a_shard_job_whose_note_never_came_is_not_advised_by_slurms_samples(writes_notes, mib, expected):
+    (job,) = sacct.parse([line(AllocTRES="gres/shard=4"), step(mib)], "\0")
+    run = source_of(writes_notes)._run(job, None)
+    assert (run.verdict, run.would_do or run.doubt) == expected
 
 
 NUMBERS = st.sampled_from([0, 1, 2, 4, 8, 9, 3000, 40960, 10**10 - 1])

@@ -148,9 +148,9 @@ def test_a_job_that_is_asked_about_as_it_ends_is_waited_for(cluster):
     [
         (" v=1", " later=key v=1", (9000, "shard:a100:3")),
         ("doubts=none", "doubts=later_doubt", (9000, "partly_read")),
-        (" v=1", " v=2", (500, "bad_note")),
-        (" peak=", " peak=-", (500, "bad_note")),
-        ("job=", "job=9", (500, "bad_note")),
+        (" v=1", " v=2", (500, "no_note")),
+        (" peak=", " peak=-", (500, "no_note")),
+        ("job=", "job=9", (500, "no_note")),
         ("total=8", "total=0", (9000, "unknown_gpu")),
         ("shardguard: ", "another tool: ", (500, "shard:a100:1")),
     ],
