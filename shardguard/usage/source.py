@@ -72,8 +72,7 @@ class Source:
             return watched
         kind = self._cards.of(job)
         gpus = gpus_per_node(job, kind)
-        reading = steps.reading(job, gpus, self._interval, kind.type if kind else job.held.type)
-        run = judged(job, kind, reading, gpus, self._cards.settings)
+        run = judged(job, kind, steps.reading(job, gpus, self._interval, kind), gpus, self._cards.settings)
         return watched if watched and run.verdict != IDLE else run
 
     def _alone(self, job: sacct.JobRow, series: Series | None) -> Run:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from operator import add, sub
 
+from ..sizing.kinds import Kind
 from ..slurm import hostlist
 from ..slurm.sacct import MOST_STEPS, JobRow, StepRow
 from .run import FEWEST_SAMPLES, IDLE, RAN_ITS_COURSE, Load, Peak
@@ -61,16 +62,15 @@ def doubt(job: JobRow, steps: list[StepRow]) -> str:
     return "ended_early" if any(step.state not in RAN_ITS_COURSE for step in job.steps) else ""
 
 
-def reading(job: JobRow, gpus: int, interval: int, gpu_type: str) -> Peak | None:
+def reading(job: JobRow, gpus: int, interval: int, kind: Kind | None) -> Peak | None:
     """`gpus` is the job's on each node, and `interval` the seconds between Slurm's samples."""
     steps = [step for step in job.steps if step.largest]
     own, enough = [step for step in job.steps if step.name != "extern"], FEWEST_SAMPLES * interval
     if not steps or len(job.steps) > MOST_STEPS:
-        # A step that is too short to be sampled may have used the GPU. Slurm cannot read MIG.
+        # A step that is too short to be sampled may have used the GPU.
         are_idle = own and all(step.largest == 0 and step.end - step.start >= enough for step in own)
-        return (
-            Peak(0, doubt=IDLE) if are_idle and job.end and not steps and not MIG.search(gpu_type) else None
-        )
+        may_be_mig = not kind or MIG.search(kind.type)  # which Slurm cannot read
+        return Peak(0, doubt=IDLE) if are_idle and job.end and not steps and not may_be_mig else None
     peak, least, fewest, most, most_procs = _fullest(job, steps)
     for step in steps:
         if _divides(job, step):  # its budget is only its own part of the job's

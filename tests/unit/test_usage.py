@@ -56,7 +56,7 @@ def step(mib, total=None, utilization=0, **fields):
 
 def run_of(job):
     gpus = gpus_per_node(job, A100)
-    return judged(job, A100, steps.reading(job, gpus, 30, "a100"), gpus, Settings())
+    return judged(job, A100, steps.reading(job, gpus, 30, A100), gpus, Settings())
 
 
 WHOLE = {"AllocTRES": "gres/gpu=1"}
@@ -172,6 +172,15 @@ def test_a_shard_job_whose_note_never_came_is_not_advised_by_slurms_samples(writ
     (job,) = sacct.parse([line(AllocTRES="gres/shard=4"), step(mib)], "\0")
     run = source_of(writes_notes)._run(job, None)
     assert (run.verdict, run.would_do or run.doubt) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "verdict"), [(A100, "idle"), (A100._replace(type="1g.5gb"), "unknown"), (None, "unknown")]
+)
+def test_samples_of_zero_show_no_idleness_on_what_may_be_mig(kind, verdict):
+    """The kind is unknown where a node's instances differ, and AccountingStorageTRES names no types."""
+    (job,) = sacct.parse([line(**WHOLE), step(0)], "\0")
+    assert source_of(kind=kind)._run(job, None).verdict == verdict
 
 
 NUMBERS = st.sampled_from([0, 1, 2, 4, 8, 9, 3000, 40960, 10**10 - 1])
