@@ -98,7 +98,7 @@ def grow(facts: Facts, account: Account, output: int, nodes: int) -> None:
     try:
         if account.stopped:
             _requeue(facts, account, facts.request.grow, say)
-        elif account.doubts & {"lost", "uncounted"} or (account.policy == "enforced" and account.sampled):
+        elif account.may_hide_refusal:
             raise ShardguardError("only the driver layer tells a failure at the cap, and it missed a program")
         elif nodes > 1 and facts.may_grow:
             raise ShardguardError("only its first node counts, and it did not fail at its cap there")

@@ -107,10 +107,10 @@ def _named(timeout: float, job: str) -> list[Listed]:
     return [one for one in found if one.label == job or "+" not in job]  # squeue lists the other parts too
 
 
-def has_just_ended(timeout: float, job: str) -> bool:
-    """The controller forgets an ended job after MinJobAge."""
-    states = {one.state for one in _named(timeout, job)}
-    return bool(states) and states.isdisjoint((*HOLDING, *WAITING))
+def just_ended(timeout: float, job: str) -> list[Listed]:
+    """Its elements or parts, if all have ended. The controller forgets them after MinJobAge."""
+    found = _named(timeout, job)
+    return [] if any(one.state in (*HOLDING, *WAITING) for one in found) else found
 
 
 def running(timeout: float, job: str) -> list[Listed]:

@@ -69,6 +69,11 @@ class Account:
         return self.end == "completed" and not self.doubts
 
     @property
+    def may_hide_refusal(self) -> bool:
+        """Only the driver layer counts refusals."""
+        return bool(self.doubts & {"lost", "uncounted"}) or (self.policy == "enforced" and self.sampled)
+
+    @property
     def is_over(self) -> bool:
         """Whether a reading showed more than its budget."""
         return self.sampled and self.shards < self.total and self.peak > self.gpu.job_budget

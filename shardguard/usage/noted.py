@@ -14,6 +14,12 @@ from .run import IDLE, Load, Peak, Run, judged
 DOUBTS = {"partial_step": "step_shards", "sized_itself": "fills"}
 
 
+def lacks_a_line(job: JobRow) -> bool:
+    """Each node that ran a step adds its own line to the note."""
+    widest = max((step.node_count for step in job.steps if step.name != "extern"), default=1)
+    return len({one.node for one in job.accounts}) < widest
+
+
 def _reading(account: Account, has_all_nodes: bool) -> Peak | None:
     if not account.peak and not account.refused:
         return Peak(0, doubt=IDLE) if account.used == "no" and has_all_nodes else None
@@ -32,10 +38,10 @@ def run_of(job: JobRow, cards: Cards) -> Run:
     account = functools.reduce(Account.joined, job.accounts)
     sizes = {(one.type, one.total, one.memory) for one in job.accounts if 0 < one.shards <= one.total}
     kind = cards.as_measured(*sizes.pop()) if len(sizes) == 1 else None if account.peak else cards.of(job)
-    reading = _reading(account, len({one.node for one in job.accounts}) >= job.node_count)
-    run = judged(job, kind, reading, account.gpus or 1, cards.settings)
+    has_all_nodes = len({one.node for one in job.accounts}) >= job.node_count
+    run = judged(job, kind, _reading(account, has_all_nodes), account.gpus or 1, cards.settings)
     if not account.refused:
-        return run._replace(refused=False)
+        return run._replace(refused=False if has_all_nodes and not account.may_hide_refusal else None)
     shards = max(receipt.needed_shards(account) or 0, run.at_least or 0, run.shards + 1)
     at_least = shards if kind and shards <= kind.shards else None
     return run._replace(refused=True, needed=account.need or None, at_least=at_least)

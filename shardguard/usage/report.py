@@ -23,7 +23,7 @@ UNSIZED = (
 UNADVISED = "Other jobs that get no advice: {:,}; `shardguard usage JOBID` says why."
 GREEDY = "Jobs over budget that may just take less under a cap, as JAX, TensorFlow and vLLM do: {:,}."
 CLOSE = "Shard jobs within budget but close to their cap, which may break too: {:,}."
-UNNOTED = "Shard jobs without a note, whose refusals are unknown: {:,}."
+UNNOTED = "Shard jobs whose refusals are unknown, for lack of a note or of the driver layer: {:,}."
 EXEMPT = "Jobs over budget that the site exempts, and that are left out: {:,}."
 
 

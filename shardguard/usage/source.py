@@ -98,17 +98,23 @@ class Source:
             return series.runs(self._only_user(), running=False)
         return (self._run(job, series) for job in accounting.ended(start, end, self._timeout))
 
+    def _is_behind(self, id: str, rows: list[sacct.JobRow]) -> bool:
+        fresh = [row for row in rows if self._writes_notes and row.start and time.time() < row.end + PATIENCE]
+        unnoted = [row for row in fresh if noted.lacks_a_line(row)]
+        if rows and all(row.end for row in rows) and not unnoted:
+            return False  # without asking the controller
+        ended = listing.just_ended(self._timeout, id)
+        if not rows:  # slurmdbd's own PrivateData may hide another user's job for good
+            return any(os.geteuid() in (0, one.uid) for one in ended)
+        has_shards = any(row.held.shards for row in unnoted) or any("shard" in one.asked for one in ended)
+        return bool(ended) and (has_shards or not all(row.end for row in rows))
+
     def _recorded(self, id: str) -> list[sacct.JobRow]:
         """A workflow tool asks as soon as its job has ended, and slurmdbd and the note are seconds behind."""
-        deadline, is_blind = time.time() + PATIENCE, bool(accounting.lacks_for_jobs(self._conf))
-        while True:
-            rows = accounting.of_job(id, self._timeout)
-            fresh = [row for row in rows if time.time() < row.end + PATIENCE and self._writes_notes]
-            lacks_note = any((row.held.shards or is_blind) and not row.accounts for row in fresh)
-            is_behind = lacks_note or not rows or not all(row.end for row in rows)
-            if not is_behind or time.time() > deadline or not listing.has_just_ended(self._timeout, id):
-                return [row for row in rows if row.had_gpus]
+        deadline = time.time() + PATIENCE
+        while self._is_behind(id, rows := accounting.of_job(id, self._timeout)) and time.time() < deadline:
             time.sleep(1)
+        return [row for row in rows if row.had_gpus]
 
     def of_job(self, id: str, since: int) -> Iterator[Run]:
         """Of every task of an array, and every part of a heterogeneous job.

@@ -3,6 +3,7 @@
 import csv
 import io
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -15,7 +16,7 @@ from shardguard.commands.usage_job import array_summary
 from shardguard.errors import SlurmError
 from shardguard.settings import Settings
 from shardguard.sizing.kinds import Kind
-from shardguard.slurm import sacct
+from shardguard.slurm import listing, sacct
 from shardguard.state.account import NOTE, Account
 from shardguard.usage import accounting, noted, page, prometheus, rows, source, steps
 from shardguard.usage.cards import Cards
@@ -181,6 +182,51 @@ def test_samples_of_zero_show_no_idleness_on_what_may_be_mig(kind, verdict):
     """The kind is unknown where a node's instances differ, and AccountingStorageTRES names no types."""
     (job,) = sacct.parse([line(**WHOLE), step(0)], "\0")
     assert source_of(kind=kind)._run(job, None).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("other", "refused"),
+    [
+        ([USED], None),
+        ([USED.changed(node="n2")], False),
+        ([USED.changed(node="n2", doubts={"uncounted"})], None),
+        ([USED.changed(node="n2", policy="enforced", sampled=True)], None),
+        ([USED.changed(refused=True)], True),
+    ],
+)
+def test_a_job_was_not_refused_only_if_every_node_counted_every_program(other, refused):
+    assert noted_run(USED, *other, **TWO_NODES).refused is refused
+
+
+@pytest.mark.parametrize(
+    ("fields", "nodes", "asked", "uid", "waits"),
+    [
+        ({}, [], "gres/shard:1", 1000, True),
+        ({}, ["n1"], "gres/shard:1", 1000, False),
+        ({}, [], "gres/gpu:1", 1000, False),
+        ({"End": "Unknown"}, [], "gres/gpu:1", 1000, True),
+        ({"Start": "None", "State": "CANCELLED"}, [], "gres/shard:1", 1000, False),
+        (TWO_NODES, ["n1"], "gres/shard:4", 1000, True),
+        (None, [], "gres/shard:1", 1000, True),
+        (None, [], "gres/shard:1", 1001, False),
+    ],
+    ids=["due", "noted", "no_shards", "no_end", "never_ran", "second_node", "no_row", "hidden"],
+)
+def test_a_job_that_has_just_ended_is_waited_for_only_if_more_can_come(
+    monkeypatch, fields, nodes, asked, uid, waits
+):
+    note = NOTE + "; ".join(USED.changed(job=7, start=1000, node=node).encode() for node in nodes)
+    text = "" if fields is None else line(**{"End": int(time.time()), "SystemComment": note, **fields})
+    text += step(None, NNodes=fields.get("NNodes", 1)) if fields else ""
+    monkeypatch.setattr(listing, "_named", lambda *_: [listing.Listed(7, "7", "FAILED", uid, "n1", asked)])
+    monkeypatch.setattr(source.os, "geteuid", lambda: 1000)
+    assert source_of()._is_behind("7", list(accounting._linked(sacct.parse([text], "\0")))) == waits
+
+
+def test_no_line_is_waited_for_from_a_node_that_ran_no_step():
+    steps_run = [step(None, JobIDRaw="7.batch"), step(None, JobIDRaw="7.extern", **TWO_NODES)]
+    (job,) = sacct.parse([line(**TWO_NODES), *steps_run], "\0")
+    assert noted.lacks_a_line(job) and not noted.lacks_a_line(job._replace(accounts=[USED]))
 
 
 NUMBERS = st.sampled_from([0, 1, 2, 4, 8, 9, 3000, 40960, 10**10 - 1])
