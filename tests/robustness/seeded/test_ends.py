@@ -118,7 +118,9 @@ def test_it_counts_exactly_the_idle_jobs_and_those_over_budget(cluster, ended, f
 
 def test_nine_in_ten_of_the_whole_oversized_jobs_are_advised_fewer_shards(ended):
     oversized = [one for one in ended if one.job.is_whole_and_oversized]
-    missed = [one for one in oversized if not any(shards(gres) < one.job.shards for gres in one.advice)]
+    assert any(RECEIPT.search(one.outcome.output) for one in oversized), "no receipt is being judged"
+    advised = {one.name: one.runs[-1]["would_do_shards"] for one in oversized}
+    missed = [one for one in oversized if int(advised[one.name] or jobs.SHARDS) >= one.job.shards]
     print(f"\n{len(oversized) - len(missed)} of {len(oversized)} whole, oversized jobs were advised")
     print(
         *(
