@@ -66,7 +66,7 @@ def _ended_run(account: Account, runs: list[Row]) -> Row | None:
 
 
 def _is_news(account: Account, known: list[Account]) -> bool:
-    others = [other for other in known if other.start == account.start]
+    others = [other for other in known if (other.job, other.start) == (account.job, account.start)]
     if any(other.node == account.node.lower() for other in others):
         return False
     is_first_refusal = account.refused and not any(other.refused for other in others)
@@ -78,7 +78,8 @@ def _note(account: Account, rows: list[Row]) -> bool:
     """Gives whether the account needs nothing more. It adds its line to `rows` too."""
     runs = [row for row in rows if row.number == str(account.job)]
     run = _ended_run(account, runs)
-    if not run:
+    # A short array task can end under the pending array's name, "5_[0-1]". sacctmgr takes that for all tasks.
+    if not run or "[" in run.name:
         return False
     # slurmdbd would write to these as well. The last kind is of an older job that had the same id.
     reached = [runs[-1], *(row for row in runs if row.state == "RESIZING")]

@@ -144,6 +144,14 @@ def test_a_step_that_ends_while_sacct_runs_is_in_the_note(tmp_path, monkeypatch)
     assert ([line.peak // MIB for line in written], waiting.exists()) == ([7000], False)
 
 
+def test_a_task_that_still_has_its_arrays_name_waits_and_another_tasks_line_is_not_its_own(monkeypatch):
+    written, task = [], account.Account(job=5, start=100)
+    monkeypatch.setattr(notes.command, "run", lambda *words: written.append(words[-3]))
+    row = notes.Row("5_[0-1]", "5", "FAILED", "100", "100", "1", account.NOTE + task.changed(job=6).encode())
+    assert not notes._note(task, [row]) and notes._note(task, [row._replace(name="5_1")])
+    assert written == ["JobID=5_1"]
+
+
 def test_a_site_can_do_without_notes(cluster):
     cluster.configure("note=no")
     try:
