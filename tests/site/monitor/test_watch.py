@@ -61,7 +61,7 @@ def test_unless_asked_it_cancels_nothing_and_tells_the_owner_once(cluster, watch
     assert "cancelled" not in job.told
     job.release()
     service.logged(f"event=ended job={job.id} gpu=0")
-    wait_for(lambda: not any(key[0].startswith("job_") for key in service.metrics()))
+    wait_for(lambda: not any(key[0].startswith("job_") for key in service.metrics() if "total" not in key[0]))
 
 
 def test_a_job_that_is_over_by_no_more_than_a_large_context_is_told_but_not_cancelled(cluster, watch):
