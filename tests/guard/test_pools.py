@@ -6,6 +6,7 @@ from tests.guard import ways
 from tests.guard.job import ROOM
 from tests.guard.probe import MIB, OUT, DriverError, RefusedError
 from tests.guard.ways import keep_everything, located
+from tests.helpers.quick import QUICK
 
 PER_THREAD_STREAM = 2
 
@@ -139,10 +140,11 @@ def test_a_launch_whose_memory_no_longer_fits_is_refused(job):
     assert process.free_mib() == ROOM - 512
 
 
-def test_100_000_cycles_of_every_kind_on_four_threads_end_at_the_starting_balance(job, gpus):
+def test_many_cycles_of_every_kind_on_four_threads_end_at_the_starting_balance(job, gpus):
     """https://github.com/Project-HAMi/HAMi-core/issues/96: the balance drifts."""
     process = job.start()
-    assert process.run("churn", process.context, 4, job.toolchain.rounds(25_000), 60_000, 1) % 2**32 == 0
+    rounds = job.toolchain.rounds(2_500 if QUICK else 25_000)
+    assert process.run("churn", process.context, 4, rounds, 60_000, 1) % 2**32 == 0
     assert (process.free_mib(), gpus.used()) == (ROOM, 128 * MIB)
 
 

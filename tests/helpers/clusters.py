@@ -233,7 +233,7 @@ class TestCluster(Cluster):
             nodes = self.run("scontrol", "show", "nodes", user="root").stdout
             return nodes.count("SlurmdStartTime=2") == len(self.nodes)
 
-        wait_for(registered)
+        wait_for(registered, timeout=150)  # if its first request fails, it asks again after 100 s
 
     def _own_lines(self, node):
         return [
