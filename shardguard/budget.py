@@ -106,16 +106,24 @@ def _larger(allocation: Allocation, settings: Settings) -> tuple[str, int, int] 
     return name, size, totals.get(name, 0) if ":" in allocation.gres else 0
 
 
-def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
+def judge(allocation: Allocation, settings: Settings, request: Request) -> Decision:
+    """The decision without its plan, which takes longer. It has layers only where it would have a plan."""
     reason = _reason(allocation, settings, request)
     if allocation.slurm_enforces:
         return Decision(None, "slurm_enforces", defers=not reason)
     if reason and reason not in ONLY_REPORTED:
         return Decision(None, reason)
-    gpus = [gpu.changed(procs=request.procs or gpu.procs) for gpu in allocation.gpus]
     chosen = _layers(settings, request)
     # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
     layers = suited(chosen, [gpu.device.is_countable for gpu in allocation.gpus]) or chosen[:1]
+    return Decision(None, reason, request.off or request.layers not in ((), chosen), layers)
+
+
+def decide(allocation: Allocation, settings: Settings, request: Request) -> Decision:
+    judged = judge(allocation, settings, request)
+    if not (layers := judged.layers):
+        return judged
+    gpus = [gpu.changed(procs=request.procs or gpu.procs) for gpu in allocation.gpus]
     slices = [gpu.time_slice if gpu.device.is_countable else 0 for gpu in allocation.gpus]
     plan = Plan(
         allocation.step_name,
@@ -132,4 +140,4 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         limited=[gpu for gpu in gpus if gpu.is_limited],
         slices=slices if settings.compute == "share" and "driver" in layers and any(slices) else (),
     )
-    return Decision(plan, reason, request.off or request.layers not in ((), chosen), layers)
+    return Decision(plan, judged.reason, judged.off_ignored, layers)

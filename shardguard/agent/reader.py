@@ -48,7 +48,7 @@ def _read(state_dir: str, node: str) -> None:
         signal.alarm(HANGS_AFTER)
         if monitor.is_due(jobs):
             monitor.step()
-        time.sleep(service.LOOK_EVERY)
+        time.sleep(monitor.look_again_in())
 
 
 class Reader:

@@ -19,7 +19,7 @@ from ..monitor import metrics
 from ..monitor.events import EventCommand
 from ..monitor.overruns import Overruns
 from ..monitor.poll import Poller, Snapshot
-from ..monitor.service import LOOK_EVERY, Service
+from ..monitor.service import Service
 from ..slurm.site import Site
 from ..state import marks
 from ..text import plain
@@ -74,7 +74,7 @@ def _keep_polling(service: Watch, node: str, args: argparse.Namespace) -> NoRetu
         is_due = service.is_due(set(service.poller.folders().ids()))
         if is_due or time.monotonic() >= service.polled + args.interval:
             service.step()
-        time.sleep(min(LOOK_EVERY, args.interval / 4))
+        time.sleep(min(service.look_again_in(), args.interval / 4))
 
 
 def run(args: argparse.Namespace) -> int:

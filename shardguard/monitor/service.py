@@ -16,7 +16,6 @@ from .poll import Poller, Snapshot
 from .usage import Use
 from .victims import Victims
 
-LOOK_EVERY = 0.25  # seconds between calls of `is_due`
 LONGEST_PAUSE = 4.0  # seconds between polls while a shard job runs
 # Polls come sooner only within this part of a core, of which so many seconds can be saved up.
 CPU_SHARE, CPU_SAVED = 0.002, 0.05
@@ -65,6 +64,10 @@ class Service:
             return bool(jobs)  # a victim may fail in its first second
         early = (self.polled - self._job_came) / 2 if cpu < self._cpu_limit else LONGEST_PAUSE
         return bool(jobs) and now - self.polled >= min(early, LONGEST_PAUSE)
+
+    def look_again_in(self) -> float:
+        """The seconds until the next `is_due`. Polls come early only while a job is young."""
+        return 0.25 if self._looked - self._job_came < 2 * LONGEST_PAUSE else 0.75
 
     def publish(self, snapshot: Snapshot) -> dict[str, str]:
         """Gives its own problems, by source."""

@@ -114,7 +114,7 @@ def _policy(
         on=any(own.on for step, own in by_step.items() if step in first),
         layers=max((own.layers for own in by_step.values()), default=()),
     )
-    decision = budget.decide(held, settings, request)
+    decision = budget.judge(held, settings, request)
     policy = decision.reason or (UNKNOWN if options is None and settings.allow_off else ENFORCED)
     return policy, "driver" in decision.layers
 
