@@ -346,7 +346,8 @@ def test_scrontab_refuses_it_and_takes_the_flag_that_the_refusal_names(cluster):
 
 def test_a_reservation_brings_its_own_partition_and_the_job_has_the_size_there(cluster):
     create = ["create", "reservation=course", "StartTime=now", "Duration=5", "Nodes=n2", "Partition=small"]
-    assert cluster.run("scontrol", *create, f"Users={cluster.user}", user="root").returncode == 0
+    created = cluster.run("scontrol", *create, "Users=-root", user="root")  # 26.05 refuses the name `nobody`
+    assert created.returncode == 0, cluster.log("slurmctld")[-1000:]
     try:
         assert caps(cluster.sbatch(SHOW, "--reservation=course", "--shard-mem=7G")) == ["7680"]
     finally:
