@@ -7,7 +7,7 @@ SHARED = $(CC) -std=gnu11 -shared -fPIC $(HARDENING) $(CPPFLAGS) $(CFLAGS) $(LDF
 
 # What both the plugin and the agent's warm-policy need for a policy process.
 POLICY := policy.c system.c
-PLUGIN := plugin.c client.c shard_mem.c slurmd.c stepd.c task.c config.c handoff.c node_dir.c option.c $(POLICY)
+PLUGIN := plugin.c client.c private.c slurmd.c stepd.c task.c config.c handoff.c node_dir.c option.c $(POLICY)
 
 all: $(OUT)/spank_shardguard.so $(OUT)/policy.so $(OUT)/_shardguard_slurm.abi3.so $(OUT)/warm-policy
 

@@ -38,9 +38,10 @@ void config_read(struct config *config, int count, char **words);
 void client_init(void);
 void client_after_options(const char *option, int options_given);
 
-/* shard_mem.c: the same commands. `option` is the value of --shardguard, and `words` are the plugstack line's. */
+/* private.c: `option` is the value of --shardguard, and `words` are the plugstack line's. */
 void shard_mem_register(spank_t spank);
 void shard_mem_apply(spank_t spank, const char *option, int count, char **words);
+void append_to_output(void);
 
 /* slurmd.c */
 void slurmd_start_agent(const struct config *config);

@@ -1,5 +1,4 @@
 /* slurmstepd, as root, once per step and node: start a policy process early, and another at the step's end. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -87,12 +86,8 @@ static void begin_batch(struct step *step, spank_t spank, const char *flag)
 		spank_setenv(spank, SPARE_VARIABLE, value, 1);
 	else
 		spank_getenv(spank, TWIN_VARIABLE, value, sizeof value);
-	step->may_grow = strstr(*flag ? flag : value, "grow");
-
-	/* The default for --open-mode, in this process alone. Slurm opens the output before it tells of a restart. */
-	slurm_conf_t *conf = step->may_grow ? dlsym(RTLD_DEFAULT, "slurm_conf") : NULL;
-	if (conf)
-		conf->job_file_append = 1;
+	if ((step->may_grow = strstr(*flag ? flag : value, "grow")))
+		append_to_output();
 }
 
 void stepd_begin(struct step *step, spank_t spank, const char *flag)

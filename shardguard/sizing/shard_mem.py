@@ -1,4 +1,4 @@
-"""`--shard-mem=SIZE`. spank/shard_mem.c runs this for srun, sbatch and salloc.
+"""`--shard-mem=SIZE`. spank/private.c runs this for srun, sbatch and salloc.
 
 Its input and its output are names and values, with NULs between them. It reads the command's options, a
 `word` for each of the plugstack line's, and last the `listing` of the nodes. To the descriptor `answer` it

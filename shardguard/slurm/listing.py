@@ -50,7 +50,7 @@ def release(timeout: float, name: str) -> str:
 
 
 def parse_nodes(text: str) -> list[Node]:
-    """From sinfo, with a line for each partition; or from spank/shard_mem.c, with one for each node:
+    """From sinfo, with a line for each partition; or from spank/private.c, with one for each node:
 
     n[1-4] gpu* gpu:a100:2,shard:a100:8 gpu:a100:0(IDX:N/A),shard:a100:1(1/4,0/4) ib,large
     """

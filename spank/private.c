@@ -1,7 +1,6 @@
 /*
- * --shard-mem=SIZE in srun, sbatch and salloc. shardguard/sizing/shard_mem.py turns the size into a request.
- * This is the only file that uses Slurm's private symbols: the command's own `opt`, and the functions through
- * which cli_filter plugins change it. SPANK has no call that reads or changes a request.
+ * All that needs Slurm's private symbols, since SPANK has no call that reads or changes a request: --shard-mem=SIZE
+ * in srun, sbatch and salloc, which shardguard/sizing/shard_mem.py turns into a request; and `grow`'s output.
  */
 #include <dlfcn.h>
 #include <errno.h>
@@ -129,4 +128,13 @@ void shard_mem_apply(spank_t spank, const char *option, int count, char **words)
 	setenv(ASKED_VARIABLE, next_field(answer), 1);
 	fclose(answer);
 	size = NULL;
+}
+
+/* The default for --open-mode, in this slurmstepd alone. Slurm opens the output before it tells of a restart. */
+void append_to_output(void)
+{
+	slurm_conf_t *conf = dlsym(RTLD_DEFAULT, "slurm_conf");
+
+	if (conf)
+		conf->job_file_append = 1;
 }
