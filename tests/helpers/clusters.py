@@ -84,7 +84,12 @@ class TestCluster(Cluster):
         super().__init__(installation, settings, layouts, daemon_env=daemon_env, **options)
 
     def environment(self, user=None):
-        env = super().environment(user)
+        env = None
+        while env is None:
+            with contextlib.suppress(
+                KeyError
+            ):  # between tests, pytest removes a variable under other threads
+                env = super().environment(user)
         ours = ("PYTHON", "PYTORCH_", "XLA_", "CUPY_", "TF_", "JULIA_", "FLAGS_", "LD_PRELOAD")
         return {**{k: v for k, v in env.items() if not k.startswith(ours)}, **self._gpu_env}
 

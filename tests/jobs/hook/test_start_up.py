@@ -169,6 +169,7 @@ builtins.__import__ = spy
 def test_a_thread_can_import_a_framework_while_another_imports_logging(job):
     program = """
 import faulthandler, sys, threading
+import typing  # on 3.14, dataclasses fails while another thread is importing this
 faulthandler.dump_traceback_later(60, exit=True)
 sys.setswitchinterval(1e-5)
 thread = threading.Thread(target=__import__, args=["jaxlib.xla_client"])
