@@ -32,6 +32,8 @@ def listed(cluster, job, field):
 def noted(cluster, job, count=1):
     def find():
         found = [line for note in listed(cluster, job, "SystemComment") for line in account.in_note(note)]
+        own = listed(cluster, job, "JobIDRaw")  # as readers do: on 22.05 a row can have a sibling's line too
+        found = [line for line in found if str(line.job) in own]
         return len(found) >= count and found
 
     return wait_for(find, timeout=90)
