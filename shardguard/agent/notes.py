@@ -99,8 +99,9 @@ def _note(account: Account, rows: list[Row]) -> bool:
     where = ["modify", "job", "where", f"JobID={run.name}"]
     command.run(TIMEOUT, "sacctmgr", "--immediate", *where, "set", f"SystemComment={note}")
     rows[rows.index(runs[-1])] = runs[-1]._replace(note=note)
-    # Another node may have read the note before this write, and write after it. The next round looks.
-    return run.nodes == "1" and len(runs) == 1
+    # Another node may have read the note before this write, and write after it. On Slurm 22.05, a short array
+    # task's line can reach a sibling's row instead, where readers skip it. The next round looks.
+    return run.nodes == "1" and len(runs) == 1 and "_" not in run.name
 
 
 def _has_step(node_dir: str, name: str) -> bool:

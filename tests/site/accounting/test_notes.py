@@ -150,7 +150,9 @@ def test_a_task_that_still_has_its_arrays_name_waits_and_another_tasks_line_is_n
     written, task = [], account.Account(job=5, start=100)
     monkeypatch.setattr(notes.command, "run", lambda *words: written.append(words[-3]))
     row = notes.Row("5_[0-1]", "5", "FAILED", "100", "100", "1", account.NOTE + task.changed(job=6).encode())
-    assert not notes._note(task, [row]) and notes._note(task, [row._replace(name="5_1")])
+    rows = [row._replace(name="5_1")]
+    assert not notes._note(task, [row]) and not notes._note(task, rows)
+    assert notes._note(task, rows)  # the next round has found its line in its own row
     assert written == ["JobID=5_1"]
 
 
