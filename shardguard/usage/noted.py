@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from ..option import MOST_PROCS
 from ..sizing import receipt
 from ..slurm.sacct import JobRow
 from ..state.account import Account
@@ -29,7 +30,7 @@ def _reading(account: Account, has_all_nodes: bool) -> Peak | None:
         **{DOUBTS.get(doubt, "partly_read"): True for doubt in sorted(account.doubts - {"unfinished"})},
         "ended_early": not account.is_whole,
     }
-    procs = account.gpu.procs  # each gets an equal part, which must hold the largest
+    procs = min(account.gpu.procs, MOST_PROCS)  # each gets an equal part, which must hold the largest
     loads = Load(account.peak, procs), Load(max(account.peak, account.shared_peak * procs), procs)
     return Peak(account.peak, *loads, next((key for key, holds in doubts.items() if holds), ""))
 
