@@ -69,6 +69,8 @@ def _with_accounts(row: JobRow, accounts: Iterable[Account]) -> JobRow:
     """Keeps those of this run. They tell its shards too, where AccountingStorageTRES leaves those out."""
     start = row.start or row.submit  # Slurm 22.05 can lose the start of a run that is requeued at once
     own = [one for one in accounts if one.job == row.number and start <= one.start <= row.end]
+    if 0 < row.start < row.end:  # the next run can start in the second in which this one ends
+        own = [one for one in own if one.start < row.end]
     if row.earlier and row.earlier[-1].state == "RESIZING":  # to a node, that is the same run
         own += row.earlier[-1].accounts
     if own and not row.had_gpus:
