@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import Call, Helper
-from ..slurm import command
+from ..slurm import command, listing
 from ..state import account as accounts
 from ..state import job_state, records, writes
 from ..state.account import Account
@@ -74,6 +74,13 @@ def _is_news(account: Account, known: list[Account]) -> bool:
     return len(others) < MOST_LINES or is_first_refusal or is_first_use
 
 
+def _would_overwrite_siblings(run: Row) -> bool:
+    """One task has its array's own id. On Slurm 22.05, but not 24.11, a write to it reaches every task."""
+    if not run.name.startswith(run.number + "_"):
+        return False
+    return tuple(map(int, listing.release(TIMEOUT, "sacct").split(".")[:2])) < (24, 11)
+
+
 def _note(account: Account, rows: list[Row]) -> bool:
     """Gives whether the account needs nothing more. It adds its line to `rows` too."""
     runs = [row for row in rows if row.number == str(account.job)]
@@ -87,6 +94,8 @@ def _note(account: Account, rows: list[Row]) -> bool:
         row.name.startswith((run.name + "_", run.name + "+")) for row in rows
     ):
         return True
+    if _would_overwrite_siblings(run):
+        return True
     if not _is_news(account, [known for row in runs for known in accounts.in_note(row.note)]):
         return True
     if run.state.startswith(KILLED) and account.end != "failed":
@@ -99,8 +108,8 @@ def _note(account: Account, rows: list[Row]) -> bool:
     where = ["modify", "job", "where", f"JobID={run.name}"]
     command.run(TIMEOUT, "sacctmgr", "--immediate", *where, "set", f"SystemComment={note}")
     rows[rows.index(runs[-1])] = runs[-1]._replace(note=note)
-    # Another node may have read the note before this write, and write after it. On Slurm 22.05, a short array
-    # task's line can reach a sibling's row instead, where readers skip it. The next round looks.
+    # Another node may have read the note before this write, and write after it, also for another task of an
+    # array. The next round looks.
     return run.nodes == "1" and len(runs) == 1 and "_" not in run.name
 
 
