@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import Call, Helper
-from ..slurm import command, listing
+from ..slurm import command
 from ..state import account as accounts
 from ..state import job_state, records, writes
 from ..state.account import Account
@@ -29,6 +29,7 @@ FRESH = 2.0  # for so long after sacct has answered, a round starts writes
 SHORTEST_WAIT, LONGEST_WAIT = 3.0, 300.0  # between rounds
 RESTRAINT = 20  # a node waits so many times as long as sacct took, so that all yield to a busy slurmdbd
 MOST_JOBS = 200  # at a time
+SETTLED = 30  # seconds after a start, by which the controller has sent slurmdbd all of the row
 MOST_LINES = 16  # of a run, beyond which only its first refusal and its first use are added
 LONGEST_NOTE = 60000  # slurmdbd's column holds 65,535 bytes
 SEPARATOR = "\x1f"
@@ -74,13 +75,6 @@ def _is_news(account: Account, known: list[Account]) -> bool:
     return len(others) < MOST_LINES or is_first_refusal or is_first_use
 
 
-def _would_overwrite_siblings(run: Row) -> bool:
-    """One task has its array's own id. On Slurm 22.05, but not 24.11, a write to it reaches every task."""
-    if not run.name.startswith(run.number + "_"):
-        return False
-    return tuple(map(int, listing.release(TIMEOUT, "sacct").split(".")[:2])) < (24, 11)
-
-
 def _note(account: Account, rows: list[Row]) -> bool:
     """Gives whether the account needs nothing more. It adds its line to `rows` too."""
     runs = [row for row in rows if row.number == str(account.job)]
@@ -94,8 +88,6 @@ def _note(account: Account, rows: list[Row]) -> bool:
         row.name.startswith((run.name + "_", run.name + "+")) for row in rows
     ):
         return True
-    if _would_overwrite_siblings(run):
-        return True
     if not _is_news(account, [known for row in runs for known in accounts.in_note(row.note)]):
         return True
     if run.state.startswith(KILLED) and account.end != "failed":
@@ -105,6 +97,10 @@ def _note(account: Account, rows: list[Row]) -> bool:
         note.translate(str.maketrans("", "", " =:;"))
     ):
         return True
+    # Until then Slurm 22.05 can list a task under its array's bare id, which sacctmgr takes for every task.
+    is_unsettled = run.name == run.number and time.time() < account.start + SETTLED
+    if is_unsettled and any(row.number != run.number for row in _rows({account.job})):
+        return False
     where = ["modify", "job", "where", f"JobID={run.name}"]
     command.run(TIMEOUT, "sacctmgr", "--immediate", *where, "set", f"SystemComment={note}")
     rows[rows.index(runs[-1])] = runs[-1]._replace(note=note)

@@ -63,9 +63,8 @@ def test_each_kind_of_job_gets_its_own_note_and_no_other_text_is_touched(cluster
     cluster.run("scontrol", "update", f"JobId={cancelled}", "AdminComment=jobstats", user="root")
     cluster.cancel(cancelled, taken)
 
-    numbers = (1, 2, 3) if cluster.release >= (24, 11) else (1, 2)  # a write to the last would reach all
-    tasks = [noted(cluster, f"{array}_{task}") for task in numbers]
-    assert [(task.refused, task.stopped) for [task] in tasks] == [(n > 1, n > 1) for n in numbers]
+    tasks = [noted(cluster, f"{array}_{task}") for task in (1, 2, 3)]
+    assert [(task.refused, task.stopped) for [task] in tasks] == [(False, False), (True, True), (True, True)]
     assert tasks[0][0].need == 0 and tasks[1][0].need > 4096 * MIB
     assert [line.used for line in noted(cluster, idle)] == ["no"]
     assert {line.node: line.refused for line in noted(cluster, spread, 2)} == {"n1": False, "n2": True}
@@ -75,7 +74,7 @@ def test_each_kind_of_job_gets_its_own_note_and_no_other_text_is_touched(cluster
     assert listed(cluster, cancelled, "AdminComment") == ["jobstats"]
     assert listed(cluster, taken, "SystemComment") == ["another tool"]
     assert len(noted(cluster, spread)) == 2
-    assert all(noted(cluster, f"{array}_{task}") for task in numbers)
+    assert all(noted(cluster, f"{array}_{task}") for task in (1, 2, 3))
 
 
 def test_each_component_of_a_heterogeneous_job_has_its_own(cluster):
@@ -151,11 +150,11 @@ def test_a_step_that_ends_while_sacct_runs_is_in_the_note(tmp_path, monkeypatch)
 def test_a_task_that_still_has_its_arrays_name_waits_and_another_tasks_line_is_not_its_own(monkeypatch):
     written, task = [], account.Account(job=5, start=100)
     monkeypatch.setattr(notes.command, "run", lambda *words: written.append(words[-3]))
-    row = notes.Row("4_[0-1]", "5", "FAILED", "100", "100", "1", account.NOTE + task.changed(job=6).encode())
-    rows = [row._replace(name="4_1")]
+    row = notes.Row("5_[0-1]", "5", "FAILED", "100", "100", "1", account.NOTE + task.changed(job=6).encode())
+    rows = [row._replace(name="5_1")]
     assert not notes._note(task, [row]) and not notes._note(task, rows)
     assert notes._note(task, rows)  # the next round has found its line in its own row
-    assert written == ["JobID=4_1"]
+    assert written == ["JobID=5_1"]
 
 
 def test_a_site_can_do_without_notes(cluster):
