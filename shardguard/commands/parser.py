@@ -10,7 +10,7 @@ from ..option import MOST_PROCS
 from . import arguments
 from .arguments import names, path, seconds, up_to
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 SUPPOSED_SHARDS = 4
 
