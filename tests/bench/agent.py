@@ -73,7 +73,7 @@ def footprint(cluster):
 
 
 def idle(cluster, report, seconds):
-    pids, supervisor = at_rest(cluster), cluster.named("shardguard-tend")
+    pids, supervisor = at_rest(cluster), [cluster.the_one_named("shardguard-tend")]
     before = cpu_seconds(pids + supervisor)
     time.sleep(seconds)
     used = cpu_seconds(pids + supervisor) - before
@@ -101,9 +101,7 @@ def reading(installation, folder, report, seconds):
         for _ in range(JOBS):
             cluster.run("sbatch", *submit)
         wait_for(lambda: sum(len(gpus.processes(gpu)) for gpu in range(4)) == JOBS, timeout=300)
-        # A helper of the reader's has its name, for a moment.
-        readers = wait_for(lambda: len(found := cluster.named(reader.NAME)) == 1 and found)
-        pids = [*cluster.agent().values(), *readers, *cluster.named("shardguard-tend")]
+        pids = [*cluster.agent().values(), *map(cluster.the_one_named, (reader.NAME, "shardguard-tend"))]
         before = cpu_seconds(pids) + children_cpu_seconds(pids)
         time.sleep(seconds)
         used = cpu_seconds(pids) + children_cpu_seconds(pids) - before

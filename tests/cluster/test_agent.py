@@ -269,7 +269,7 @@ def test_without_its_supervisor_steps_embed_the_interpreter_and_the_health_check
     health = (cluster.installation.command, "check", "--health")
     assert cluster.run(*health, user="root").stdout == ""
     slurmd, files = cluster.pid("n1"), daemons_files(cluster)
-    os.kill(*cluster.named("shardguard-tend"), signal.SIGKILL)
+    os.kill(cluster.the_one_named("shardguard-tend"), signal.SIGKILL)
     wait_for(lambda: not cluster.running(str(cluster.installation.library)))
     assert step(cluster)[1] == "embedded"
     result = cluster.run(*health, user="root")
@@ -295,7 +295,7 @@ def test_each_failure_is_logged(start_cluster, installation, public_path):
     cluster.wait_for_agents()
     os.kill(cluster.agent()["warm"], signal.SIGKILL)
     wait_for(lambda: "the warm policy starts again: it ended with -9" in log.read_text())
-    os.kill(*cluster.named("shardguard-tend"), signal.SIGKILL)
+    os.kill(cluster.the_one_named("shardguard-tend"), signal.SIGKILL)
     wait_for(lambda: "its supervisor has gone" in log.read_text())
 
 

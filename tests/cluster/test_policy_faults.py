@@ -148,7 +148,7 @@ def test_the_policy_runs_as_the_jobs_user_who_cannot_read_its_memory(cluster, da
     configure(cluster, "timeout=3000")
     step = cluster.popen("srun", "--gres=shard:1", "id", "-u")
     wait_for(lambda: cluster.named("shardguard-wait"))
-    [policy] = wait_for(lambda: len(found := cluster.named("shardguard")) == 1 and found)
+    policy = cluster.the_one_named("shardguard")
     wait_for(lambda: "libpython" in Path(f"/proc/{policy}/maps").read_text() if os.geteuid() == 0 else True)
     uids = next(
         line for line in Path(f"/proc/{policy}/status").read_text().splitlines() if line[:4] == "Uid:"

@@ -226,6 +226,10 @@ class TestCluster(Cluster):
     def named(self, name):
         return self.running(f"Name:\t{name}\n", "status")
 
+    def the_one_named(self, name):
+        """Waits until there is just one: a forked child has its parent's name for a moment."""
+        return wait_for(lambda: len(found := self.named(name)) == 1 and found)[0]
+
     def stop_daemon(self, name, how=signal.SIGTERM):
         pid = self.pid(name)
         os.kill(pid, how)

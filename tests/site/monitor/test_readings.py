@@ -87,7 +87,8 @@ def test_the_cards_are_read_only_while_a_shard_job_runs_and_slurmd_is_left_alone
     job = cluster.hold(SHARD)
     idle = after_readings(cluster, job)
     assert (idle.suffice(alone=False), idle.gpus) == (True, {})
-    assert cluster.running("libnvidia-ml", "maps") == cluster.named(reader.NAME) != []
+    reading = cluster.the_one_named(reader.NAME)
+    wait_for(lambda: cluster.running("libnvidia-ml", "maps") == [reading])
     assert (cluster.state_dir / f"n1/jobs/{job}/readings").stat().st_mode & 0o777 == 0o600
     requests = cluster.requests()
     after_readings(cluster, job)
@@ -204,7 +205,7 @@ def test_a_victim_that_dies_between_two_readings_is_told_and_has_not_run_into_it
     hog = Holder(cluster, 16384 - left, SHARD, "--shardguard=off", user=OTHER_USER)
     assert logged(cluster, f"event=overrun job={hog.id} user={OTHER_USER} ")
     before = cluster.launches()
-    with stopped(*cluster.named(reader.NAME)):
+    with stopped(cluster.the_one_named(reader.NAME)):
         told = cluster.run("srun", SHARD, PYTHON, "-c", HOLDER, "2000").stderr
     assert told.count(VICTIM) == 1 and "ran into its cap" not in told and "would do" not in told, told
     assert not (cluster.launches() - before)["ended_at_cap"]
