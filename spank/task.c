@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -222,13 +223,16 @@ static const char *obey(spank_t spank, const struct exchange *exchange)
 }
 
 /* One line for the whole step, to the user and to slurmd's log. */
-static void fault(const struct step *step, const char *cause)
+static __attribute__((format(printf, 2, 3))) void fault(const struct step *step, const char *cause, ...)
 {
 	bool fail = step->config.fail_on_error && step->has_shards;
 	const char *outcome = fail ? "the task fails (on_error=fail)" : "the task runs without a new cap";
 	char line[sizeof step->shared->last_words];
+	va_list values;
 
-	snprintf(line, sizeof line, "%.*s", (int)sizeof line - 1, cause);
+	va_start(values, cause);
+	vsnprintf(line, sizeof line, cause, values);
+	va_end(values);
 	for (char *c = line; *c; c++)
 		if ((unsigned char)*c < ' ' || *c == 0x7f)
 			*c = '?';
@@ -242,20 +246,14 @@ static void fault(const struct step *step, const char *cause)
 
 static void explain_silence(const struct step *step, int error)
 {
-	char cause[128];
-
-	if (step->shared->last_words[0]) {
-		fault(step, step->shared->last_words);
-		return;
-	}
-	if (error == ETIMEDOUT || step->shared->timed_out)
-		snprintf(cause, sizeof cause, "the policy did not finish within timeout=%g s",
-			 step->config.timeout_ms / 1000.0);
+	if (step->shared->last_words[0])
+		fault(step, "%.*s", (int)sizeof step->shared->last_words - 1, step->shared->last_words);
+	else if (error == ETIMEDOUT || step->shared->timed_out)
+		fault(step, "the policy did not finish within timeout=%g s", step->config.timeout_ms / 1000.0);
 	else if (has_ended(error))
-		strcpy(cause, "the policy was killed");
+		fault(step, "the policy was killed");
 	else
-		snprintf(cause, sizeof cause, "cannot reach the policy: %s", strerror(error));
-	fault(step, cause);
+		fault(step, "cannot reach the policy: %s", strerror(error));
 }
 
 static const int ENDING_SIGNALS[] = { SIGHUP, SIGINT, SIGQUIT, SIGTERM };
@@ -294,25 +292,21 @@ void task_apply_policy(struct step *step, spank_t spank)
 		return;
 	}
 	if (step->fault[0]) {
-		fault(step, step->fault);
+		fault(step, "%s", step->fault);
 		return;
 	}
 
 	struct exchange exchange = { .fd = -1, .deadline_ms = now_ms() + step->config.timeout_ms };
 	struct inherited inherited = { 0 };
-	const char *refused = NULL;
+	const char *refused;
 
 	become_cancellable(&inherited);
 	if (!ask_any_policy(&exchange, step, spank))
 		explain_silence(step, errno);
 	else if (exchange.reply[0] == '!')
-		fault(step, exchange.reply + 1);
-	else
-		refused = obey(spank, &exchange);
-	if (refused) {
-		snprintf(step->fault, sizeof step->fault, "Slurm did not set the variable %s", refused);
-		fault(step, step->fault);
-	}
+		fault(step, "%s", exchange.reply + 1);
+	else if ((refused = obey(spank, &exchange)))
+		fault(step, "Slurm did not set the variable %s", refused);
 
 	close_fd(&exchange.fd);
 	free(exchange.request);
