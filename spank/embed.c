@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <fcntl.h>
 #include <marshal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 
 #include "policy.h"
@@ -33,33 +34,38 @@ static const char *python_failure(void)
 	return failure;
 }
 
-static PyStatus search_in(PyConfig *config, const char *folder)
+/* One call that maps all of an arena's pages is cheaper than a fault for each. */
+static void *map_arena(void *Py_UNUSED(context), size_t size)
 {
-	wchar_t *wide = Py_DecodeLocale(folder, NULL);
-	return wide ? PyWideStringList_Append(&config->module_search_paths, wide) : PyStatus_NoMemory();
+	void *arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+	return arena == MAP_FAILED ? NULL : arena;
 }
 
 static PyStatus start_interpreter(void)
 {
-	const char *search_path[] = { PYTHON_STDLIB, PYTHON_DYNLOAD, packages };
+	PyObjectArenaAllocator arenas;
 	PyPreConfig early;
 	PyConfig config;
 
+	PyObject_GetArenaAllocator(&arenas);
+	arenas.alloc = map_arena;
+	PyObject_SetArenaAllocator(&arenas);
 	PyPreConfig_InitIsolatedConfig(&early);
 	early.utf8_mode = 1;
 	PyStatus status = Py_PreInitialize(&early);
+	if (PyStatus_Exception(status))
+		return status;
 
+	wchar_t *search_path[] = { Py_DecodeLocale(packages, NULL), L"" PYTHON_STDLIB, L"" PYTHON_DYNLOAD };
 	PyConfig_InitIsolatedConfig(&config);
 	config.site_import = 0;
 	config.write_bytecode = 0;
+	/* With these given, Python does not search PATH and the disk for itself. It copies them. */
+	config.program_name = config.executable = config.base_executable = L"" PYTHON;
+	config.home = L"" PYTHON_HOME;
+	config.module_search_paths = (PyWideStringList){ 3, search_path };
 	config.module_search_paths_set = 1;
-	/* With these given, Python does not search PATH and the disk for itself. */
-	wchar_t **paths[] = { &config.program_name, &config.executable, &config.base_executable, &config.home };
-	for (size_t i = 0; i < 4 && !PyStatus_Exception(status); i++)
-		status = PyConfig_SetBytesString(&config, paths[i], paths[i] == &config.home ? PYTHON_HOME : PYTHON);
-	for (size_t i = 0; i < 3 && !PyStatus_Exception(status); i++)
-		status = search_in(&config, search_path[i]);
-	return PyStatus_Exception(status) ? status : Py_InitializeFromConfig(&config);
+	return search_path[0] ? Py_InitializeFromConfig(&config) : PyStatus_NoMemory();
 }
 
 static PyObject *run_bundle(void)
@@ -87,7 +93,7 @@ static const char *prepare(const char *library_dir)
 }
 
 /* The process is a copy of slurmstepd's or the agent's memory, which the job's user must not read or trace. */
-static PyObject *as_user(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
+static PyObject *hide(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(arguments))
 {
 	prctl(PR_SET_DUMPABLE, 0);
 	Py_RETURN_NONE;
@@ -113,15 +119,14 @@ static PyObject *reserve(PyObject *Py_UNUSED(self), PyObject *arguments)
 /* Nothing here is freed: the process ends when this returns. */
 static const char *serve(const char *library_dir, const char *facts, size_t length, const int *channels)
 {
-	static PyMethodDef calls[] = { { "as_user", as_user, METH_NOARGS, NULL },
+	static PyMethodDef calls[] = { { "hide", hide, METH_NOARGS, NULL },
 				       { "reserve", reserve, METH_VARARGS, NULL } };
 
 	if (prepare(library_dir))
 		return failure;
-	PyObject *done = PyObject_CallMethod(process, "serve", "sy#(iiiii)NN", library_dir, facts, (Py_ssize_t)length,
-					     channels[TASKS], channels[LIFELINE], channels[PAGE], channels[MAILBOX],
-					     channels[NODE_DIR], PyCFunction_New(&calls[0], NULL),
-					     PyCFunction_New(&calls[1], NULL));
+	PyObject *done = PyObject_CallMethod(process, "serve", "sy#(iii)NN", library_dir, facts, (Py_ssize_t)length,
+					     channels[TASKS], channels[MAILBOX], channels[NODE_DIR],
+					     PyCFunction_New(&calls[0], NULL), PyCFunction_New(&calls[1], NULL));
 	return done ? NULL : python_failure();
 }
 

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-/* A policy process's descriptors, as in shardguard/launch/facts.py. */
+/* A policy process's descriptors. */
 enum channel {
 	TASKS,	  /* each task sends a socket of its own over this one */
 	LIFELINE, /* it ends with the step */

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..slurm.job import Job
-    from .facts import Channels, Facts
+    from .facts import Facts
 
 
 class Prepared:
@@ -63,9 +63,11 @@ def _note_step(facts: Facts, state: JobState) -> None:
         attempt(state.write, f"{facts.step.name}.option", facts.flag + "\n")
 
 
-def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]) -> Prepared:
+def prepare(facts: Facts, reserve: Callable[[int, int], int]) -> Prepared:
     """Every job gets a ledger: which layers a task has is decided later, as the job's user."""
-    state = JobState(channels.node_dir, facts.step.job_id)
+    if not facts.has_shards:
+        return Prepared("", "", lambda: (None, ""))
+    state = JobState(facts.node_fd, facts.step.job_id)
     ledger, error = f"{facts.node_dir}/{state.path}/ledger", ""
     if posix.geteuid() != facts.daemon_uid:  # a task has started this process, in place of a killed one
         record = state.record(facts.uid)
@@ -76,15 +78,12 @@ def prepare(facts: Facts, channels: Channels, reserve: Callable[[int, int], int]
             raise OSError(facts.node_dir_errno, posix.strerror(facts.node_dir_errno))
         lock = state.join(facts.deadline(query.RECORD_DEADLINE))
     except OSError as failure:
-        nowhere = JobState(-1, facts.step.job_id)
-        return Prepared("", str(failure.strerror), query.start(facts, nowhere, [channels.tasks]))
-    descriptors.send(
-        channels.mailbox, descriptors.LOCK, lock
-    )  # so it stays locked until slurmstepd lets go, or dies
+        return Prepared("", str(failure.strerror), query.start(facts, JobState(-1, facts.step.job_id)))
+    descriptors.send(facts.mailbox_fd, descriptors.LOCK, lock)  # there it stays locked until the step ends
     posix.close(lock)
 
     job = _stored_record(facts, state)
-    wait = (lambda: (job, "")) if job else query.start(facts, state, [channels.tasks])
+    wait = (lambda: (job, "")) if job else query.start(facts, state)
     _note_step(facts, state)
     try:
         state.make_ledger(facts.uid, reserve)

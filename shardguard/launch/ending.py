@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..slurm.job import Job
-    from .facts import Channels, Facts
+    from .facts import Facts
 
 PATIENCE = 0.6  # seconds for the children; spank/stepd.c ends this process after one
 PATIENCE_TO_GROW = 5  # of 30
@@ -66,9 +66,9 @@ def _bare_account(facts: Facts, job: Job | None, marks: list[str]) -> Account:
 
 
 class Ending:
-    def __init__(self, facts: Facts, channels: Channels, become_user: Callable[[], None]) -> None:
-        self._facts, self._channels, self._become_user = facts, channels, become_user
-        self._state = state = JobState(channels.node_dir, facts.step.job_id)
+    def __init__(self, facts: Facts, become_user: Callable[[], None]) -> None:
+        self._facts, self._become_user = facts, become_user
+        self._state = state = JobState(facts.node_fd, facts.step.job_id)
         self._job = state.record(facts.uid)
         self._deadline = time.monotonic() + (PATIENCE_TO_GROW if facts.may_grow else PATIENCE)
         self._seen = readings.load(state)
@@ -97,7 +97,7 @@ class Ending:
             return lambda: own
         from . import query
 
-        answer = query.in_child(lambda: query.is_running(facts), [self._channels.tasks], self._deadline)
+        answer = query.in_child(facts, lambda: query.is_running(facts), self._deadline)
         return lambda: {"yes": own, "no": "killed"}.get(answer(), "failed" if facts.status else "unknown")
 
     def _measure(self, bare: Account, marks: list[str]) -> Account:
@@ -117,7 +117,7 @@ class Ending:
             data = posix.pread(self._ledger, ledger.SIZE + 1, 0) if size else b""
             return measuring.measure(self._facts, self._job, data, seen, is_unguarded).encode()
 
-        found = accounts.decode(query.in_child(measure, [self._channels.tasks], self._deadline)())
+        found = accounts.decode(query.in_child(self._facts, measure, self._deadline)())
         if not found:
             return bare.missing("lost")
         figures = {key: getattr(found, key) or getattr(bare, key) for key in MEASURED}
@@ -134,13 +134,13 @@ class Ending:
         if earlier and launches.end_slot(earlier) == slot:
             slot = launches.FILE_SIZE  # which counts nothing
         self._state.remove(is_settled=attempt(self._state.store_account, start, account))
-        attempt(posix.write, self._channels.tasks, f"{slot} {account.encode()}".encode())  # for slurmd's log
+        attempt(posix.write, self._facts.tasks_fd, f"{slot} {account.encode()}".encode())  # for slurmd's log
         return account
 
     def run(self) -> None:
         facts, state = self._facts, self._state
         await_end = self._ask_controller()  # its child must not inherit what is in the mailbox
-        mail = _mail(self._channels.mailbox)
+        mail = _mail(facts.mailbox_fd)
         state.renew_record()
         if LOCK not in mail:  # its first policy process failed
             attempt(state.write, "lost")
@@ -181,7 +181,7 @@ class Ending:
             pass  # the launch has told of the fault
 
 
-def end(facts: Facts, channels: Channels, become_user: Callable[[], None]) -> None:
-    if attempt(job_state.make_folder, channels.node_dir, "jobs"):
-        attempt(job_state.prune, channels.node_dir)
-        Ending(facts, channels, become_user).run()
+def end(facts: Facts, become_user: Callable[[], None]) -> None:
+    if attempt(job_state.make_folder, facts.node_fd, "jobs"):
+        attempt(job_state.prune, facts.node_fd)
+        Ending(facts, become_user).run()

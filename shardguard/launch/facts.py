@@ -11,13 +11,6 @@ INHERITED = "SLURM_SHARDGUARD_INHERITED"
 INNER = "SLURM_SHARDGUARD_INNER"
 
 
-class Channels:
-    """`enum channel` in spank/policy.h describes them."""
-
-    def __init__(self, tasks: int, lifeline: int, page: int, mailbox: int, node_dir: int) -> None:
-        self.tasks, self.mailbox, self.node_dir = tasks, mailbox, node_dir
-
-
 def _flag(given: str, variables: dict[str, str], step: Step) -> str:
     """A typed flag, or else the twin, or else an inherited flag. Only a typed one can be bad."""
     if given and INHERITED not in variables:
@@ -30,8 +23,9 @@ def _flag(given: str, variables: dict[str, str], step: Step) -> str:
 
 
 class Facts:
-    def __init__(self, data: bytes) -> None:
-        """`data` has key=value strings, each ending in a NUL."""
+    def __init__(self, data: bytes, tasks_fd: int = -1, mailbox_fd: int = -1, node_fd: int = -1) -> None:
+        """`data` has key=value strings, each ending in a NUL. spank/policy.h describes the descriptors."""
+        self.tasks_fd, self.mailbox_fd, self.node_fd = tasks_fd, mailbox_fd, node_fd
         pairs = [fact.partition("=")[::2] for fact in data.decode("utf-8", "surrogateescape").split("\0")]
         facts = dict(pairs)
         self.step = Step(int(facts["job"]), facts["step"], int(facts["tasks"]))

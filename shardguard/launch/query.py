@@ -19,7 +19,7 @@ from ..state.job_state import attempt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable
     from typing import Any
 
     from ..slurm.job import Job
@@ -70,8 +70,9 @@ def _ask(facts: Facts, state: JobState) -> Job:
     attempt(lambda: fcntl.flock(state.open("query", posix.O_RDWR | posix.O_CREAT), fcntl.LOCK_EX))
     job = state.record(facts.uid)
     if not job:
+        bindings = load_bindings()  # first, or the two threads would take turns for the interpreter
         name_of = _look_up_user(facts.uid, facts.deadline(NAME_DEADLINE))
-        job = api.Api(load_bindings(), facts.node, name_of).job(facts.step.job_id)
+        job = api.Api(bindings, facts.node, name_of).job(facts.step.job_id)
         attempt(state.store_record, job)
     return job
 
@@ -84,7 +85,7 @@ def _await_answer(answer: int, deadline: float) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def in_child(work: Callable[[], str], not_for_child: Iterable[int], deadline: float) -> Callable[[], str]:
+def in_child(facts: Facts, work: Callable[[], str], deadline: float) -> Callable[[], str]:
     """Gives the function that waits for the work's result, or for why it failed. That is "" if it is late."""
     reading, writing = posix.pipe()
     try:
@@ -94,8 +95,7 @@ def in_child(work: Callable[[], str], not_for_child: Iterable[int], deadline: fl
         posix.write(writing, f"cannot fork: {error.strerror}".encode())
     if child == 0:
         try:
-            for fd in not_for_child:
-                posix.close(fd)
+            posix.close(facts.tasks_fd)
             try:
                 text = work()
             except Exception as error:  # the launch goes on, and logs it
@@ -108,9 +108,7 @@ def in_child(work: Callable[[], str], not_for_child: Iterable[int], deadline: fl
     return lambda: _await_answer(reading, deadline)
 
 
-def start(
-    facts: Facts, state: JobState, not_for_child: Iterable[int]
-) -> Callable[[], tuple[Job | None, str]]:
+def start(facts: Facts, state: JobState) -> Callable[[], tuple[Job | None, str]]:
     """Gives the function that waits for the record. Without one it gives the cause, where that is known."""
 
     def ask() -> str:
@@ -121,12 +119,10 @@ def start(
 
     def result() -> tuple[Job | None, str]:
         text = answer()
-        return (
-            (records.decode(text), "") if text.startswith(records.HEADER) else (None, " ".join(text.split()))
-        )
+        return records.decode(text), "" if text.startswith(records.HEADER) else " ".join(text.split())
 
     deadline = min(time.monotonic() + RECORD_DEADLINE * facts.timeout, facts.deadline(LAST_DEADLINE))
-    answer = in_child(ask, not_for_child, deadline)
+    answer = in_child(facts, ask, deadline)
     return result
 
 

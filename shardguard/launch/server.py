@@ -16,7 +16,7 @@ from ..state import launches, ledger, records
 from ..state.job_state import attempt
 from . import descriptors, neighbours, query
 from .beginning import Prepared
-from .facts import Channels, Facts
+from .facts import Facts
 from .wire import Task
 
 TYPE_CHECKING = False
@@ -51,12 +51,12 @@ class Server:
         if not posix.access(self._files.library, posix.X_OK):  # root has loaded the policy from there
             raise SetupError(f"the job's user cannot read {self._files.library}; run `shardguard check`")
         self._settings = settings = Settings(facts.words)
-        self._job, self._silence = self._prepared.record()
         place = settings.state_dir, facts.node, facts.daemon_uid
-        if self._needs_inventory():
+        kept = inventory.load(*place)  # while the controller is being asked
+        self._inventory, is_current = kept or inventory.Inventory([], {}), kept and kept.is_current()
+        self._job, self._silence = self._prepared.record()
+        if not is_current and self._needs_inventory():
             self._inventory = devices.for_launch(*place, facts.stepd, facts.deadline(0.9))
-        else:
-            self._inventory = inventory.load(*place) or inventory.Inventory([], {})
 
     def _needs_inventory(self) -> bool:
         given = self._settings.shards_per_gpu
@@ -132,11 +132,11 @@ def _outlast(task: int) -> None:
     time.sleep(1)
 
 
-def answer_tasks(facts: Facts, channels: Channels, answer: Callable[[int], None]) -> None:
+def answer_tasks(facts: Facts, answer: Callable[[int], None]) -> None:
     task_with_terminal = 0
     for _ in range(facts.step.tasks):
         query.set_alarm(0)  # a task may be long in coming: another plugin may be fetching its container
-        pid, fds = descriptors.receive(channels.tasks)
+        pid, fds = descriptors.receive(facts.tasks_fd)
         if not fds:  # slurmstepd and its tasks have gone
             return
         query.set_alarm(facts.timeout)

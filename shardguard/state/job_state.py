@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 RECENT = 600  # seconds that a record waits for its job's next step
 MOST_ACCOUNTS, OLDEST_ACCOUNT = 512, 7 * 86400  # of those that wait longer, for a step or for slurmdbd
 SWEEP_EVERY = 60  # seconds
+NEW = posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC
 PUBLIC = "public"  # the agent's empty file; only while it exists may everyone read a new record
 
 
@@ -104,8 +105,8 @@ class JobState:
         except OSError:
             return []
 
-    def write(self, name: str, text: str = "") -> None:
-        with open(self.open(name, posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC, 0o644), "wb") as file:
+    def write(self, name: str, text: str = "", mode: int = 0o644) -> None:
+        with open(self.open(name, NEW, mode), "wb") as file:
             file.write(text.encode())
 
     def discard(self, name: str) -> None:
@@ -172,9 +173,8 @@ class JobState:
     def account(self, start: int) -> Account | None:
         """Of the run's steps that have left the node. Never raises."""
         try:
-            with open(
-                posix.open(f"{self._recent}.{start}", posix.O_RDONLY, dir_fd=self._node), "rb", 0
-            ) as file:
+            fd = posix.open(f"{self._recent}.{start}", posix.O_RDONLY, dir_fd=self._node)
+            with open(fd, "rb", 0) as file:
                 found = decode(file.read().decode("ascii", "replace"))
         except OSError:
             return None
@@ -182,8 +182,7 @@ class JobState:
 
     def store_account(self, start: int, settled: Account) -> None:
         make_folder(self._node, "recent")
-        with open(self.open("account", posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC), "wb") as file:
-            file.write(settled.encode().encode())
+        self.write("account", settled.encode(), 0o600)
         self._move(f"{self.path}/account", f"{self._recent}.{start}")
 
     def make_ledger(self, uid: int, reserve: Callable[[int, int], int]) -> None:
@@ -232,7 +231,7 @@ class JobState:
 
         Otherwise an ACL admits the job's user, who could rewrite a file that was given away.
         """
-        with open(self.open("record.new", posix.O_WRONLY | posix.O_CREAT | posix.O_TRUNC), "wb") as file:
+        with open(self.open("record.new", NEW), "wb") as file:
             if posix.access(PUBLIC, posix.F_OK, dir_fd=self._node):
                 posix.fchmod(file.fileno(), 0o644)
             else:

@@ -71,7 +71,6 @@ def decode(text: str) -> Job | None:
 
 def read(path: str, dir_fd: int | None = None) -> Job | None:
     """Raises OSError."""
-    with open(
-        posix.open(path, posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK, dir_fd=dir_fd), "rb"
-    ) as file:
+    fd = posix.open(path, posix.O_RDONLY | posix.O_NOFOLLOW | posix.O_NONBLOCK, dir_fd=dir_fd)
+    with open(fd, "rb") as file:
         return decode(file.read(LONGEST).decode("utf-8", "surrogateescape"))
