@@ -137,7 +137,6 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         by_size=allocation.asked[1] if allocation.asked else 0,
         larger=_larger(allocation, settings),
         rocm=allocation.is_rocm,
-        limited=[gpu for gpu in gpus if gpu.is_limited],
         slices=slices if settings.compute == "share" and "driver" in layers and any(slices) else (),
     )
     return Decision(plan, judged.reason, judged.off_ignored, layers)

@@ -20,9 +20,8 @@ from .sizes import parse_count
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import TypeVar
 
-    Same = TypeVar("Same", bound="Copyable")
+    from typing_extensions import Self
 
 VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
@@ -44,7 +43,7 @@ def decimal(numerator: int, denominator: int) -> str:
 
 
 class Copyable:
-    def changed(self: "Same", **fields: object) -> "Same":
+    def changed(self, **fields: object) -> "Self":
         """A copy with these fields replaced."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **fields)
@@ -62,6 +61,7 @@ class Gpu(Copyable):
         self.job = job  # the job's shards on it
         self.step = step  # the step's shards on it
         self.procs = procs  # how many processes divide the step's share
+        self.is_limited = False  # whether Slurm limits the job on it, so that its total may be that limit
 
     @property
     def share(self) -> float:
@@ -128,7 +128,6 @@ class Plan(Copyable):
         by_size: int = 0,
         larger: "tuple[str, int, int] | None" = None,
         rocm: bool = False,
-        limited: "Sequence[Gpu]" = (),
         slices: "Sequence[int]" = (),
     ) -> None:
         self.step = step
@@ -142,7 +141,6 @@ class Plan(Copyable):
         self.by_size = by_size  # the processes that --shard-mem was for; 0 where it was not used
         self.larger = larger  # a larger GPU of the cluster: its type, its bytes, and its shards or 0
         self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
-        self.limited = limited  # those that Slurm limits, whose total may already be the limit
         self.slices = slices  # one for each GPU, or none
 
     @classmethod
@@ -203,30 +201,25 @@ class Plan(Copyable):
                 return gpu
         if by_uuid:
             return by_uuid[0]
-        return min(self.gpus, key=lambda gpu: (gpu.share, gpu.job / gpu.total)).changed(memory=0)
+        least = min(self.gpus, key=lambda gpu: (gpu.share, gpu.job / gpu.total))
+        return least.changed(memory=0, is_limited=False)
 
     def encode(self) -> str:
         procs = "given" if self.procs_given else "auto"
         words = [f"step={self.step}", f"headroom={self.headroom}", f"procs={procs}"]
-        if self.view:
-            words.append("view=1")
-        if self.reserve:
-            words += [f"reserve={self.reserve}", f"scale={self._scale()}"]
-        if self.quiet:
-            words.append("quiet=1")
-        if self.gres:
-            words.append(f"gres={self.gres}")
-        if self.by_size:
-            words.append(f"by_size={self.by_size}")
-        if self.larger:
-            words.append("larger=" + ",".join(map(str, self.larger)))
-        if self.rocm:
-            words.append("rocm=1")
-        limited = [str(position) for position, gpu in enumerate(self.gpus) if gpu in self.limited]
-        if limited:
-            words.append("limited=" + ",".join(limited))
-        if self.slices:
-            words.append("slices=" + ",".join(map(str, self.slices)))
+        optional = {
+            "view": int(self.view),
+            "reserve": self.reserve,
+            "scale": self.reserve and self._scale(),
+            "quiet": int(self.quiet),
+            "gres": self.gres,
+            "by_size": self.by_size,
+            "larger": ",".join(map(str, self.larger or ())),
+            "rocm": int(self.rocm),
+            "limited": ",".join(str(position) for position, gpu in enumerate(self.gpus) if gpu.is_limited),
+            "slices": ",".join(map(str, self.slices)),
+        }
+        words += [f"{key}={value}" for key, value in optional.items() if value]
         return " ".join(words + ["gpu=" + gpu.encode() for gpu in self.gpus])
 
     @classmethod
@@ -243,7 +236,7 @@ class Plan(Copyable):
             values.get("step", ""),
             parse_count(values.get("headroom", "0")),
             values.get("procs") == "given",
-            gpus,
+            [gpu.changed(is_limited=str(position) in limited) for position, gpu in enumerate(gpus)],
             view=values.get("view") == "1",
             reserve=parse_count(values.get("reserve", "0")),
             quiet=values.get("quiet") == "1",
@@ -251,6 +244,5 @@ class Plan(Copyable):
             by_size=parse_count(values.get("by_size", "0")),
             larger=(name, parse_count(memory), parse_count(total)) if name else None,
             rocm=values.get("rocm") == "1",
-            limited=[gpu for position, gpu in enumerate(gpus) if str(position) in limited],
             slices=[parse_count(length) for length in values.get("slices", "").split(",") if length],
         )

@@ -3,6 +3,7 @@
 `site/sitecustomize.py` loads this package into jobs, so it runs on Python 3.6 and imports no framework.
 """
 
+import os
 import sys
 
 from . import caps, cupy, jax, pytorch, pytorch_entries, tensorflow, variables
@@ -32,7 +33,7 @@ def install() -> None:
     if _is_installed:  # and the program has since put back an earlier sys.meta_path
         return
     _is_installed = True
-    caps.remember_environment()
+    caps.remembered.update(os.environ)
     variables.patch_setdefault()
     for name, patch in PATCHES.items():
         if sys.modules.get(name):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ..frameworks.target import whole_number
 from ..layers.ranks import own_plan
@@ -10,42 +11,29 @@ from ..sizes import describe
 from . import driver, peaks
 from .faults import tell
 
-# How many workers were started on this node: by torchrun and Accelerate, DeepSpeed, Horovod, Open MPI, Hydra.
-LAUNCHERS = (
-    "LOCAL_WORLD_SIZE",
-    "LOCAL_SIZE",
-    "HOROVOD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-)
-FIRST_WORKER = (
-    "LOCAL_RANK",
-    "HOROVOD_LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "SLURM_LOCALID",
-)
+# Each launcher's variable for its number of workers on this node, and that for a worker's rank among them.
+LAUNCHERS = {
+    "LOCAL_WORLD_SIZE": "LOCAL_RANK",  # torchrun and Accelerate
+    "LOCAL_SIZE": "LOCAL_RANK",  # DeepSpeed
+    "HOROVOD_LOCAL_SIZE": "HOROVOD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALNRANKS": "MPI_LOCALRANKID",  # Hydra
+}
+RANKS = (*LAUNCHERS.values(), "SLURM_LOCALID")
 # So that a converted fraction allows no less than before, after a framework has rounded it.
 ROUNDED_UP = 1.00001
 
-_remembered: "dict[str, str]" = {}
-
-
-def remember_environment() -> None:
-    _remembered.update(os.environ)
+remembered: "dict[str, str]" = {}  # os.environ when the hook was installed
 
 
 def _environment() -> "Mapping[str, str]":
     """os.environ; or an earlier one while the program has cleared that, as mock.patch.dict can."""
-    if VARIABLE in os.environ or "SLURM_JOB_ID" in os.environ:
-        return os.environ
-    if VARIABLE in _remembered or "SLURM_JOB_ID" in _remembered:
-        return _remembered
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            return dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0"))
-    except OSError:
-        return os.environ
+    for env in (os.environ, remembered):
+        if VARIABLE in env or "SLURM_JOB_ID" in env:
+            return env
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        return dict(entry.partition("=")[::2] for entry in os.fsdecode(file.read()).split("\0"))
+    return os.environ
 
 
 def current_plan() -> "Plan | None":
@@ -87,13 +75,6 @@ def share_of(plan: Plan, ordinal: int) -> Gpu:
     return plan.match(driver.uuid(ordinal) if len(plan.gpus) > 1 else "", entry)
 
 
-def share_with_workers(plan: Plan, ordinal: int) -> Gpu:
-    """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
-    share = share_of(plan, ordinal)
-    memory = share.memory or driver.real_memory(ordinal) or driver.memory(ordinal)
-    return share.changed(memory=memory, procs=share.procs * workers(plan, _environment()))
-
-
 def _real_memory(plan: Plan, ordinal: int) -> int:
     """The card's size, where this process is shown a smaller one. Otherwise 0."""
     if not plan.view:
@@ -104,16 +85,24 @@ def _real_memory(plan: Plan, ordinal: int) -> int:
     return driver.real_memory(ordinal)
 
 
-def _cap(plan: Plan, ordinal: int, seen: int, count: int) -> Cap:
-    gpu = share_of(plan, ordinal)
-    is_limited, gpu = gpu in plan.limited, gpu.changed(procs=gpu.procs * count)
-    if plan.rocm:  # CUDA, if the node has it too, would answer for another GPU
-        return Cap(1, 1, seen or None) if is_limited else plan.cap(gpu.changed(memory=gpu.memory or seen))
-    if is_limited:
-        return Cap(1, 1, seen or driver.memory(ordinal) or None)
-    real = _real_memory(plan, ordinal)
-    cap = plan.cap(gpu.changed(memory=gpu.memory or real or seen or driver.memory(ordinal)))
-    if not real:
+def _seen_memory(plan: Plan, ordinal: int) -> int:
+    """0 under ROCm: CUDA, if the node has it too, would answer for another GPU."""
+    return 0 if plan.rocm else driver.memory(ordinal)
+
+
+def share_with_workers(plan: Plan, ordinal: int, seen: int = 0) -> Gpu:
+    """The device's share, with the card's size filled in, and with the task's workers among its `procs`."""
+    share = share_of(plan, ordinal)
+    memory = share.memory or _real_memory(plan, ordinal) or seen or _seen_memory(plan, ordinal)
+    return share.changed(memory=memory, procs=share.procs * workers(plan, _environment()))
+
+
+def _cap(plan: Plan, ordinal: int, seen: int) -> Cap:
+    gpu = share_with_workers(plan, ordinal, seen)
+    if gpu.is_limited:
+        return Cap(1, 1, seen or _seen_memory(plan, ordinal) or None)
+    cap = plan.cap(gpu)
+    if not _real_memory(plan, ordinal):
         return cap
     seen = seen or driver.memory(ordinal)
     return Cap(min(int((cap.size or 0) * ROUNDED_UP), seen), seen, cap.size)
@@ -135,10 +124,9 @@ def cap_of(plan: Plan, ordinal: int, memory: int = 0) -> Cap:
     """Its fraction is of the total that this process sees. That is `memory`, where the framework can tell."""
     env = _environment()
     peaks.note_use(plan.step, env)
-    count = workers(plan, env)
-    cap = _cap(plan, ordinal, memory, count)
+    cap, count = _cap(plan, ordinal, memory), workers(plan, env)
     # The notice could not know of the workers. The first one corrects it.
-    if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in FIRST_WORKER):
+    if count > 1 and not plan.quiet and all(env.get(name, "0") == "0" for name in RANKS):
         amount = describe(cap.size) if cap.size else f"{cap.percent} of the GPU's memory"
         line = f"{count} workers share the GPU, so each may use {amount}; --shardguard=procs=N changes that"
         tell("workers", line)

@@ -42,31 +42,30 @@ def is_guarded() -> bool:
     return bool(exported("shardguard_flag"))
 
 
-def real_memory(ordinal: int) -> int:
-    """The size of the card, whatever the library shows. 0 without the library."""
-    ask = exported("shardguard_card")
-    if not (ask and _driver()):
+def _call_library(name: str, *arguments: int) -> int:
+    """For those of its functions that take and give only whole numbers. 0 without the library."""
+    function = exported(name)
+    if not (function and _driver()):
         return 0
     from ctypes import c_uint64
 
-    ask.restype = c_uint64
-    return int(ask(ordinal))
+    function.restype = c_uint64
+    return int(function(*map(c_uint64, arguments)))
+
+
+def real_memory(ordinal: int) -> int:
+    """The size of the card, whatever the library shows. 0 without the library."""
+    return _call_library("shardguard_card", ordinal)
 
 
 def flag(ordinal: int, flags: int) -> None:
     """Sets flags of `ledger` for the job's receipt, where the library is."""
-    set_flags = exported("shardguard_flag")
-    if set_flags and _driver():
-        set_flags(ordinal, flags)
+    _call_library("shardguard_flag", ordinal, flags)
 
 
 def note_need(ordinal: int, budget: int) -> None:
     """Tells the job's account of a refusal by a framework's cap, and of the budget that it would take."""
-    note = exported("shardguard_need")
-    if note and _driver():
-        from ctypes import c_uint64
-
-        note(ordinal, c_uint64(budget))
+    _call_library("shardguard_need", ordinal, budget)
 
 
 def refusal() -> "tuple[bool, str]":
@@ -107,7 +106,6 @@ def has_context(ordinal: int) -> bool:
 
 
 def destroy_context(ordinal: int) -> None:
-    """What cudaDeviceReset does. The runtime makes the primary context again when it needs it."""
-    driver = _driver()
-    if driver:
-        driver.cuDevicePrimaryCtxReset(ordinal)
+    """What cudaDeviceReset does, if there is one. The runtime makes it again when it needs it."""
+    if has_context(ordinal):
+        _driver().cuDevicePrimaryCtxReset(ordinal)

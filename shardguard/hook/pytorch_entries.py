@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..frameworks.pytorch import HIDING, NAME, VARIABLE, fraction_in
-from . import driver, pytorch_old
+from . import driver
 from .faults import contained
+from .pytorch import is_old
 
 _originals: "list[tuple[Any, str, Any]]" = []
 _cpu_graphs: "dict[int, object]" = {}  # scripts already searched, kept alive so that no id is reused
@@ -75,7 +76,7 @@ def _watch(owner: Any, name: str, names_cuda: "Callable[..., bool]") -> None:
 def _variable_holds() -> bool:
     is_hidden = any(name in os.environ for name in HIDING)
     is_set = fraction_in(os.environ.get(VARIABLE, "")) is not None
-    return is_set and not (pytorch_old.is_old() or is_hidden)
+    return is_set and not (is_old() or is_hidden)
 
 
 @contained(NAME)

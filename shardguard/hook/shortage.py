@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any, Callable
 
-from ..sizes import describe
+from ..sizes import UNITS, describe
 from ..sizing.requests import remedy
 from . import caps, driver
 from .faults import tell
@@ -23,7 +23,8 @@ Reader = Callable[[str], "tuple[int, int] | None"]
 PREFIX = "shardguard: "
 SIZE = r"([\d.]+) ?(B|bytes|KiB|MiB|GiB|TiB)\b"
 ROUNDING = 6 << 20  # errors give sizes to a hundredth of a GiB
-_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+# Tracebacks read `__notes__` from Python 3.11 on. Before that, the line ends the error's text.
+NOTES = "__notes__" if sys.version_info >= (3, 11) else "_shardguard_notes"
 
 _latest: "dict[int, str]" = {}  # by process id, since a forked child inherits this
 _shown = False
@@ -32,7 +33,7 @@ _shown = False
 def size_after(words: str, text: str) -> int:
     """The bytes in the size that follows the pattern `words` in `text`, or 0."""
     found = re.search(f"(?:{words}){SIZE}", text)
-    return int(float(found.group(1)) * _UNITS.get(found.group(2), 1)) if found else 0
+    return int(float(found.group(1)) * UNITS.get(found.group(2)[0].lower(), 1)) if found else 0
 
 
 def _by_cap(device: int, needed: int, keeps: bool, is_exact: bool) -> str:
@@ -69,32 +70,19 @@ def _explain(text: str, read: Reader, keeps: bool) -> str:
     return line and PREFIX + line
 
 
-def _keep_notes(kind: Any) -> None:
-    """Tracebacks read `__notes__` from Python 3.11 on. Before that, the line ends the error's text."""
+def _read_notes(error: BaseException) -> Any:
+    global _shown
+    if NOTES not in vars(error):
+        raise AttributeError(NOTES)
+    _shown = True
+    return vars(error)[NOTES]
 
-    def read_notes(error: BaseException) -> Any:
-        global _shown
-        if "__notes__" not in vars(error):
-            raise AttributeError("__notes__")
-        _shown = True
-        return vars(error)["__notes__"]
 
-    plain = kind.__str__
-
-    def text_with_note(error: BaseException) -> str:
-        global _shown
-        note = vars(error).get("_shardguard")
-        _shown = _shown or bool(note)
-        return "\n".join(filter(None, (plain(error), note)))
-
-    if sys.version_info >= (3, 11):
-        kind.__notes__ = property(
-            read_notes,
-            lambda error, notes: vars(error).update(__notes__=notes),
-            lambda error: vars(error).pop("__notes__", None),
-        )
-    else:
-        kind.__str__ = text_with_note
+_WATCHED_NOTES = property(
+    _read_notes,
+    lambda error, notes: vars(error).update({NOTES: notes}),
+    lambda error: vars(error).pop(NOTES, None),
+)
 
 
 def explain_errors(kind: Any, read: Reader, keeps: bool = False) -> None:
@@ -109,10 +97,8 @@ def explain_errors(kind: Any, read: Reader, keeps: bool = False) -> None:
         plain_init(error, *args, **kwargs)
         with suppress(Exception):
             note = _explain(plain_text(error), read, keeps)
-            if note and sys.version_info >= (3, 11):
-                vars(error)["__notes__"] = [note]
-            elif note:
-                vars(error)["_shardguard"] = note
+            if note:
+                setattr(error, NOTES, [note])
 
     with suppress(Exception):  # a class that is written in C may be immutable
         if hasattr(plain_init, "__code__"):  # TensorFlow pickles its errors by the names of these parameters
@@ -120,7 +106,9 @@ def explain_errors(kind: Any, read: Reader, keeps: bool = False) -> None:
 
             init.__signature__ = inspect.signature(plain_init)  # type: ignore[attr-defined]
         kind.__init__ = init
-        _keep_notes(kind)
+        setattr(kind, NOTES, _WATCHED_NOTES)
+        if NOTES != "__notes__":
+            kind.__str__ = lambda error: "\n".join([plain_text(error), *getattr(error, NOTES, ())])
 
 
 def explain_uncaught(kind: "type[BaseException]", read: Reader) -> None:

@@ -25,7 +25,6 @@ class HeldGpu(Gpu):
         self.index = index  # Slurm's
         self.type = type
         self.device = device  # the inventory's entry, where that describes it
-        self.is_limited = False  # whether Slurm has the kernel limit the job's memory on it
 
 
 class Allocation:

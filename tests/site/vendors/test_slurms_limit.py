@@ -99,7 +99,7 @@ def test_where_slurm_limits_one_of_two_gpus_the_other_is_capped(cluster, module_
     cluster.hold("--gres=shard:3"), cluster.hold("--gres=shard:2")
     step, _ = limited_job(cluster, module_kernel, 3, {FIRST: 4 * GIB})
     plan = Plan.decode(cluster.srun(*step).env["SHARDGUARD_PLAN"])
-    assert [(gpu.step, gpu in plan.limited) for gpu in plan.gpus] == [(1, True), (2, False)]
+    assert [(gpu.step, gpu.is_limited) for gpu in plan.gpus] == [(1, True), (2, False)]
     package = f"PYTHONPATH={cluster.installation.packages}"
     assert cluster.run("srun", *step, "env", package, PYTHON, "-c", CAPS).stdout == "1.0 0.46875\n"
 
