@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+from .fields import Fields
 from .layers.apply import suited
+from .option import Request
 from .plan import RESERVE, Plan
-from .settings import choose_layers
+from .settings import Settings, choose_layers
 from .sizing.requests import gres_name
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .option import Request
-    from .settings import Settings
-    from .slurm.allocation import Allocation
-    from .slurm.job import Job
+from .slurm.allocation import Allocation
+from .slurm.job import Job
 
 # The keys appear in slurmd's log and in JSON, where programs read them.
 REASONS = {
@@ -29,20 +26,12 @@ REASONS = {
 ONLY_REPORTED = ("other_partition", "report_mode")
 
 
-class Decision:
-    def __init__(
-        self,
-        plan: Plan | None,
-        reason: str,
-        off_ignored: bool = False,
-        layers: tuple[str, ...] = (),
-        defers: bool = False,
-    ) -> None:
-        self.plan = plan  # also where the cap is only reported
-        self.reason = reason  # a key of REASONS, or "" where the task is capped
-        self.off_ignored = off_ignored
-        self.layers = layers  # the job's, where it has a plan
-        self.defers = defers  # whether the task would be capped if Slurm did not limit it
+class Decision(Fields):
+    plan: Plan | None  # also where the cap is only reported
+    reason: str  # a key of REASONS, or "" where the task is capped
+    off_ignored: bool = False
+    layers: tuple[str, ...] = ()  # the job's, where it has a plan
+    defers: bool = False  # whether the task would be capped if Slurm did not limit it
 
     def encode(self) -> str:
         """'cap=3584M fraction=0.21875 procs=1 layers=env,python', or 'cap=none reason=opted_out'."""
@@ -86,13 +75,6 @@ def _reason(allocation: Allocation, settings: Settings, request: Request) -> str
     return "report_mode" if settings.mode == "report" else ""
 
 
-def _layers(settings: Settings, request: Request) -> tuple[str, ...]:
-    """Adding a layer is always allowed. Dropping one is a way to opt out."""
-    if request.layers and settings.allow_off:
-        return request.layers
-    return choose_layers({*settings.layers, *request.layers})
-
-
 def _larger(allocation: Allocation, settings: Settings) -> tuple[str, int, int] | None:
     """The cluster's largest type of GPU with shards, if it is larger than the job's."""
     layouts = sorted(settings.shard_layouts, key=lambda layout: max(layout[1]))
@@ -113,7 +95,9 @@ def judge(allocation: Allocation, settings: Settings, request: Request) -> Decis
         return Decision(None, "slurm_enforces", defers=not reason)
     if reason and reason not in ONLY_REPORTED:
         return Decision(None, reason)
-    chosen = _layers(settings, request)
+    # Adding a layer is always allowed. Dropping one is a way to opt out.
+    may_choose = request.layers and settings.allow_off
+    chosen = request.layers if may_choose else choose_layers({*settings.layers, *request.layers})
     # Where none suits, the driver layer stays. It does nothing without CUDA, and the notice says so.
     layers = suited(chosen, [gpu.device.is_countable for gpu in allocation.gpus]) or chosen[:1]
     return Decision(None, reason, request.off or request.layers not in ((), chosen), layers)
@@ -139,4 +123,4 @@ def decide(allocation: Allocation, settings: Settings, request: Request) -> Deci
         rocm=allocation.is_rocm,
         slices=slices if settings.compute == "share" and "driver" in layers and any(slices) else (),
     )
-    return Decision(plan, judged.reason, judged.off_ignored, layers)
+    return judged.changed(plan=plan)

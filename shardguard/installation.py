@@ -1,7 +1,5 @@
 """Where the parts of an installation lie under its prefix."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 

@@ -1,19 +1,14 @@
 """The user's notice and the admin's log line."""
 
-from __future__ import annotations
-
+from .budget import Decision
+from .plan import Plan
 from .settings import WITHOUT_LIBRARY
 from .sizes import describe
 from .sizing.advice import room
 from .slurm import gres
+from .slurm.allocation import Allocation, HeldGpu
+from .slurm.job import Step
 from .text import word
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .budget import Decision
-    from .plan import Plan
-    from .slurm.allocation import Allocation, HeldGpu
-    from .slurm.job import Step
 
 OFF_IGNORED = "this site ignores --shardguard=off (allow_off=no)"
 LAYERS_KEPT = "this site does not let a job drop a layer (allow_off=no)"
@@ -56,11 +51,9 @@ def _where(allocation: Allocation) -> str:
     if _job_gpu_count(allocation) > 1:
         return f"on GPU {gpus[0].index}"
     memory = "of GPU memory" if gpus[0].memory else "of the GPU's memory"
-    if job and job.nodes > 1:
-        return (
-            f"{memory} per node" if job.uniform and _holder(allocation) == "job" else f"{memory} on this node"
-        )
-    return memory
+    if not job or job.nodes <= 1:
+        return memory
+    return f"{memory} per node" if job.uniform and _holder(allocation) == "job" else f"{memory} on this node"
 
 
 def _sentence(allocation: Allocation, verb: str, each: str = "", start: str = "", end: str = "") -> str:
@@ -83,11 +76,6 @@ def _sentence(allocation: Allocation, verb: str, each: str = "", start: str = ""
     return whole if len(whole) <= LONGEST_NOTICE else f"{line} ({shards}){end}"
 
 
-def _process_cap(plan: Plan) -> str:
-    size = plan.smallest_cap().size
-    return describe(size) if size else _percent(min(gpu.share / gpu.procs for gpu in plan.gpus))
-
-
 def notice(allocation: Allocation, decision: Decision, plan: Plan) -> str:
     """What the job has."""
     is_each_capped = any(name in WITHOUT_LIBRARY for name in decision.layers)
@@ -97,7 +85,9 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan) -> str:
     # One process's cap is news where it is a part of the budget, or all that the layers enforce.
     is_held_together = all(countable) and any(name not in WITHOUT_LIBRARY for name in decision.layers)
     is_divided = any(gpu.procs > 1 for gpu in plan.gpus)
-    each = _process_cap(plan) if is_each_capped and (is_divided or not is_held_together) else ""
+    size = plan.smallest_cap().size
+    cap = describe(size) if size else _percent(min(gpu.share / gpu.procs for gpu in plan.gpus))
+    each = cap if is_each_capped and (is_divided or not is_held_together) else ""
     if decision.reason:
         return _sentence(allocation, "would get", each, start="report mode: ")
     return _sentence(allocation, "has", each)
@@ -106,9 +96,8 @@ def notice(allocation: Allocation, decision: Decision, plan: Plan) -> str:
 def less_than_asked(allocation: Allocation, headroom: int) -> list[str]:
     """The submitting machine knows the GPUs only from Slurm and the plugstack line, which can be wrong."""
     size, procs = allocation.asked or (0, 1)
-    caps = [
-        room(gpu.changed(procs=procs), gpu.step, headroom) for gpu in allocation.gpus if size and gpu.memory
-    ]
+    sized = [gpu for gpu in allocation.gpus if size and gpu.memory]
+    caps = [room(gpu.changed(procs=procs), gpu.step, headroom) for gpu in sized]
     if min(caps, default=size) >= size:
         return []
     return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .fields import Fields
 from .settings import choose_layers
 from .sizes import is_count, parse_size
 
@@ -16,24 +17,15 @@ VALID = (
 )
 
 
-class Request:
+class Request(Fields):
     """What the user asked for."""
 
-    def __init__(
-        self,
-        off: bool = False,
-        procs: int | None = None,
-        layers: tuple[str, ...] = (),
-        quiet: bool = False,
-        on: bool = False,
-        grow: int | None = None,
-    ) -> None:
-        self.off = off
-        self.procs = procs
-        self.layers = layers  # empty for the site's
-        self.quiet = quiet
-        self.on = on  # it also volunteers, where the site only reports
-        self.grow = grow  # the largest budget that the job may grow to, in bytes
+    off: bool = False
+    procs: int | None = None
+    layers: tuple[str, ...] = ()  # empty for the site's
+    quiet: bool = False
+    on: bool = False  # it also volunteers, where the site only reports
+    grow: int | None = None  # the largest budget that the job may grow to, in bytes
 
 
 def _size(text: str) -> int:
@@ -64,6 +56,5 @@ def parse(text: str) -> Request | None:
         grow = ANY_SIZE if "grow" in words else _size(values["grow"]) if "grow" in values else None
     except ValueError:
         return None
-    return Request(
-        "off" in words, int(procs) if procs else None, layers, "quiet" in words, "on" in words, grow
-    )
+    count = int(procs) if procs else None
+    return Request("off" in words, count, layers, "quiet" in words, "on" in words, grow)

@@ -15,13 +15,12 @@ Readers skip keys that they do not know.
 The hook loads this module into jobs, so it runs on Python 3.6.
 """
 
+from .fields import Fields
 from .sizes import parse_count
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-
-    from typing_extensions import Self
 
 VARIABLE = "SHARDGUARD_PLAN"
 LEDGER = "SHARDGUARD_LEDGER"  # the path of the file in which the driver layer counts the job's memory
@@ -42,26 +41,17 @@ def decimal(numerator: int, denominator: int) -> str:
     return f"{whole}.{rest:0{places or 1}d}".rstrip("0").rstrip(".")
 
 
-class Copyable:
-    def changed(self, **fields: object) -> "Self":
-        """A copy with these fields replaced."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **fields)
-        return copy
-
-
-class Gpu(Copyable):
+class Gpu(Fields):
     """What a step holds of one GPU."""
 
-    def __init__(self, id: str, uuid: str, memory: int, total: int, job: int, step: int, procs: int) -> None:
-        self.id = id  # its entry in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES at launch, or ""
-        self.uuid = uuid  # or ""
-        self.memory = memory  # bytes, or 0 where unknown
-        self.total = total  # the GPU's shards
-        self.job = job  # the job's shards on it
-        self.step = step  # the step's shards on it
-        self.procs = procs  # how many processes divide the step's share
-        self.is_limited = False  # whether Slurm limits the job on it, so that its total may be that limit
+    id: str  # its entry in CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES at launch, or ""
+    uuid: str  # or ""
+    memory: int  # bytes, or 0 where unknown
+    total: int  # the GPU's shards
+    job: int  # the job's shards on it
+    step: int  # the step's shards on it
+    procs: int  # how many processes divide the step's share
+    is_limited: bool = False  # whether Slurm limits the job on it, so that its total may be that limit
 
     @property
     def share(self) -> float:
@@ -112,36 +102,21 @@ class Cap:
         self.ratio = numerator, denominator
 
 
-class Plan(Copyable):
+class Plan(Fields):
     """The GPUs of one task, in the order of CUDA_VISIBLE_DEVICES at its launch."""
 
-    def __init__(
-        self,
-        step: str,
-        headroom: int,
-        procs_given: bool,
-        gpus: "Sequence[Gpu]",
-        view: bool = False,
-        reserve: int = 0,
-        quiet: bool = False,
-        gres: str = "",
-        by_size: int = 0,
-        larger: "tuple[str, int, int] | None" = None,
-        rocm: bool = False,
-        slices: "Sequence[int]" = (),
-    ) -> None:
-        self.step = step
-        self.headroom = headroom
-        self.procs_given = procs_given
-        self.gpus = gpus
-        self.view = view  # whether processes see each GPU as a card of the step's budget
-        self.reserve = reserve  # that card's, in bytes; at most half of it is kept back
-        self.quiet = quiet  # whether the user wants no notices
-        self.gres = gres  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
-        self.by_size = by_size  # the processes that --shard-mem was for; 0 where it was not used
-        self.larger = larger  # a larger GPU of the cluster: its type, its bytes, and its shards or 0
-        self.rocm = rocm  # whether ROCm numbers the GPUs, and not CUDA
-        self.slices = slices  # one for each GPU, or none
+    step: str
+    headroom: int
+    procs_given: bool
+    gpus: "Sequence[Gpu]"
+    view: bool = False  # whether processes see each GPU as a card of the step's budget
+    reserve: int = 0  # that card's, in bytes; at most half of it is kept back
+    quiet: bool = False  # whether the user wants no notices
+    gres: str = ""  # "shard" or "shard:TYPE"; empty where the job has several GPUs on the node
+    by_size: int = 0  # the processes that --shard-mem was for; 0 where it was not used
+    larger: "tuple[str, int, int] | None" = None  # the cluster's larger GPU: type, bytes, and shards or 0
+    rocm: bool = False  # whether ROCm numbers the GPUs, and not CUDA
+    slices: "Sequence[int]" = ()  # one for each GPU, or none
 
     @classmethod
     def of_shards(cls, memory: int, total: int, shards: int, headroom: int, procs: int = 1) -> "Plan":

@@ -1,34 +1,27 @@
 """From one task's allocation and environment to its new environment and its messages. Pure."""
 
-from __future__ import annotations
-
 from . import budget, messages, option, record
+from .fields import Fields
 from .frameworks.table import FRAMEWORKS
-from .layers import ranks, view
+from .layers import ranks
 from .layers.apply import apply_layers
+from .layers.files import Files
 from .plan import LEDGER, VARIABLE, Plan
+from .settings import Settings
 from .slurm import decided
+from .slurm.allocation import Allocation
 from .text import quote
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from .layers.files import Files
-    from .settings import Settings
-    from .slurm.allocation import Allocation
 
 DECIDED = decided.VARIABLE
 
 
-class Outcome:
-    def __init__(self, env: dict[str, str], decision: budget.Decision, lines: list[str]) -> None:
-        self.env = env
-        self.decision = decision
-        self.lines = lines  # for the user
+class Outcome(Fields):
+    env: dict[str, str]
+    decision: budget.Decision
+    lines: list[str]  # for the user
 
 
-def without_cap(env: Mapping[str, str]) -> dict[str, str]:
+def without_cap(env: dict[str, str]) -> dict[str, str]:
     """The environment as the user made it."""
     restored = {name: value for name, value in env.items() if not ranks.is_copy(name)}
     record.undo(restored)
@@ -39,7 +32,7 @@ def without_cap(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def run(
-    env: Mapping[str, str],
+    env: dict[str, str],
     allocation: Allocation,
     settings: Settings,
     flag: str,
@@ -54,23 +47,22 @@ def run(
     if not allocation.gpus:
         return Outcome(new, decision, [])
 
-    edits = record.Edits(new)
+    lines = []
     for name, text in (("--shardguard", flag), (option.TWIN, twin)):
         if text and not option.parse(text):
-            edits.warn(f"ignoring {name}={quote(text)}: expected {option.VALID}")
+            lines.append(f"ignoring {name}={quote(text)}: expected {option.VALID}")
     job = env.get("SLURM_JOB_ID", "")[:20]  # in a heterogeneous step this is the leader's, as readers see it
     new[DECIDED] = f"job={job} {decision.encode()}"
     if decision.plan and not decision.reason:
-        apply_layers(edits, decision.plan, decision.layers, files, settings.expandable_segments)
-        _copy_for_ranks(new, decision.plan, files)
+        lines += apply_layers(new, decision.plan, decision.layers, files, settings.expandable_segments)
+        ranks.add_copies(new, decision.plan, files.ledger)
     elif decision.reason in ("whole_gpu", "slurm_enforces") and VARIABLE in env:
         # Ranks here must not obey the first node's plan.
-        _copy_for_ranks(new, Plan.of_shards(0, 1, 1, 0).changed(step=allocation.step_name), files)
+        ranks.add_copies(new, Plan.of_shards(0, 1, 1, 0).changed(step=allocation.step_name), files.ledger)
     if decision.defers:
         for framework in FRAMEWORKS:
-            framework.avoid_preallocation(edits)
+            framework.avoid_preallocation(record.Edits(new))
 
-    lines = edits.warnings
     told_by_outer_step = decided.Decided(env).job_and_cap == decided.Decided(new).job_and_cap
     if not (told_elsewhere or told_by_outer_step):
         is_quiet = settings.quiet or request.quiet
@@ -82,11 +74,3 @@ def run(
         if decision.off_ignored and not decision.reason:
             lines.append(messages.OFF_IGNORED if request.off else messages.LAYERS_KEPT)
     return Outcome(new, decision, lines)
-
-
-def _copy_for_ranks(env: dict[str, str], plan: Plan, files: Files) -> None:
-    """These stay out of the record, which mpiexec overwrites too. `without_cap` knows them by name."""
-    copies = ranks.copies(env, plan, files.ledger)
-    env.update(copies)
-    if view.CARRIED in env:
-        env.update({view.PASSED + name: value for name, value in copies.items()})

@@ -48,19 +48,16 @@ class Edits:
         self.env = env
         self.warnings: "list[str]" = []
 
-    def get(self, name: str) -> "str | None":
-        return self.env.get(name)
-
     def warn(self, message: str) -> None:
         self.warnings.append(message)
 
     def set(self, name: str, value: "str | None") -> bool:
         """Sets the variable, or unsets it for None. False, with a warning, if it is too long for that."""
-        return value == self.get(name) or self._write(name, value, value, self.get(name))
+        return value == self.env.get(name) or self._write(name, value, value, self.env.get(name))
 
     def prepend(self, name: str, entry: str) -> None:
         """Puts `entry` first in a search path."""
-        before = _without_our_entry(name, self.get(name))
+        before = _without_our_entry(name, self.env.get(name))
         rest = "" if before is None else ":" + before if before else SEARCH_PATHS[name][2]
         self._write(name, entry + rest, entry, None)
 
@@ -108,17 +105,13 @@ def _without_our_entry(name: str, value: "str | None", recorded: "str | None" = 
     return "".join(kept) if kept or is_empty else None
 
 
-def users_value(env: "Mapping[str, str]", name: str) -> "str | None":
-    """What the variable would hold now had shardguard never written to it; None for unset."""
-    return _users_value(env, name, written(env))
-
-
 def preloads_library(env: "Mapping[str, str]") -> bool:
     """Whether LD_PRELOAD has the driver layer's entry."""
-    return users_value(env, "LD_PRELOAD") != env.get("LD_PRELOAD")
+    return users_value(env, "LD_PRELOAD", written(env)) != env.get("LD_PRELOAD")
 
 
-def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str | None]") -> "str | None":
+def users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str | None]") -> "str | None":
+    """What the variable would hold had shardguard never written its `entries`; None for unset."""
     value, was = env.get(name), env.get(WAS + name)
     ours = entries.get(name)
     # The driver layer converts SHARDGUARD_FRACTION, so what srun passes on is not what was written.
@@ -136,7 +129,7 @@ def _users_value(env: "Mapping[str, str]", name: str, entries: "Mapping[str, str
 
 def take_back(env: "dict[str, str]", name: str) -> None:
     """Undoes one variable, and keeps the record of the others."""
-    _assign(env, name, users_value(env, name))
+    _assign(env, name, users_value(env, name, written(env)))
     _assign(env, WAS + name, None)
     words = [word for word in env.get(WROTE, "").split() if word.partition("=")[0] != name]
     _assign(env, WROTE, " ".join(words) or None)
@@ -149,6 +142,6 @@ def undo(env: "dict[str, str]") -> None:
     """
     entries = written(env)
     for name in {*entries, *SEARCH_PATHS}:
-        _assign(env, name, _users_value(env, name, entries))
+        _assign(env, name, users_value(env, name, entries))
     for name in [name for name in env if name == WROTE or name.startswith(WAS)]:
         del env[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .errors import SettingError
+from .fields import Fields
 from .sizes import is_count, is_decimal, parse_size
 from .text import quote
 
@@ -20,12 +21,11 @@ WITHOUT_LIBRARY = ("env", "python")  # these preload nothing, and cap each proce
 LONGEST_TIMEOUT = 3600  # as in spank/config.c
 
 
-class ByType:
+class ByType(Fields):
     """A number for every GPU, or one for each of some GPU types."""
 
-    def __init__(self, every: int = 0, types: dict[str, int] | None = None) -> None:
-        self.every = every
-        self.types = types or {}
+    every: int
+    types: dict[str, int]
 
     def get(self, gpu_type: str) -> int:
         """0 where it is not given. Like Slurm, this ignores the case of a type."""
@@ -107,11 +107,10 @@ def _folder(text: str) -> str:
     return text.rstrip("/")
 
 
-class Declared:
-    def __init__(self, default: str, parse: Callable[[str], object], help: str) -> None:
-        self.default = default
-        self.parse = parse
-        self.help = help
+class Declared(Fields):
+    default: str
+    parse: Callable[[str], object]
+    help: str
 
 
 def _setting(default: str, parse: Callable[[str], T], help: str) -> T:

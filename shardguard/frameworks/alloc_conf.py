@@ -21,14 +21,8 @@ def _entries(text: str) -> "list[str]":
     return [",".join(pieces) for pieces in entries]
 
 
-def _is_plain(token: str) -> bool:
-    return bool(token) and not any(mark in token for mark in ":,[]")
-
-
-def _is_value(text: str) -> bool:
-    if text[:1] == "[" and text[-1:] == "]":
-        return "[" not in text[1:] and "]" not in text[:-1]
-    return _is_plain(text)
+def _is_plain(token: str, marks: str = ":,[]") -> bool:
+    return not any(mark in token for mark in marks)
 
 
 def parse(text: str) -> "tuple[dict[str, str], list[str]]":
@@ -43,7 +37,8 @@ def parse(text: str) -> "tuple[dict[str, str], list[str]]":
         entries.pop()
     for entry in entries:
         key, _, value = entry.partition(":")
-        if _is_plain(key) and _is_value(value):
+        is_list = value[:1] + value[-1:] == "[]" and _is_plain(value[1:-1], "[]")
+        if key and value and _is_plain(key) and (is_list or _is_plain(value)):
             settings[key] = value
         else:
             broken.append(entry)

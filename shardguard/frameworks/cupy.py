@@ -1,7 +1,6 @@
 """CuPy: a limit on its memory pool."""
 
-from ..record import Edits
-from .target import Target, percentage, set_limit, whole_number
+from .target import Target, percentage, whole_number
 
 NAME = "CuPy"
 VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
@@ -12,8 +11,8 @@ def parse(text: str) -> "float | None":
     return percentage(text) if text.endswith("%") else whole_number(text)
 
 
-def write_cap(edits: Edits, target: Target) -> None:
+def write_cap(target: Target) -> None:
     cap = target.cap
-    if not cap.size and target.has_hook and whole_number(edits.get(VARIABLE) or ""):
+    if not cap.size and target.has_hook and whole_number(target.env.get(VARIABLE, "")):
         return  # only the hook, which learns the GPU's size, can tell which is lower
-    set_limit(edits, VARIABLE, str(cap.size or cap.percent), cap, parse)
+    target.set_limit(VARIABLE, str(cap.size or cap.percent), parse)

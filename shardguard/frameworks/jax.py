@@ -1,11 +1,6 @@
 """JAX: a fraction of the GPU, taken as it is needed."""
 
-from ..record import Edits
-from .target import Target, number, set_limit
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from .target import Target, number
 
 NAME = "JAX"
 # Every JAX knows the old name. With both set, even to the same value, JAX falls back to the CPU.
@@ -21,36 +16,32 @@ UNIFIED_IS_OFF = (
 POLICY_FLAG = "xla_gpu_memory_fraction_policy"  # from JAX 0.12, it overrides the fraction
 
 
-def wants_unified_memory(env: "Mapping[str, str]") -> bool:
-    return env.get(UNIFIED, "").lower() in ("1", "true")
+def is_on(value: str) -> bool:
+    return value.lower() in ("1", "true")
 
 
-def has_policy_flag(env: "Mapping[str, str]") -> bool:
-    return POLICY_FLAG in env.get("XLA_FLAGS", "")
-
-
-def write_cap(edits: Edits, target: Target) -> None:
-    kept, dropped = (NEW, OLD) if NEW in edits.env else (OLD, NEW)
-    if dropped in edits.env:
-        if (number(edits.env[dropped]) or 2) < (number(edits.env[kept]) or 2):
+def write_cap(target: Target) -> None:
+    kept, dropped = (NEW, OLD) if NEW in target.env else (OLD, NEW)
+    if dropped in target.env:
+        if (number(target.env[dropped]) or 2) < (number(target.env[kept]) or 2):
             kept, dropped = dropped, kept
-        edits.set(dropped, None)
-    set_limit(edits, kept, target.cap.text, target.cap, number)
-    if wants_unified_memory(edits.env):
-        edits.set(UNIFIED, "0")
-        edits.warn(UNIFIED_IS_OFF)
-    if has_policy_flag(edits.env) and not target.has_guard:
-        edits.warn(f"JAX escapes the cap with --{POLICY_FLAG}; take it out of XLA_FLAGS")
-    allocator = (edits.get(ALLOCATOR) or "").lower()
+        target.set(dropped, None)
+    target.set_limit(kept, target.cap.text, number)
+    if is_on(target.env.get(UNIFIED, "")):
+        target.set(UNIFIED, "0")
+        target.warn(UNIFIED_IS_OFF)
+    if POLICY_FLAG in target.env.get("XLA_FLAGS", "") and not target.has_guard:
+        target.warn(f"JAX escapes the cap with --{POLICY_FLAG}; take it out of XLA_FLAGS")
+    allocator = target.env.get(ALLOCATOR, "").lower()
     if allocator in UNCAPPED_ALLOCATORS and not target.has_guard:
-        edits.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")
+        target.warn(f"JAX escapes the cap with {ALLOCATOR}={allocator}; unset it to stay within the cap")
 
 
-def audit(env: "dict[str, str]", target: Target) -> "str | None":
+def audit(target: Target) -> "str | None":
     """What takes JAX past its fraction, if anything does."""
-    if wants_unified_memory(env):
+    if is_on(target.env.get(UNIFIED, "")):
         return f"{UNIFIED} is on"
-    if has_policy_flag(env):
+    if POLICY_FLAG in target.env.get("XLA_FLAGS", ""):
         return f"XLA_FLAGS has --{POLICY_FLAG}"
-    allocator = env.get(ALLOCATOR, "").lower()
+    allocator = target.env.get(ALLOCATOR, "").lower()
     return f"{ALLOCATOR} is {allocator}" if allocator in UNCAPPED_ALLOCATORS else None

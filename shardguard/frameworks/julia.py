@@ -1,7 +1,6 @@
 """CUDA.jl: a hard limit on its memory pool."""
 
-from ..record import Edits
-from .target import Target, number, percentage, set_limit
+from .target import Target, number, percentage
 
 VARIABLE = "JULIA_CUDA_HARD_MEMORY_LIMIT"
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "kB": 10**3, "MB": 10**6, "GB": 10**9}
@@ -17,5 +16,5 @@ def parse(text: str) -> "float | None":
     return None if count is None else int(count * UNITS[unit])
 
 
-def write_cap(edits: Edits, target: Target) -> None:
-    set_limit(edits, VARIABLE, str(target.cap.size or target.cap.percent), target.cap, parse)
+def write_cap(target: Target) -> None:
+    target.set_limit(VARIABLE, str(target.cap.size or target.cap.percent), parse)

@@ -1,8 +1,7 @@
 """PaddlePaddle: a limit in MiB. It takes no percentage, so it needs the GPU's size."""
 
 from ..plan import MIB
-from ..record import Edits
-from .target import Target, set_limit, whole_number
+from .target import Target, whole_number
 
 VARIABLE = "FLAGS_gpu_memory_limit_mb"
 
@@ -12,6 +11,6 @@ def parse(text: str) -> "int | None":
     return None if mib is None else mib * MIB
 
 
-def write_cap(edits: Edits, target: Target) -> None:
+def write_cap(target: Target) -> None:
     if target.cap.mib:
-        set_limit(edits, VARIABLE, str(target.cap.mib), target.cap, parse)
+        target.set_limit(VARIABLE, str(target.cap.mib), parse)

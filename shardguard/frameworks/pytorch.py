@@ -1,10 +1,9 @@
 """PyTorch 2.10 and later: a fraction in the allocator settings."""
 
-from ..record import Edits
 from ..text import quote
 from . import alloc_conf
 from .alloc_conf import FRACTION
-from .target import Target, describe_change
+from .target import Target
 
 NAME = "PyTorch"
 VARIABLE = "PYTORCH_ALLOC_CONF"
@@ -18,41 +17,41 @@ def fraction_in(value: str) -> "float | None":
     return alloc_conf.fraction(alloc_conf.parse(value)[0].get(FRACTION, ""))
 
 
-def _read(edits: Edits, name: str, rewritten: bool) -> "dict[str, str]":
-    settings, broken = alloc_conf.parse(edits.get(name) or "")
+def _read(target: Target, name: str, rewritten: bool) -> "dict[str, str]":
+    settings, broken = alloc_conf.parse(target.env.get(name, ""))
     if FRACTION in settings and alloc_conf.fraction(settings[FRACTION]) is None:
         broken.append(FRACTION + ":" + settings.pop(FRACTION))
     if broken:
         flaw = quote(broken[0]) if broken[0] else "a stray comma"
         outcome = "it is left out" if rewritten else "PyTorch will refuse it"
-        edits.warn(f"{name} has {flaw} where key:value,key:value belongs; {outcome}")
+        target.warn(f"{name} has {flaw} where key:value,key:value belongs; {outcome}")
     return settings
 
 
-def write_cap(edits: Edits, target: Target) -> None:
+def write_cap(target: Target) -> None:
     hooked, cap = target.has_hook, target.cap
-    settings = _read(edits, VARIABLE, True)
+    settings = _read(target, VARIABLE, True)
     everything = dict(settings)
     for name in HIDING:
-        everything.update(_read(edits, name, not hooked))
+        everything.update(_read(target, name, not hooked))
     if not hooked:
         settings = everything
     if everything.get("backend") == "cudaMallocAsync" and not (hooked or target.has_guard):
-        edits.warn("PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it")
+        target.warn("PyTorch's backend:cudaMallocAsync escapes the cap; use backend:native to stay within it")
     if target.expandable_segments and "expandable_segments" not in everything:
         settings["expandable_segments"] = "True"
 
     own = settings.pop(FRACTION, "")
     fraction = alloc_conf.fraction(own)
     settings[FRACTION] = own if fraction is not None and fraction <= cap.fraction else cap.text
-    if edits.set(VARIABLE, alloc_conf.render(settings)) and not hooked:
+    if target.set(VARIABLE, alloc_conf.render(settings)) and not hooked:
         for name in HIDING:
-            edits.set(name, None)
+            target.set(name, None)
 
 
-def audit(env: "dict[str, str]", target: Target) -> str:
+def audit(target: Target) -> str:
     for name in HIDING:
-        if name in env:
+        if name in target.env:
             return f"{name} hides {VARIABLE}"
-    own = fraction_in(env.get(VARIABLE, ""))
-    return "" if own is not None and own <= target.cap.fraction else describe_change(env, VARIABLE)
+    own = fraction_in(target.env.get(VARIABLE, ""))
+    return "" if own is not None and own <= target.cap.fraction else target.describe_change(VARIABLE)

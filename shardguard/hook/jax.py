@@ -20,7 +20,7 @@ CAPPED_ALLOCATORS = ("default", "bfc", "vmm")
 
 def _turn_off_unified_memory() -> None:
     """Protein folding tools set it in Python, just before they import JAX."""
-    if current_plan() and jax.wants_unified_memory(os.environ):
+    if current_plan() and jax.is_on(os.environ.get(jax.UNIFIED, "")):
         os.environ[jax.UNIFIED] = "0"
         tell(jax.UNIFIED, jax.UNIFIED_IS_OFF)
 
@@ -44,7 +44,7 @@ def _capped(options: "dict[str, Any]") -> "dict[str, Any]":
         return options
     if options.get("allocator", "default") not in CAPPED_ALLOCATORS:
         escapes(NAME, f"{ALLOCATOR}={options['allocator']} has no limit")
-    elif jax.has_policy_flag(os.environ):
+    elif jax.POLICY_FLAG in os.environ.get("XLA_FLAGS", ""):
         escapes(NAME, f"--{jax.POLICY_FLAG} in XLA_FLAGS overrides its limit")
     _turn_off_unified_memory()
     devices = options.get("visible_devices") or ordinals(plan)

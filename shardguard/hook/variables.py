@@ -13,7 +13,7 @@ _OWNERS = {name: framework for framework in FRAMEWORKS for name in (*framework.l
 
 def users(name: str) -> str:
     """The variable as the user has set it; empty if they have not."""
-    return record.users_value(os.environ, name) or ""
+    return record.users_value(os.environ, name, record.written(os.environ)) or ""
 
 
 def ours(name: str) -> str:
@@ -39,12 +39,12 @@ def rewrite(names: "list[str]", **defaults: str) -> None:
     for name in names:
         record.take_back(env, name)
     env = {**defaults, **env}
-    edits, target = record.Edits(env), Target(plan.smallest_cap(), ["python"])
+    target = Target(env, plan.smallest_cap(), ["python"])
     for name in names:
         if name in record.SEARCH_PATHS:
-            edits.prepend(name, entries[name] or "")
+            target.prepend(name, entries[name] or "")
         elif name in _OWNERS:
-            _OWNERS[name].apply(edits, target)
+            _OWNERS[name].apply(target)
     change_environment(before, env)
 
 

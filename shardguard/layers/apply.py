@@ -1,9 +1,9 @@
 """The layers in use, together."""
 
+from ..fields import Fields
 from ..frameworks.table import FRAMEWORKS
 from ..frameworks.target import Target
 from ..plan import VARIABLE, Plan
-from ..record import Edits
 from . import driver, env, python, view
 from .files import Files
 
@@ -18,33 +18,32 @@ def suited(layers: tuple[str, ...], countable: list[bool]) -> tuple[str, ...]:
 
 
 def apply_layers(
-    edits: Edits, plan: Plan, layers: tuple[str, ...], files: Files, expandable_segments: bool = False
-) -> None:
-    """Writes a plan into an environment."""
-    cap = plan.smallest_cap()
-    edits.set("SHARDGUARD_FRACTION", cap.text)
-    edits.set("SHARDGUARD_LIMIT_MB", str(cap.mib) if cap.mib else None)
-    edits.set(VARIABLE, plan.encode())
+    env: dict[str, str], plan: Plan, layers: tuple[str, ...], files: Files, expandable_segments: bool = False
+) -> list[str]:
+    """Writes a plan into an environment, and returns the warnings."""
+    target = Target(env, plan.smallest_cap(), layers, expandable_segments)
+    target.set("SHARDGUARD_FRACTION", target.cap.text)
+    target.set("SHARDGUARD_LIMIT_MB", str(target.cap.mib) if target.cap.mib else None)
+    target.set(VARIABLE, plan.encode())
     for name in layers:
-        MODULES[name].apply(edits, Target(cap, layers, expandable_segments), files)
+        MODULES[name].apply(target, files)
+    return target.warnings
 
 
-class Audit:
+class Audit(Fields):
     """Whether an environment still holds one program to its cap, after whatever a script has done to it."""
 
-    def __init__(self, program: str) -> None:
-        self.program = program
-        self.layers: list[str] = []  # those that hold it now; none where the cap is undone
-        self.changes: list[str] = []  # what has undone the others
+    program: str
+    layers: list[str]  # those that hold it now; none where the cap is undone
+    changes: list[str]  # what has undone the others
 
 
-def audit(environ: dict[str, str], plan: Plan, layers: tuple[str, ...], files: Files) -> list[Audit]:
+def audit(env: dict[str, str], plan: Plan, layers: tuple[str, ...], files: Files) -> list[Audit]:
     """Covers only the programs that these layers hold at a launch."""
-    target = Target(plan.smallest_cap(), layers)
-    found = {framework.name: Audit(framework.name) for framework in FRAMEWORKS}
+    found = {framework.name: Audit(framework.name, [], []) for framework in FRAMEWORKS}
     for name in layers:
-        for program, cause in MODULES[name].audit(environ, target, files).items():
-            own = found.setdefault(program, Audit(program))
+        for program, cause in MODULES[name].audit(Target(env, plan.smallest_cap(), layers), files).items():
+            own = found.setdefault(program, Audit(program, [], []))
             if not cause:
                 own.layers.append(name)
             elif cause not in own.changes:

@@ -6,18 +6,18 @@ The library also carries the layers from each process to the next.
 from ..frameworks.table import FRAMEWORKS
 from ..frameworks.target import Target
 from ..plan import LEDGER
-from ..record import Edits, preloads_library
+from ..record import preloads_library
 from .files import Files
 
 PROGRAMS = [*(framework.name for framework in FRAMEWORKS), "other CUDA programs"]
 
 
-def apply(edits: Edits, target: Target, files: Files) -> None:
-    edits.prepend("LD_PRELOAD", files.guard)
-    edits.set(LEDGER, files.ledger or None)
+def apply(target: Target, files: Files) -> None:
+    target.prepend("LD_PRELOAD", files.guard)
+    target.set(LEDGER, files.ledger or None)
 
 
-def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
+def audit(target: Target, files: Files) -> dict[str, str]:
     """The library carries itself on, but not through a setuid program or into a container without it."""
-    cause = "" if preloads_library(env) else "this process was started without the library"
+    cause = "" if preloads_library(target.env) else "this process was started without the library"
     return dict.fromkeys(PROGRAMS, cause)

@@ -5,7 +5,7 @@ import posix
 from .. import plan
 from ..frameworks.table import HOOKED
 from ..frameworks.target import Target
-from ..record import Edits, written
+from ..record import written
 from .files import Files
 
 
@@ -19,10 +19,10 @@ def _what_hides_the_hook(env: dict[str, str], folder: str) -> str:
     return "" if plan.VARIABLE in env else f"{plan.VARIABLE} is unset"
 
 
-def apply(edits: Edits, target: Target, files: Files) -> None:
-    edits.prepend("PYTHONPATH", files.hook)
+def apply(target: Target, files: Files) -> None:
+    target.prepend("PYTHONPATH", files.hook)
 
 
-def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
-    cause = _what_hides_the_hook(env, written(env).get("PYTHONPATH") or files.hook)
+def audit(target: Target, files: Files) -> dict[str, str]:
+    cause = _what_hides_the_hook(target.env, written(target.env).get("PYTHONPATH") or files.hook)
     return {framework.name: cause for framework in HOOKED}

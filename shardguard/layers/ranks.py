@@ -12,6 +12,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+PASSED = "APPTAINERENV_"  # a variable with this prefix gets past Apptainer's --cleanenv
+CARRIED = PASSED + "SHARDGUARD_CARRIED"  # the `view` layer's
+
 
 def _number(step: str) -> int:
     """-1 for `batch` and the like."""
@@ -23,13 +26,13 @@ def is_copy(name: str) -> bool:
     return stem.endswith((VARIABLE, LEDGER)) and _number(step) >= 0
 
 
-def copies(env: "Mapping[str, str]", plan: Plan, ledger: str) -> "dict[str, str]":
-    """The variables to add to a task's. A job of one node needs none."""
+def add_copies(env: "dict[str, str]", plan: Plan, ledger: str) -> None:
+    """A job of one node needs none. They stay out of the record, which mpiexec overwrites too."""
     nodes = env.get("SLURM_JOB_NODELIST", "")
-    if _number(plan.step) < 0 or not ("," in nodes or "[" in nodes):
-        return {}
-    values = {VARIABLE: plan.encode(), LEDGER: ledger}
-    return {f"{name}_{plan.step}": value for name, value in values.items() if value}
+    if _number(plan.step) >= 0 and ("," in nodes or "[" in nodes):
+        values = {VARIABLE: plan.encode(), LEDGER: ledger}
+        for prefix in ("", PASSED) if CARRIED in env else ("",):
+            env.update({f"{prefix}{name}_{plan.step}": value for name, value in values.items() if value})
 
 
 def own_plan(env: "Mapping[str, str]") -> "Plan | None":

@@ -10,12 +10,11 @@ packaging/containers/apptainer/environment.sh does the rest inside.
 """
 
 from ..frameworks.target import Target
-from ..record import WROTE, Edits
+from ..record import WROTE
 from .files import Files
+from .ranks import CARRIED
 
 MOUNTS = "APPTAINER_MOUNT"  # scripts often replace APPTAINER_BIND, and seldom this
-PASSED = "APPTAINERENV_"  # a variable with this prefix gets past --cleanenv
-CARRIED = PASSED + "SHARDGUARD_CARRIED"
 LIBRARY_INSIDE, START_SCRIPT = "/.singularity.d/actions", "/.singularity.d/env/01-base.sh"
 LONGEST_CARRIED = 4096  # a user's longer setting stays behind
 # Apptainer's shell evaluates the value, so each unusual byte travels as % and three octal digits.
@@ -34,15 +33,14 @@ def _aligned(lines: list[str]) -> str:
     return "\n".join(line + ",type=bind" * (max(commas) - own) for line, own in zip(lines, commas))
 
 
-def _carried(edits: Edits) -> str:
+def _carried(env: dict[str, str]) -> str:
     """What packaging/containers/apptainer/options prints: the step's GPUs and tasks, `--`, and the record."""
-    env = edits.env
     step = [f"{name}={env[name]}" for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GTIDS") if name in env]
     words = [word for word in (*step, "--", *env[WROTE].split(" ")) if len(word) <= LONGEST_CARRIED]
     return " ".join([*words, ""]).encode("utf-8", "surrogateescape").decode("latin-1").translate(_ESCAPES)
 
 
-def apply(edits: Edits, target: Target, files: Files) -> None:
+def apply(target: Target, files: Files) -> None:
     """This layer comes last, since it copies the record of what the other layers wrote."""
     mounts = [
         _mount(files.library, LIBRARY_INSIDE),
@@ -51,11 +49,11 @@ def apply(edits: Edits, target: Target, files: Files) -> None:
     if files.ledger:
         state_dir = files.ledger.rsplit("/", 4)[0]  # STATE_DIR/NODE/jobs/ID/ledger
         mounts.append(_mount(state_dir, f"{LIBRARY_INSIDE}/apptainer/state", ""))
-    edits.set(CARRIED, _carried(edits))
-    edits.set(MOUNTS, _aligned([*filter(None, (edits.get(MOUNTS) or "").split("\n")), *mounts]))
+    target.set(CARRIED, _carried(target.env))
+    target.set(MOUNTS, _aligned([*filter(None, target.env.get(MOUNTS, "").split("\n")), *mounts]))
 
 
-def audit(env: dict[str, str], target: Target, files: Files) -> dict[str, str]:
+def audit(target: Target, files: Files) -> dict[str, str]:
     # Apptainer drops the variable as it enters a container.
-    is_kept = "APPTAINER_CONTAINER" in env or f"dst={START_SCRIPT}" in env.get(MOUNTS, "")
+    is_kept = "APPTAINER_CONTAINER" in target.env or f"dst={START_SCRIPT}" in target.env.get(MOUNTS, "")
     return {"Apptainer containers": "" if is_kept else f"{MOUNTS} has lost shardguard's lines"}

@@ -15,7 +15,6 @@ import shardguard
 from shardguard.layers.apply import apply_layers
 from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
-from shardguard.record import Edits
 from shardguard.settings import Settings
 
 PYTHON = "/usr/bin/python3"
@@ -40,7 +39,7 @@ def hooked(package, compiled, empty=False):
         subprocess.run([PYTHON, "-m", "compileall", "-q", site], check=True)
     env = {}
     plan = Plan("0", 512 * MIB, False, [Gpu("0", "", 16384 * MIB, 4, 1, 1, 1)])
-    apply_layers(Edits(env), plan, Settings().layers, Files(str(package)))
+    apply_layers(env, plan, Settings().layers, Files(str(package)))
     check = f"import sys; assert (type(sys.meta_path[0]).__name__ == '_Tripwire') != {empty}"
     subprocess.run([PYTHON, "-B", "-c", check], env=env, check=True)
     return env

@@ -14,23 +14,23 @@ from tests.helpers.clusters import CHECKOUT, PYTHON
 FRAMEWORK = """
 import os
 
-from .target import number, set_limit
+from .target import number
 
 
 def patch(allocator):
     allocator.limit = os.environ["SHARDGUARD_LIMIT_MB"]
 
 
-def write_cap(edits, target):
-    set_limit(edits, "MADEUP_FRACTION", target.cap.text, target.cap, number)
+def write_cap(target):
+    target.set_limit("MADEUP_FRACTION", target.cap.text, number)
 """
 LAYER = """
-def apply(edits, target, files):
-    edits.set("FENCE_MB", str(target.cap.mib))
+def apply(target, files):
+    target.set("FENCE_MB", str(target.cap.mib))
 
 
-def audit(env, target, files):
-    return {"fenced programs": "" if "FENCE_MB" in env else "FENCE_MB is unset"}
+def audit(target, files):
+    return {"fenced programs": "" if "FENCE_MB" in target.env else "FENCE_MB is unset"}
 """
 
 
@@ -48,7 +48,7 @@ def extended(installation):
     package = copy.packages / "shardguard"
     (package / "frameworks/madeup.py").write_text(FRAMEWORK)
     add_row(package / "frameworks/table.py", "from . import ", "madeup, ")
-    row = 'Framework("MadeUp", ("MADEUP_FRACTION",), madeup.write_cap),'
+    row = 'Framework("MadeUp", ("MADEUP_FRACTION",), madeup.write_cap, {}),'
     add_row(package / "frameworks/table.py", "HOOKED = [", row)
     add_row(package / "hook/__init__.py", "import sys\n", "from ..frameworks import madeup\n")
     add_row(package / "hook/__init__.py", "PATCHES = {", '"madeup.allocator": madeup.patch,')

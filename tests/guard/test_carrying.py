@@ -39,7 +39,7 @@ class Launcher:
         plan = Plan.of_shards(memory_mib * MIB, 4, 1, 512 * MIB, procs)
         plan = plan.changed(view=True, reserve=RESERVE) if "view" in layers else plan
         files = Files(f"{CHECKOUT}/shardguard", self.library, "/run/n/jobs/1/ledger")
-        apply_layers(record.Edits(users), plan, Settings([f"layers={layers}"]).layers, files)
+        apply_layers(users, plan, Settings([f"layers={layers}"]).layers, files)
         return users
 
     def run(self, argv, env=None, **options):

@@ -10,7 +10,6 @@ import shardguard
 from shardguard.layers.apply import apply_layers
 from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
-from shardguard.record import Edits
 from shardguard.settings import Settings
 from tests.hardware.machine import PYTHON, need
 from tests.hardware.node import ON_DEMAND
@@ -34,9 +33,7 @@ def plan_for(gpu):
 def capped_env(gpu, layers="env,python", plan=None):
     env = plain_env(gpu)
     settings = Settings([f"layers={layers}"])
-    apply_layers(
-        Edits(env), plan or plan_for(gpu), settings.layers, Files(str(Path(shardguard.__file__).parent))
-    )
+    apply_layers(env, plan or plan_for(gpu), settings.layers, Files(str(Path(shardguard.__file__).parent)))
     return env
 
 

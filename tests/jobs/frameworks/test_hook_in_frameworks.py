@@ -10,7 +10,6 @@ import shardguard.hook
 from shardguard.layers.apply import apply_layers
 from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
-from shardguard.record import Edits
 from shardguard.settings import Settings
 from tests.helpers.simgpu import SimulatedGpus
 from tests.jobs.frameworks import environments, probe
@@ -36,7 +35,7 @@ def run(name, *options, layers="env,python", known=True, **variables):
         plan = Plan("0", 512 * MIB, False, shares)
         env = {**gpus.env(), "CUDA_VISIBLE_DEVICES": "0,1", "SHARDGUARD_PLAN": plan.encode()}
         if layers:
-            apply_layers(Edits(env), plan, Settings([f"layers={layers}"]).layers, Files(str(PACKAGE)))
+            apply_layers(env, plan, Settings([f"layers={layers}"]).layers, Files(str(PACKAGE)))
         command = [environments.python(name), probe.__file__, framework_of(name), *options]
         return subprocess.run(command, env={**env, **variables}, capture_output=True, text=True, timeout=300)
 

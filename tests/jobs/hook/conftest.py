@@ -11,7 +11,6 @@ import shardguard
 from shardguard.layers.apply import apply_layers
 from shardguard.layers.files import Files
 from shardguard.plan import MIB, Gpu, Plan
-from shardguard.record import Edits
 from shardguard.settings import Settings
 from tests.helpers.prepared import prepared
 
@@ -56,7 +55,7 @@ class Job:
     def env(layers="env,python", package=PACKAGE, **users):
         plan = Plan("0", 512 * MIB, False, [Gpu("0", "", 16384 * MIB, 4, 1, 1, 1)])
         files = Files(str(package), guard="libm.so.6")
-        apply_layers(Edits(users), plan, Settings([f"layers={layers}"]).layers, files)
+        apply_layers(users, plan, Settings([f"layers={layers}"]).layers, files)
         return users
 
     def run(self, program, env=None, exports="", stderr=""):
