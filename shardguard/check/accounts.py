@@ -8,13 +8,19 @@ from collections.abc import Collection, Sequence
 
 from ..errors import SlurmError
 from ..settings import Settings
-from ..slurm import accounts
+from ..slurm import command
 from ..slurm.site import Site
 from ..text import quote
 from .findings import Findings
 
 MOST_SHOWN = 20
 WITHOUT_SLURMDBD = {"exempt_accounts": "any user can name any account", "exempt_qos": "no job has a QOS"}
+
+
+def _show(site: Site, *what: str) -> set[str]:
+    """The one column that sacctmgr is asked for. Slurm keeps the names of accounts and QOS in lower case."""
+    output = command.run(site.timeout, "sacctmgr", "--noheader", "--parsable2", "show", *what)
+    return set(output.lower().splitlines())
 
 
 def _unlisted(key: str, given: Sequence[str], known: Collection[str], findings: Findings) -> None:
@@ -27,11 +33,11 @@ def _unlisted(key: str, given: Sequence[str], known: Collection[str], findings: 
 
 
 def _accounts(site: Site, cluster: str, given: Sequence[str], findings: Findings) -> None:
-    parents = accounts.parents(site.timeout, cluster)
-    _unlisted("exempt_accounts", given, parents, findings)
-    exempt = dict.fromkeys(map(str.lower, given))
-    for name in exempt:
-        if capped := [child for child in accounts.below(name, parents) if child not in exempt]:
+    associations = ("associations", f"cluster={cluster}", "format=Account")
+    known, exempt = _show(site, *associations), set(map(str.lower, given))
+    _unlisted("exempt_accounts", given, known, findings)
+    for name in sorted(exempt & known):
+        if capped := sorted(_show(site, *associations, f"account={name}", "WithSubAccounts") - exempt):
             more = f" and {len(capped) - MOST_SHOWN} more" if len(capped) > MOST_SHOWN else ""
             findings.warn(
                 "settings",
@@ -52,6 +58,6 @@ def examine(site: Site, settings: Settings, findings: Findings) -> None:
         if settings.exempt_accounts:
             _accounts(site, site.conf.get("ClusterName"), settings.exempt_accounts, findings)
         if settings.exempt_qos:
-            _unlisted("exempt_qos", settings.exempt_qos, accounts.qos(site.timeout), findings)
+            _unlisted("exempt_qos", settings.exempt_qos, _show(site, "qos", "format=Name"), findings)
     except SlurmError as error:
         findings.warn("settings", f"cannot check {keys} from this machine: {error}")
