@@ -13,16 +13,16 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import re
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ..errors import ShardguardError
 from ..gpus.helper import Call, Helper
-from ..slurm import command
-from ..state import account as accounts
+from ..slurm import command, sacct
+from ..slurm.sacct import JobRow
 from ..state import job_state, records, writes
-from ..state.account import Account
+from ..state.account import NOTE, PLAIN, Account, in_note
 
 TIMEOUT = 20.0  # seconds for one command, as are the others
 FRESH = 2.0  # for so long after sacct has answered, a round starts writes
@@ -32,37 +32,21 @@ MOST_JOBS = 200  # at a time
 SETTLED = 30  # seconds after a start, by which the controller has sent slurmdbd all of the row
 MOST_LINES = 16  # of a run, beyond which only its first refusal and its first use are added
 LONGEST_NOTE = 60000  # slurmdbd's column holds 65,535 bytes
-SEPARATOR = "\x1f"
-FORMAT = "JobID,JobIDRaw,State,Start,End,NNodes,SystemComment"
+ACCOUNT_FILE = re.compile(r"(\d+)\.(\d+)")  # in `STATE_DIR/NODE/recent`: the job, and its run's start
 KILLED = ("CANCELLED", "TIMEOUT", "PREEMPTED", "REQUEUED", "NODE_FAIL", "DEADLINE")
 
 
-class Row(NamedTuple):
-    name: str  # "123", "123_4" or "123+1"
-    number: str
-    state: str
-    start: str  # like `end`, seconds or a word
-    end: str
-    nodes: str
-    note: str
+def _rows(jobs: set[int]) -> list[JobRow]:
+    """Each run of these jobs, oldest first."""
+    return list(sacct.jobs(TIMEOUT, "--allocations", f"--jobs={','.join(map(str, jobs))}"))
 
 
-def _rows(jobs: set[int]) -> list[Row]:
-    """Each run of these jobs, oldest first. A burst buffer's text can have several lines."""
-    flags = ["--allusers", "--duplicates", "--allocations", "--local", "--noheader", "--parsable"]
-    flags += [f"--delimiter={SEPARATOR}", f"--format={FORMAT}", "--jobs=" + ",".join(map(str, jobs))]
-    text = command.run(TIMEOUT, "sacct", *flags, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
-    return [Row(*row.split(SEPARATOR, 6)) for row in text.split(SEPARATOR + "\n") if row.count(SEPARATOR) > 5]
-
-
-def _ended_run(account: Account, runs: list[Row]) -> Row | None:
+def _ended_run(account: Account, runs: list[JobRow]) -> JobRow | None:
     """A job that was resized has a row for each size."""
     # Slurm 22.05 can lose the start of a run that is requeued at once.
-    if not any(
-        int(run.start) <= account.start if run.start.isdecimal() else run.state == "REQUEUED" for run in runs
-    ):
+    if not any(run.start <= account.start if run.start else run.state == "REQUEUED" for run in runs):
         return None
-    ended = (run for run in runs if run.end.isdecimal() and int(run.end) >= account.start)
+    ended = (run for run in runs if run.end and run.end >= account.start)
     return next((run for run in ended if run.state != "RESIZING"), None)
 
 
@@ -75,64 +59,58 @@ def _is_news(account: Account, known: list[Account]) -> bool:
     return len(others) < MOST_LINES or is_first_refusal or is_first_use
 
 
-def _note(account: Account, rows: list[Row]) -> bool:
+def _note(account: Account, rows: list[JobRow]) -> bool:
     """Gives whether the account needs nothing more. It adds its line to `rows` too."""
-    runs = [row for row in rows if row.number == str(account.job)]
+    runs = [row for row in rows if row.number == account.job]
     run = _ended_run(account, runs)
     # A short array task can end under the pending array's name, "5_[0-1]". sacctmgr takes that for all tasks.
-    if not run or "[" in run.name:
+    if not run or "[" in run.id:
         return False
-    # slurmdbd would write to these as well. The last kind is of an older job that had the same id.
-    reached = [runs[-1], *(row for row in runs if row.state == "RESIZING")]
-    if any(row.note and not row.note.startswith(accounts.NOTE) for row in reached) or any(
-        row.name.startswith((run.name + "_", run.name + "+")) for row in rows
-    ):
+    reached = [runs[-1], *(row for row in runs if row.state == "RESIZING")]  # by a write to the job
+    is_taken = any(row.note and not row.note.startswith(NOTE) for row in reached)
+    if is_taken or not _is_news(account, [known for row in runs for known in row.accounts]):
         return True
-    if not _is_news(account, [known for row in runs for known in accounts.in_note(row.note)]):
-        return True
-    if run.state.startswith(KILLED) and account.end != "failed":
+    if run.state in KILLED and account.end != "failed":
         account = account.changed(end="killed")
-    note = (runs[-1].note + "; " if runs[-1].note else accounts.NOTE) + account.encode().lower()
-    if len(note) > LONGEST_NOTE or not accounts.PLAIN.issuperset(
-        note.translate(str.maketrans("", "", " =:;"))
-    ):
+    note = (runs[-1].note + "; " if runs[-1].note else NOTE) + account.encode().lower()
+    if len(note) > LONGEST_NOTE or not PLAIN.union(" =:;").issuperset(note):
         return True
-    # Until then Slurm 22.05 can list a task under its array's bare id, which sacctmgr takes for every task.
-    is_unsettled = run.name == run.number and time.time() < account.start + SETTLED
-    if is_unsettled and any(row.number != run.number for row in _rows({account.job})):
-        return False
-    where = ["modify", "job", "where", f"JobID={run.name}"]
+    # sacctmgr takes a bare id for every task or part under it. Those are of an older job that had the id,
+    # unless the row is new: Slurm 22.05 can list a task under its array's bare id at first.
+    is_unsettled = run.id == str(run.number) and time.time() < account.start + SETTLED
+    is_shared = any(row.id.startswith((run.id + "_", run.id + "+")) for row in rows)
+    if is_shared or (is_unsettled and any(row.number != run.number for row in _rows({account.job}))):
+        return not is_unsettled
+    where = ["modify", "job", "where", f"JobID={run.id}"]
     command.run(TIMEOUT, "sacctmgr", "--immediate", *where, "set", f"SystemComment={note}")
-    rows[rows.index(runs[-1])] = runs[-1]._replace(note=note)
+    rows[rows.index(runs[-1])] = runs[-1]._replace(note=note, accounts=in_note(note))
     # Another node may have read the note before this write, and write after it, also for another task of an
     # array. The next round looks.
-    return run.nodes == "1" and len(runs) == 1 and "_" not in run.name
+    return run.node_count == 1 and len(runs) == 1 and "_" not in run.id
 
 
-def _has_step(node_dir: str, name: str) -> bool:
+def _has_step(node_dir: str, job: int, start: int) -> bool:
     """Whether that run has a step on the node. The job's next run may have one instead."""
-    job, start = name.split(".")
     with contextlib.suppress(OSError):
         record = records.read(f"{node_dir}/jobs/{job}/record")
-        return not record or str(record.start) == start
+        return not record or record.start == start
     return os.path.exists(f"{node_dir}/jobs/{job}")
 
 
-def _round(node_dir: str, names: list[str]) -> float:
-    """Gives the seconds that sacct took."""
+def _round(node_dir: str, runs: list[tuple[int, int]]) -> float:
+    """For these jobs and starts. Gives the seconds that sacct took."""
     started = time.monotonic()
-    rows = _rows({int(name.partition(".")[0]) for name in names})
+    rows = _rows({job for job, _ in runs})
     answered, failure = time.monotonic(), None
     with writes.own_folder(node_dir) as node:
         job_state.prune(node)
-        for name in names:
-            job, start = map(int, name.split("."))
+        for job, start in runs:
             # Only now is the account final, since a step may have come while sacct ran.
-            if time.monotonic() < answered + FRESH and not _has_step(node_dir, name):
+            if time.monotonic() < answered + FRESH and not _has_step(node_dir, job, start):
                 account = job_state.JobState(node, job).account(start)
                 try:
                     if account and _note(account, rows):
-                        os.unlink(f"recent/{name}", dir_fd=node)
+                        os.unlink(f"recent/{job}.{start}", dir_fd=node)
                 except ShardguardError as error:
                     failure = error  # the other jobs still get theirs
     if failure:
@@ -145,7 +123,7 @@ class Notes:
         self._say = say
         self._helper = Helper("slurmdbd", 3 * TIMEOUT)
         self._call: Call[float] | None = None
-        self._names: set[str] = set()
+        self._runs: set[tuple[int, int]] = set()
         self._pause = SHORTEST_WAIT  # that slurmdbd gets after each round. It doubles with each failure
         self._wait = SHORTEST_WAIT  # it doubles until an account comes or goes, as under an idle salloc
         self._since = time.monotonic()
@@ -157,14 +135,15 @@ class Notes:
         self._say("cannot write a job's note", "")
 
     def _start_round(self, node_dir: str) -> None:
-        known, self._names = self._names, set(filter(accounts.is_file, os.listdir(f"{node_dir}/recent")))
-        if self._names != known:
+        files = filter(None, map(ACCOUNT_FILE.fullmatch, os.listdir(f"{node_dir}/recent")))
+        known, self._runs = self._runs, {(int(name[1]), int(name[2])) for name in files}
+        if self._runs != known:
             self._wait = SHORTEST_WAIT / 2
         if time.monotonic() < self._since + max(self._pause, self._wait):
             return
-        if names := [name for name in self._names if not _has_step(node_dir, name)]:
-            names = random.sample(names, min(len(names), MOST_JOBS))  # so that none is always last
-            self._call = self._helper.start(lambda: _round(node_dir, names))
+        if runs := [run for run in self._runs if not _has_step(node_dir, *run)]:
+            runs = random.sample(runs, min(len(runs), MOST_JOBS))  # so that none is always last
+            self._call = self._helper.start(lambda: _round(node_dir, runs))
 
     def tend(self, node_dir: str) -> None:
         """Never waits for slurmdbd."""

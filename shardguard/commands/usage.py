@@ -10,8 +10,8 @@ import time
 from ..errors import SetupError
 from ..slurm.site import Site
 from ..text import plain
-from ..usage import page, progress, rows
-from ..usage.report import QUESTIONS, Report
+from ..usage import page, rows
+from ..usage.report import QUESTIONS, SUMS, Report
 from ..usage.source import Source
 from . import usage_job
 from .exits import OK
@@ -28,9 +28,10 @@ def _show(report: Report) -> None:
         screen.say(question.title, "bold")
         screen.say(rows.answer(report, question))
         ranked, body = report.ranked(question), []
-        for name, tally in ranked[:SHOWN_GROUPS]:
-            counts = [f"{tally.jobs:,}/{tally.among:,}", rows.hours(tally.gpu_hours)]
-            body.append([name or "-", *counts, tally.largest[0].job.id, *rows.cells(tally.largest[0])])
+        for name in ranked[:SHOWN_GROUPS]:
+            found, among, hours = rows.tally(report.groups[name], question)
+            (largest,) = report.largest(question, name)
+            body.append([name or "-", f"{found}/{among}", hours, largest.job.id, *rows.cells(largest)])
         if body:
             screen.show(table((report.by.upper(), ">JOBS", ">GPU-H", "LARGEST", *rows.RUN_HEADERS), body))
         if len(ranked) > SHOWN_GROUPS:
@@ -44,25 +45,23 @@ def _report(args: argparse.Namespace, source: Source) -> list[str]:
     report = Report("user" if by_job else args.by, args.since, max(int(time.time()), args.since + 1))
     runs = source.ended(report.start, report.end)
     if by_job:
-        rows.write_csv(sys.stdout, rows.RUN, map(report.add, runs))
+        rows.write_csv(sys.stdout, rows.RUN, (rows.of_run(report.add(run)) for run in runs))
     else:
         for run in runs:
             report.add(run)
-    progress.clear()
     notes = [*source.notes(), *report.notes(source.name)]
-    groups = [group for _, group in sorted(report.groups.items())]
+    groups = [rows.of_group(*pair) for pair in sorted(report.groups.items())]
     if args.html:
         args.html.write_text(page.render(report, notes), encoding="utf-8")
     if args.json:
-        tallies = report.total.tallies
         answer = {
             "source": source.name,
             "start": report.start,
             "end": report.end,
             "by": report.by,
-            "total": rows.as_json(rows.GROUP, [report.total])[0],
-            "groups": rows.as_json(rows.GROUP, groups),
-            "largest": {one.key: rows.as_json(rows.RUN, tallies[one].largest) for one in QUESTIONS},
+            "total": rows.of_group("", report.total),
+            "groups": groups,
+            "largest": {one.key: list(map(rows.of_run, report.largest(one))) for one in QUESTIONS},
             "no_advice": report.doubts,
             "notes": notes,
         }
@@ -70,7 +69,7 @@ def _report(args: argparse.Namespace, source: Source) -> list[str]:
     elif not args.csv:
         _show(report)
     elif not by_job:
-        rows.write_csv(sys.stdout, rows.GROUP, groups)
+        rows.write_csv(sys.stdout, ["name", *SUMS], groups)
     return notes
 
 
@@ -83,11 +82,7 @@ def run(args: argparse.Namespace) -> int:
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise SetupError(f"cannot write {path}; name a file in a folder that exists and is writable")
     source = Source(Site(args.plugstack, args.timeout), args.prometheus, args.shards)
-    try:
-        notes = usage_job.answer(args, source) if args.job else _report(args, source)
-    finally:
-        progress.clear()
-    for note in notes:
+    for note in usage_job.answer(args, source) if args.job else _report(args, source):
         if args.csv:
             print(f"shardguard: {plain(note)}", file=sys.stderr)
         elif not args.json:

@@ -6,13 +6,12 @@ import argparse
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from ..errors import SlurmError
 from ..sizing import advice
 from ..text import listed
-from ..usage import progress, rows
+from ..usage import rows
 from ..usage.run import DOUBTS, Run
 from ..usage.source import Source
 from .output import Screen, print_json, table
@@ -51,7 +50,8 @@ def _neediest(runs: list[Run]) -> Run | None:
 def _array_lines(runs: list[Run], array: dict[str, Any]) -> list[tuple[str, str]]:
     doubts = Counter(run.doubt for run in runs if run.doubt).most_common()
     would_do = f"{' or '.join(array['would_do'])}, for {array['advised_tasks']:,} of {len(runs):,} tasks"
-    largest = array["largest_task"]
+    largest, neediest = array["largest_task"], _neediest(runs)
+    refused = listed([run.job.id for run in runs if run.refused], SHOWN_TASKS)
     return [
         ("tasks", f"{len(runs):,}, of which {array['no_reading']:,} had no reading"),
         ("had", listed(sorted({rows.had(run) for run in runs}), SHOWN_TASKS)),
@@ -59,7 +59,7 @@ def _array_lines(runs: list[Run], array: dict[str, Any]) -> list[tuple[str, str]
         ("median peak", rows.size(array["median_bytes"])),
         ("largest peak", f"{rows.size(array['largest_bytes'])}, in {largest}" if largest else "?"),
         ("close to the cap", listed(array["close"], SHOWN_TASKS) or "none"),
-        *_advice_lines(_neediest(runs), listed([run.job.id for run in runs if run.refused], SHOWN_TASKS)),
+        *(_advice_lines(neediest, refused) if neediest else ()),
         ("would do", would_do if array["would_do"] else "cannot be said for the whole array"),
         *(("no advice", f"{rows.counted(count, 'task')}: {DOUBTS[key]}") for key, count in doubts),
     ]
@@ -83,24 +83,18 @@ def _run_lines(run: Run) -> list[tuple[str, str]]:
     ]
 
 
-def _advice_lines(run: Run | None, who: str) -> Iterator[tuple[str, str]]:
-    if run and run.gres:
-        yield "would do", f"--gres={run.gres}{', for all of its runs' if run.job.earlier else ''}"
-    elif run:
-        needed = f", and needed a budget of at least {rows.size(run.needed)}" if run.needed else ""
-        yield (
-            ("refused", f"{who} ran into its cap{needed}")
-            if run.refused
-            else ("no advice", DOUBTS[run.doubt])
-        )
-        if request := rows.request(run):
-            yield "ask for", request
+def _advice_lines(run: Run, who: str) -> list[tuple[str, str]]:
+    if run.gres:
+        return [("would do", f"--gres={run.gres}{', for all of its runs' if run.job.earlier else ''}")]
+    needed = f", and needed a budget of at least {rows.size(run.needed)}" if run.needed else ""
+    why = ("refused", f"{who} ran into its cap{needed}") if run.refused else ("no advice", DOUBTS[run.doubt])
+    return [why, ("ask for", rows.request(run))]
 
 
 def _show(title: str, run: Run, lines: list[tuple[str, str]]) -> None:
     screen = Screen()
     screen.say(f"{title} ({run.job.name}) of {run.job.user}", "bold")
-    screen.show(table(("", ""), ((f"  {label}", value) for label, value in lines)))
+    screen.show(table(("", ""), ((f"  {label}", value) for label, value in lines if value)))
     screen.say()
 
 
@@ -108,13 +102,12 @@ def answer(args: argparse.Namespace, source: Source) -> list[str]:
     """Prints it, and returns the notes on it."""
     job, runs = args.job, list(source.of_job(args.job, args.since))
     notes = [] if all(run.job.accounts for run in runs) else source.notes()
-    progress.clear()
     if not runs:
         raise SlurmError(f"you can see no record of job {job} on a GPU; `sacct -j {job}` shows its state")
     tasks = list({run.job.id: run for run in sorted(runs, key=lambda run: run.job.start)}.values())
     array = array_summary(tasks) if len(tasks) > 1 and "_" in tasks[0].job.id else None
     if args.json:
-        each, neediest = rows.as_json(rows.RUN, runs), _neediest(tasks)
+        each, neediest = list(map(rows.of_run, runs)), _neediest(tasks)
         is_known = neediest or all(run.refused is not None or not run.shards for run in tasks)
         retry = {
             "ran_into_cap": bool(neediest) if is_known else None,
@@ -122,7 +115,7 @@ def answer(args: argparse.Namespace, source: Source) -> list[str]:
         }
         print_json({"job": job, "source": source.name, **retry, "runs": each, "array": array, "notes": notes})
     elif args.csv:
-        rows.write_csv(sys.stdout, rows.RUN, runs)
+        rows.write_csv(sys.stdout, rows.RUN, map(rows.of_run, runs))
     elif array:
         _show(f"Array {job}", tasks[0], _array_lines(tasks, array))
     else:

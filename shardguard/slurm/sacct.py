@@ -14,14 +14,13 @@ from __future__ import annotations
 import functools
 import os
 import re
-import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import SlurmError
 from ..sizes import is_count
-from ..state.account import NOTE, Account, in_note
+from ..state.account import Account, in_note
 from ..text import SHOWN, quote
 from . import command
 
@@ -38,8 +37,6 @@ LATEST = 1 << 36  # seconds; a later time is no time
 LARGEST = 1 << 50  # bytes; NVML's "not available" arrives as a number near 2**64
 RAW_ID = re.compile(r"([0-9]{1,10})(?:\.(.{1,80}))?")
 HELD = re.compile(r"(?:^|,)gres/(gpu|shard)(?::([^=,]{1,80}))?=([0-9]{1,9})(?=,|$)")
-GPU_MEMORY = re.compile(r"(?:^|,)gres/gpumem=([0-9]{1,20})(?=,|$)")
-GPU_UTILIZATION = re.compile(r"(?:^|,)gres/gpuutil=([0-9]{1,9})(?=,|$)")
 
 
 class Held(NamedTuple):
@@ -85,7 +82,7 @@ class JobRow(NamedTuple):
     held: Held
     steps: list[StepRow]  # at most MOST_STEPS + 1
     submit: int = 0  # a requeue or a resize renews it
-    has_note: bool = False  # even one that cannot be read
+    note: str = ""  # its SystemComment, which may be another program's
     accounts: Sequence[Account] = ()  # the note's, which may be of other runs
     earlier: tuple[JobRow, ...] = ()  # the job's runs before this one, where they have been looked for
 
@@ -112,9 +109,10 @@ def _held(tres: str) -> Held:
     return Held(total("shard"), total("gpu"), types.pop() if len(types) == 1 else "")
 
 
-def _gpu_memory(tres: str) -> int | None:
-    found = GPU_MEMORY.search(tres)
-    return int(found[1]) if found and int(found[1]) < LARGEST else None
+def _used(tres: str, name: str) -> int | None:
+    """From 'cpu=00:00:04,gres/gpumem=7,gres/gpuutil=0'."""
+    figure = tres.partition(f"gres/{name}=")[2].partition(",")[0]
+    return int(figure) if is_count(figure) and int(figure) < LARGEST else None
 
 
 def _rows(chunks: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -136,32 +134,27 @@ def parse(chunks: Iterable[str], delimiter: str) -> Iterator[JobRow]:
     job = None
     for row in _rows(chunks, delimiter):
         id, raw, user, uid, account, qos, partition, state, start, end = row[:10]
-        seconds, nodes, tasks, node_list, tres, largest, total, name, submit, comment = row[10:]
-        found = RAW_ID.fullmatch(raw)
-        if not found:
+        seconds, nodes, tasks, node_list, tres, largest, total, name, submit, note = row[10:]
+        if not (found := RAW_ID.fullmatch(raw)):
             raise SlurmError(f"cannot read the job id {quote(raw)} in sacct's output")
         number, state = int(found[1]), state.partition(" ")[0][:SHOWN]  # "CANCELLED by 1000"
         ran = (state, _count(start), _count(end), node_list, max(_count(nodes), 1))
-        held = _held(tres)
         if not found[2]:
             if job:
                 yield job
             who = (id.strip()[:SHOWN], number, user[:SHOWN], _count(uid), account[:SHOWN], qos[:SHOWN])
             names = (*who, partition[:SHOWN], name[:SHOWN])
-            job = JobRow(*names, *ran, _count(seconds), held, [], _count(submit))
-            if comment.startswith(NOTE):
-                job = job._replace(has_note=True, accounts=in_note(comment))
+            job = JobRow(*names, *ran, _count(seconds), _held(tres), [], _count(submit), note, in_note(note))
         elif job and job.number == number and len(job.steps) <= MOST_STEPS:
-            percent = GPU_UTILIZATION.search(total)
-            use = (_gpu_memory(largest), _gpu_memory(total), int(percent[1]) if percent else 0)
-            job.steps.append(StepRow(found[2], *ran, max(_count(tasks), 1), held.shards, *use))
+            use = (_used(largest, "gpumem"), _used(total, "gpumem"), _used(total, "gpuutil") or 0)
+            job.steps.append(StepRow(found[2], *ran, max(_count(tasks), 1), _held(tres).shards, *use))
     if job:
         yield job
 
 
 def jobs(timeout: float, *selection: str) -> Iterator[JobRow]:
     """Those that Slurm shows to this user. Times in `selection` are in UTC."""
-    delimiter = f"|{secrets.token_hex(4)}|"
+    delimiter = f"|{os.urandom(4).hex()}|"
     flags = (*FLAGS, f"--delimiter={delimiter}", *selection)
     # A busy day's rows would take more memory than all the rest of a report.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", newline="") as output:

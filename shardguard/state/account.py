@@ -132,12 +132,6 @@ def decode(line: str) -> Account | None:
     return found if words.get("v") == "1" and found.end in ENDS and found.used in USES else None
 
 
-def is_file(name: str) -> bool:
-    """Whether a name in `STATE_DIR/NODE/recent` is an account's."""
-    job, _, start = name.partition(".")
-    return job.isdecimal() and start.isdecimal()
-
-
 def in_note(note: str) -> list[Account]:
     """Empty for another program's text."""
     lines = note.removeprefix(NOTE).split("; ") if note.startswith(NOTE) else []

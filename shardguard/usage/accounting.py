@@ -10,24 +10,15 @@ from ..slurm import listing, sacct
 from ..slurm.conf import SlurmConf
 from ..slurm.sacct import JobRow
 from ..state.account import Account
-from . import progress
+from .progress import HOUR, days
 
-HOUR, DAY = 3600, 86400
 IDS_PER_QUERY = 1000
 CONTINUED = ("REQUEUED", "RESIZING")  # the states of a run that is not the job's last
-DEFAULT_FREQUENCY = "30"  # Slurm's
-FIRST_RELEASE = (23, 2)
-AUTODETECT = "AutoDetect=nvml (or rsmi) in gres.conf"
-
-
-def days(start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Short queries bound the memory of sacct and the servers. `selection` makes each a day at most."""
-    return ((first, min(first + DAY - 1, end)) for first in range(start, end, DAY - 1))
 
 
 def interval(conf: SlurmConf) -> int:
     """The seconds between samples, from JobAcctGatherFrequency=30 or task=30,energy=60; else 0."""
-    setting = conf.get("JobAcctGatherFrequency").lower() or DEFAULT_FREQUENCY
+    setting = conf.get("JobAcctGatherFrequency").lower() or "30"  # Slurm's default
     found = re.search(r"(?:^|task=)(\d{1,9})(?:,|$)", setting)
     return int(found[1]) if found else 0
 
@@ -46,15 +37,14 @@ def lacks_for_jobs(conf: SlurmConf) -> list[str]:
 def lacks_for_samples(conf: SlurmConf, timeout: float) -> list[str]:
     """What it needs in order to record their use too. A login node need not have gres.conf."""
     release = tuple(map(int, listing.release(timeout, "sinfo").split(".")))
-    gather = conf.get("JobAcctGatherType").lower()
+    gather, params = conf.get("JobAcctGatherType").lower(), conf.get("JobAcctGatherParams").lower()
     tres, for_jobs = {*conf.get("AccountingStorageTRES").lower().split(",")}, lacks_for_jobs(conf)
     needs = {
         "AccountingStorageTRES with a plain gres/gpu": bool(for_jobs or tres & {"gres/gpu", "gres/gpumem"}),
         "JobAcctGatherType=jobacct_gather/cgroup (or linux)": gather.endswith(("cgroup", "linux")),
         "a JobAcctGatherFrequency with task= above 0": interval(conf) > 0,
-        "JobAcctGatherParams without DisableGPUAcct": "disablegpu"
-        not in conf.get("JobAcctGatherParams").lower(),
-        "Slurm 23.02 or later": release >= FIRST_RELEASE,
+        "JobAcctGatherParams without DisableGPUAcct": "disablegpu" not in params,
+        "Slurm 23.02 or later": release >= (23, 2),
     }
     return [*for_jobs, *(need for need, met in needs.items() if not met)]
 
@@ -115,8 +105,8 @@ def _in_full(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
 def ended(start: int, end: int, timeout: float) -> Iterator[JobRow]:
     """The runs on GPUs that ended after `start`, and by `end`."""
     count, seen = 0, bytearray(1 << 24)  # by job id; where two ids share a byte, it costs only a query
-    for first, last in days(start, end):
-        progress.show(count, "sacct", (first - start) / (end - start))
+    periods = days(start, end, "sacct", lambda: count)
+    for first, last in periods:
         again = []
         for job in sacct.jobs(timeout, *selection(first, last)):
             if not first < job.end <= last:

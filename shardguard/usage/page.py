@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from ..text import plain
 from . import rows
-from .accounting import DAY
+from .progress import DAY
 from .report import BINS, BREAKS, QUESTIONS, STOPPED, Question, Report
 from .run import DOUBTS, Run
 
@@ -48,42 +48,32 @@ td div { height: .8em; border-radius: 2px; min-width: 1px } td:has(div) { width:
 }
 """
 
+Column = Sequence[tuple[str, float]]  # the class and the value of each of its stacked parts
+
 
 class Markup(str):
     """HTML of our own, which is not escaped."""
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, Markup) else html.escape(plain(str(value)))
+def _text(text: str) -> str:
+    return text if isinstance(text, Markup) else html.escape(plain(text))
 
 
-def _wrapped(name: str) -> Markup:
-    return Markup(f"<span>{_text(name)}</span>")
-
-
-def _table(headers: Sequence[str], body: Iterable[Sequence[object]], kind: str = "") -> str:
+def _table(headers: Sequence[str], body: Iterable[Sequence[str]], kind: str = "") -> str:
     """A header that starts with '>' is that of a column of numbers."""
     labels = [header.lstrip(">") for header in headers]
     marks = [f'class="{"text" if a == b else "number"}" data-label="{b}"' for a, b in zip(headers, labels)]
-
-    def row(tag: str, cells: Sequence[object]) -> str:
-        inner = (f"<{tag} {mark}>{_text(cell)}</{tag}>" for mark, cell in zip(marks, cells))
-        return f"<tr>{''.join(inner)}</tr>\n"
-
-    lines = [row("th", labels), *(row("td", cells) for cells in body)]
-    return f'<div class="scroll"><table class="{kind}">{"".join(lines)}</table></div>'
+    lines = ["".join(f"<th {mark}>{label}</th>" for mark, label in zip(marks, labels))]
+    lines += ["".join(f"<td {mark}>{_text(cell)}</td>" for mark, cell in zip(marks, row)) for row in body]
+    inner = "".join(f"<tr>{line}</tr>\n" for line in lines)
+    return f'<div class="scroll"><table class="{kind}">{inner}</table></div>'
 
 
 def _job(run: Run) -> list[str]:
+    names = (Markup(f"<span>{_text(name)}</span>") for name in (run.job.user, run.job.name))
     request = re.sub(r"--gres=.*", r"<code>\g<0></code>", _text(rows.request(run)))
     why = f"<small>{_text(DOUBTS[run.doubt])}</small>" if run.doubt else ""
-    return [
-        run.job.id,
-        _wrapped(run.job.user),
-        _wrapped(run.job.name),
-        *rows.cells(run)[:-1],
-        Markup(request + why),
-    ]
+    return [run.job.id, *names, *rows.cells(run)[:-1], Markup(request + why)]
 
 
 def _tick(most: float, whole: bool) -> float:
@@ -92,14 +82,8 @@ def _tick(most: float, whole: bool) -> float:
     return max(next(step * power for step in (1, 2, 5, 10) if step * power * 5 >= most), whole)
 
 
-def _plot(
-    title: str,
-    caption: str,
-    columns: Sequence[Sequence[tuple[str, float]]],
-    labels: dict[int, str],
-    whole: bool,
-) -> str:
-    """Stacked columns of (class, value). A label stands at the left edge of the column with its number."""
+def _plot(title: str, caption: str, columns: Sequence[Column], labels: dict[int, str], whole: bool) -> str:
+    """A label stands at the left edge of the column with its number."""
     if not (most := max(sum(value for _, value in column) for column in columns)):
         return ""
     tick = _tick(most, whole)
@@ -146,29 +130,26 @@ def _plots(report: Report) -> str:
 
 
 def _tile(report: Report, question: Question) -> str:
-    tally, answer = report.total.tallies[question], rows.answer(report, question)
-    figure = f"{rows.hours(tally.gpu_hours)} GPU-hours"
+    figure, answer = f"{rows.tally(report.total, question)[2]} GPU-hours", rows.answer(report, question)
     if question in (BREAKS, STOPPED):
-        figure = rows.counted(tally.jobs, "job")
+        figure = rows.counted(report.total[f"{question.key}_jobs"], "job")
     return f'<a href="#{question.key}">{question.title}<b>{figure}</b><span>{answer}</span></a>'
 
 
 def _section(report: Report, question: Question) -> str:
     parts = [f'<h2 id="{question.key}">{question.title}</h2><p>{rows.answer(report, question)}</p>']
-    ranked = report.ranked(question)
-    if not ranked:
+    if not (ranked := report.ranked(question)):
         return parts[0]
-    most, kind = ranked[0][1].gpu_hours or 1, "over" if question in (BREAKS, STOPPED) else "spare"
-    body = []
-    for name, tally in ranked[:SHOWN_GROUPS]:
-        bar = Markup(f'<div class="{kind}" style="width:{tally.gpu_hours / most:.1%}"></div>')
-        body.append(
-            (_wrapped(name or "-"), f"{tally.jobs:,}", f"{tally.among:,}", rows.hours(tally.gpu_hours), bar)
-        )
+    hours = {name: report.groups[name][f"{question.key}_gpu_hours"] for name in ranked[:SHOWN_GROUPS]}
+    most, kind, body = max(hours.values()) or 1, "over" if question in (BREAKS, STOPPED) else "spare", []
+    for name in hours:
+        bar = Markup(f'<div class="{kind}" style="width:{hours[name] / most:.1%}"></div>')
+        label = Markup(f"<span>{_text(name or '-')}</span>")
+        body.append((label, *rows.tally(report.groups[name], question), bar))
     parts.append(_table((report.by.upper(), ">JOBS", ">OF", ">GPU-HOURS", ""), body))
     if len(ranked) > SHOWN_GROUPS:
         parts.append(f"<p>And {len(ranked) - SHOWN_GROUPS:,} more, which --csv lists.</p>")
-    jobs = map(_job, report.total.tallies[question].largest)
+    jobs = map(_job, report.largest(question))
     parts += ["<h3>The largest jobs</h3>", _table(("JOB", "USER", "NAME", *rows.RUN_HEADERS), jobs, "jobs")]
     return "\n".join(parts)
 

@@ -5,25 +5,15 @@ from __future__ import annotations
 import csv
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 from ..sizes import describe
 from ..text import plain
-from .report import BREAKS, FITS, QUESTIONS, Group, Question, Report
+from .report import JOBS, Group, Question, Report
 from .run import Run
 
-T = TypeVar("T")
-Columns = Mapping[str, Callable[[T], object]]  # by their keys in JSON and CSV
-
-
-def _columns(question: Question) -> Columns[Group]:
-    return {
-        f"{question.key}_jobs": lambda group: group.tallies[question].jobs,
-        f"{question.key}_gpu_hours": lambda group: round(group.tallies[question].gpu_hours, 6),
-    }
-
-
-RUN: Columns[Run] = {
+# By their keys in JSON and CSV.
+RUN: dict[str, Callable[[Run], object]] = {
     "job": lambda run: run.job.id,
     "user": lambda run: run.job.user,
     "account": lambda run: run.job.account,
@@ -48,21 +38,16 @@ RUN: Columns[Run] = {
     "needed_bytes": lambda run: run.needed,
     "at_least_gres": lambda run: run.request(run.at_least),
 }
-GROUP: Columns[Group] = {
-    "name": lambda group: group.name,
-    "jobs": lambda group: group.jobs,
-    "no_reading": lambda group: group.unread,
-    "gpu_hours": lambda group: round(group.gpu_hours, 6),
-    "shard_jobs": lambda group: group.tallies[BREAKS].among,
-    "whole_gpu_jobs": lambda group: group.tallies[FITS].among,
-    **{key: value for question in QUESTIONS for key, value in _columns(question).items()},
-}
 RUN_HEADERS = ("HAD", ">PEAK", ">BUDGET", "WOULD DO")
 FORMULA_MARKS = ("=", "+", "-", "@")
 
 
-def as_json(columns: Columns[T], items: Iterable[T]) -> list[dict[str, object]]:
-    return [{key: value(item) for key, value in columns.items()} for item in items]
+def of_run(run: Run) -> dict[str, object]:
+    return {key: value(run) for key, value in RUN.items()}
+
+
+def of_group(name: str, group: Group) -> dict[str, object]:
+    return {"name": name, **{key: round(value, 6) for key, value in group.items()}}
 
 
 def _cell(value: object) -> object:
@@ -73,11 +58,11 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(FORMULA_MARKS) else text
 
 
-def write_csv(file: TextIO, columns: Columns[T], items: Iterable[T]) -> None:
+def write_csv(file: TextIO, columns: Iterable[str], rows: Iterable[Mapping[str, object]]) -> None:
     """All text is quoted, for spreadsheets that also split at semicolons."""
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows([_cell(value(item)) for value in columns.values()] for item in items)
+    writer.writerows(map(_cell, row.values()) for row in rows)
 
 
 def size(count: int | None) -> str:
@@ -92,7 +77,7 @@ def date(seconds: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: float, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -120,11 +105,16 @@ def cells(run: Run) -> list[str]:
 
 
 def heading(report: Report) -> str:
-    jobs, held = counted(report.total.jobs, "GPU job"), hours(report.total.gpu_hours)
+    jobs, held = counted(report.total["jobs"], "GPU job"), hours(report.total["gpu_hours"])
     return f"{jobs} ended from {date(report.start)} to {date(report.end)}, after {held} GPU-hours."
 
 
+def tally(group: Group, question: Question) -> tuple[str, str, str]:
+    """The jobs that answer it, of how many, and their GPU-hours."""
+    found, among = group[f"{question.key}_jobs"], group[question.among]
+    return f"{found:,}", f"{among:,}", hours(group[f"{question.key}_gpu_hours"])
+
+
 def answer(report: Report, question: Question) -> str:
-    tally = report.total.tallies[question]
-    counts = f"{tally.jobs:,} of {tally.among:,} {question.among} {question.found}"
-    return f"{counts}; {hours(tally.gpu_hours)} GPU-hours {question.hours}."
+    found, among, spent = tally(report.total, question)
+    return f"{found} of {among} {JOBS[question.among]} {question.found}; {spent} GPU-hours {question.hours}."

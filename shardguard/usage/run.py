@@ -125,8 +125,8 @@ def judged(job: JobRow, kind: Kind | None, reading: Peak | None, gpus: int, sett
     if not kind or not kind.memory:
         return Run(job, kind, peak, shards, gpus, "unknown_gpu")
 
-    def advise(load: Load) -> advice.Advice:
-        return advice.advise(load.size, kind.gpu(shards or kind.shards, load.procs), settings.headroom)
+    def advise(load: Load, held: int = shards or kind.shards) -> advice.Advice:
+        return advice.advise(load.size, kind.gpu(held, load.procs), settings.headroom)
 
     least = advise(reading.least)
     most = least if reading.most == reading.least else advise(reading.most)
@@ -147,9 +147,8 @@ def judged(job: JobRow, kind: Kind | None, reading: Peak | None, gpus: int, sett
     if verdict == advice.OVER:
         owner = Job(job.number, job.uid, job.user, job.account, job.qos, job.partition, job.name, "")
         exempt = bool(budget.exemption(owner, settings))
-        size, procs = reading.least
-        for_peak = advice.advise(size, kind.gpu(kind.shards, procs), settings.headroom).shards or kind.shards
-        at_least = (enough or for_peak) if size <= kind.memory else None
+        if reading.least.size <= kind.memory:
+            at_least = enough or advise(reading.least, kind.shards).shards or kind.shards
     return Run(job, kind, peak, shards, gpus, doubt, verdict, enough, exempt, at_least)
 
 

@@ -12,8 +12,9 @@ from ..sizing.kinds import Kind
 from ..slurm import hostlist
 from ..slurm.sacct import Held, JobRow
 from ..text import SHOWN
-from . import accounting, progress, steps
+from . import steps
 from .cards import Cards
+from .progress import days
 from .prometheus import Labels, Prometheus, PrometheusError
 from .run import FEWEST_SAMPLES, Load, Peak, Run, gpus_per_node, judged
 
@@ -55,8 +56,7 @@ class Series:
         self._nodes: dict[Gpu, str] = {}
         self._kinds: dict[Gpu, Kind] = {}
         self._intervals: dict[str, float] = {}  # the seconds between samples, by instance
-        for first, last in accounting.days(start, self._end):
-            progress.show(len(self._uses), "Prometheus", (first - start) / (self._end - start))
+        for first, last in days(start, self._end, "Prometheus", lambda: len(self._uses)):
             self._read_gpus(max(last - first, LOOKBACK), last)
             self._read_uses(self._uses, self._selector, first, last)
         if not self._nodes:
@@ -138,12 +138,12 @@ class Series:
 
     def runs(self, user: str | None, running: bool) -> Iterator[Run]:
         """Without Slurm's accounting: the jobs of `user`, or of all. A job's runs count as one."""
-        info = f"job_info{self._selector}"
+        info, count = f"job_info{self._selector}", len(self._uses)
         now, before = (
             {_job_id(job) for job, _ in self._server.query(f"shardguard_{info}", at)}
             for at in (self._end, self._start)
         )
-        for first, last in accounting.days(self._start, self._end):
+        for first, last in days(self._start, self._end, "Prometheus", lambda: count):
             for labels, _ in self._over("max", info, last - first, last):
                 number = _job_id(labels)
                 is_wanted = user in (None, labels.get("user")) and (running or number not in now)

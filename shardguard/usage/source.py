@@ -14,6 +14,7 @@ from ..sizing import advice
 from ..slurm import listing, sacct
 from ..slurm.api import user_name
 from ..slurm.site import NotEnabled, Site
+from ..state.account import NOTE
 from . import accounting, noted, steps
 from .cards import Cards
 from .prometheus import Prometheus
@@ -82,7 +83,7 @@ class Source:
         is_owed = self._writes_notes and job.held.shards
         is_due = is_owed and time.time() - job.end < NOTE_DELAY
         # Slurm sums a task's descendants, under every ProctrackType and JobAcctGatherType, so not a daemon.
-        if not (job.end and (job.has_note or is_due or (is_owed and not series))):
+        if not (job.end and (job.note.startswith(NOTE) or is_due or (is_owed and not series))):
             return run
         verdict = {advice.SPARE: advice.FITS, IDLE: advice.UNKNOWN}.get(run.verdict, run.verdict)
         doubt = "note_due" if is_due else "no_note" if run.doubt in ("", IDLE) else run.doubt
@@ -109,13 +110,6 @@ class Source:
         has_shards = any(row.held.shards for row in unnoted) or any("shard" in one.asked for one in ended)
         return bool(ended) and (has_shards or not all(row.end for row in rows))
 
-    def _recorded(self, id: str) -> list[sacct.JobRow]:
-        """A workflow tool asks as soon as its job has ended, and slurmdbd and the note are seconds behind."""
-        deadline = time.time() + PATIENCE
-        while self._is_behind(id, rows := accounting.of_job(id, self._timeout)) and time.time() < deadline:
-            time.sleep(1)
-        return [row for row in rows if row.had_gpus]
-
     def of_job(self, id: str, since: int) -> Iterator[Run]:
         """Of every task of an array, and every part of a heterogeneous job.
 
@@ -127,7 +121,11 @@ class Source:
                 raise SlurmError(f"without Slurm's accounting, {id} cannot be found; give its $SLURM_JOB_ID")
             series = Series(self._server, self._cards, since, now, int(id))
             return series.runs(self._only_user(), running=True)
-        jobs, watched = self._recorded(id), None
+        # A workflow tool asks as soon as its job has ended, and slurmdbd and the note are seconds behind.
+        deadline = time.time() + PATIENCE
+        while self._is_behind(id, rows := accounting.of_job(id, self._timeout)) and time.time() < deadline:
+            time.sleep(1)
+        jobs, watched = [row for row in rows if row.had_gpus], None
         if self._server and jobs:
             start, end = min(job.start for job in jobs), max(job.end or now for job in jobs)
             only = jobs[0].number if len({job.number for job in jobs}) == 1 else 0

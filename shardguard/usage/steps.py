@@ -6,10 +6,9 @@ same node are added up, as if their peaks had coincided.
 
 from __future__ import annotations
 
-import re
 from operator import add, sub
 
-from ..sizing.kinds import Kind
+from ..sizing.kinds import MIG_TYPE, Kind
 from ..slurm import hostlist
 from ..slurm.sacct import MOST_STEPS, JobRow, StepRow
 from .run import FEWEST_SAMPLES, IDLE, RAN_ITS_COURSE, Load, Peak
@@ -17,7 +16,6 @@ from .run import FEWEST_SAMPLES, IDLE, RAN_ITS_COURSE, Load, Peak
 # The peak, then the size and the processes of the least load, then those of the most.
 Sizes = tuple[int, ...]
 NOTHING: Sizes = (0,) * 5
-MIG = re.compile(r"\dg\.\d+gb")
 
 
 def _sizes(step: StepRow) -> Sizes:
@@ -69,7 +67,7 @@ def reading(job: JobRow, gpus: int, interval: int, kind: Kind | None) -> Peak | 
     if not steps or len(job.steps) > MOST_STEPS:
         # A step that is too short to be sampled may have used the GPU.
         are_idle = own and all(step.largest == 0 and step.end - step.start >= enough for step in own)
-        may_be_mig = not kind or MIG.search(kind.type)  # which Slurm cannot read
+        may_be_mig = not kind or MIG_TYPE.search(kind.type)  # which Slurm cannot read
         return Peak(0, doubt=IDLE) if are_idle and job.end and not steps and not may_be_mig else None
     peak, least, fewest, most, most_procs = _fullest(job, steps)
     for step in steps:

@@ -18,7 +18,8 @@ import time
 from pathlib import Path
 
 from shardguard.slurm import sacct
-from shardguard.usage.accounting import DAY, days, selection
+from shardguard.usage.accounting import selection
+from shardguard.usage.progress import DAY, days
 from tests.bench._report import Report
 from tests.helpers import chroots
 from tests.helpers.cache import cache_dir
@@ -32,7 +33,7 @@ FIRST_ID = 1000
 def sacct_alone(cluster):
     """The seconds of the same queries, with their output thrown away."""
     now, began = int(time.time()), time.monotonic()
-    for first, last in days(now - month.DAYS * DAY, now):
+    for first, last in days(now - month.DAYS * DAY, now, "sacct", lambda: 0):
         query = ["sacct", *sacct.FLAGS, "--delimiter=|01234567|", *selection(first, last)]
         result = cluster.run(*query, user="root", env=sacct.VARIABLES, stdout=subprocess.DEVNULL, timeout=900)
         assert result.returncode == 0, result.stderr

@@ -242,7 +242,7 @@ FIGURES.update({key: NUMBERS.map(MIB.__mul__) for key in ("memory", "peak", "sha
 def test_whatever_a_note_says_the_report_is_made_and_advice_holds_the_peak(figures, tres):
     if run := noted_run(USED.changed(**figures), AllocTRES=tres):
         report = Report("user", 1000, 5000)
-        rows.as_json(rows.RUN, [report.add(run)])
+        rows.of_run(report.add(run))
         assert "<h2" in page.render(report, report.notes("sacct"))
         assert bool(run.would_do) != bool(run.doubt)
         assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
@@ -314,7 +314,7 @@ def test_a_job_with_too_many_steps_has_no_reading_and_is_told_why(monkeypatch):
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\t=1", "\r=1", 'a";=1', "a\n=1"])
 def test_no_cell_of_the_csv_starts_a_formula(name):
     file = io.StringIO()
-    rows.write_csv(file, {"name": str, "count": lambda _: 1}, [name])
+    rows.write_csv(file, ["name", "count"], [{"name": name, "count": 1}])
     ((cell, count),) = list(csv.reader(io.StringIO(file.getvalue())))[1:]
     assert cell.lstrip()[0] not in "=+-@" and cell.endswith(name[-1]) and cell.isprintable() and count == "1"
 

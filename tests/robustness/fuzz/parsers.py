@@ -108,7 +108,7 @@ def note(text):
         run = noted.run_of(row, NoCards())
         assert not run.would_do or (not run.refused and run.kind.cap(run.would_do, 1, Settings()) >= run.peak)
         report.add(run)
-        rows.write_csv(io.StringIO(), rows.RUN, [run])
+        rows.write_csv(io.StringIO(), rows.RUN, [rows.of_run(run)])
         page.render(report, report.notes("sacct"))
 
 
@@ -161,8 +161,8 @@ def accounting(text):
             assert bool(run.would_do) != bool(run.doubt)
             assert not run.would_do or run.kind.cap(run.would_do, 1, Settings()) >= run.peak
             report.add(run)
-            rows.write_csv(io.StringIO(), rows.RUN, [run])
-    if report.total.jobs:
+            rows.write_csv(io.StringIO(), rows.RUN, [rows.of_run(run)])
+    if report.total["jobs"]:
         assert b"<script" not in page.render(report, report.notes("sacct")).encode()
     with contextlib.suppress(prometheus.PrometheusError):
         prometheus.parse(text.encode("utf-8", "surrogateescape"))

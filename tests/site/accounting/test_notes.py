@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,11 @@ import pytest
 from shardguard.agent import notes
 from shardguard.errors import SlurmError
 from shardguard.plan import MIB
+from shardguard.slurm import sacct
 from shardguard.state import account
 from tests.helpers.clusters import wait_for
 from tests.site.accounting.cluster import AccountingCluster
+from tests.unit.test_usage import line as sacct_line
 
 REFUSED = "take-gpu-memory 5000"
 
@@ -40,7 +43,7 @@ def noted(cluster, job, count=1):
 
 
 def wait_until_none_waits(cluster):
-    wait_for(lambda: not any(account.is_file(path.name) for path in cluster.state_dir.glob("*/recent/*")), 90)
+    wait_for(lambda: not any(cluster.state_dir.glob("*/recent/[0-9]*.[0-9]*")), 90)
 
 
 def start(cluster, script, *flags):
@@ -132,29 +135,42 @@ def test_a_slurmdbd_that_refuses_gets_ever_fewer_requests_however_many_jobs_end(
 
 
 def test_a_step_that_ends_while_sacct_runs_is_in_the_note(tmp_path, monkeypatch):
-    waiting, written = tmp_path / "recent/7.100", []
+    waiting, written = tmp_path / "recent/7.1000", []
 
-    def slurmdbd(timeout, program, *words, **options):
-        if program == "sacctmgr":
-            return written.extend(account.in_note(words[-1].partition("=")[2]))
-        waiting.write_text(account.Account(job=7, start=100, peak=7000 * MIB).encode())
-        return notes.SEPARATOR.join(["7", "7", "COMPLETED", "100", "200", "1", "", "\n"])
+    def jobs(*selection):
+        waiting.write_text(account.Account(job=7, start=1000, peak=7000 * MIB).encode())
+        return sacct.parse([sacct_line()], "\0")
+
+    def sacctmgr(*words):
+        written.extend(account.in_note(words[-1].partition("=")[2]))
 
     waiting.parent.mkdir()
-    waiting.write_text(account.Account(job=7, start=100, peak=500 * MIB).encode())
-    monkeypatch.setattr(notes.command, "run", slurmdbd)
-    notes._round(str(tmp_path), [waiting.name])
+    waiting.write_text(account.Account(job=7, start=1000, peak=500 * MIB).encode())
+    monkeypatch.setattr(sacct, "jobs", jobs)
+    monkeypatch.setattr(notes.command, "run", sacctmgr)
+    notes._round(str(tmp_path), [(7, 1000)])
     assert ([line.peak // MIB for line in written], waiting.exists()) == ([7000], False)
 
 
 def test_a_task_that_still_has_its_arrays_name_waits_and_another_tasks_line_is_not_its_own(monkeypatch):
     written, task = [], account.Account(job=5, start=100)
     monkeypatch.setattr(notes.command, "run", lambda *words: written.append(words[-3]))
-    row = notes.Row("5_[0-1]", "5", "FAILED", "100", "100", "1", account.NOTE + task.changed(job=6).encode())
-    rows = [row._replace(name="5_1")]
+    fields = {"JobID": "5_[0-1]", "JobIDRaw": 5, "State": "FAILED", "Start": 100, "End": 100}
+    text = sacct_line(**fields, SystemComment=account.NOTE + task.changed(job=6).encode())
+    (row,) = sacct.parse([text], "\0")
+    rows = [row._replace(id="5_1")]
     assert not notes._note(task, [row]) and not notes._note(task, rows)
     assert notes._note(task, rows)  # the next round has found its line in its own row
     assert written == ["JobID=5_1"]
+
+
+@pytest.mark.parametrize(("age", "is_given_up"), [(5, False), (notes.SETTLED + 5, True)])
+def test_a_bare_id_with_tasks_under_it_is_waited_for_until_its_row_has_settled(monkeypatch, age, is_given_up):
+    written, start = [], int(time.time()) - age
+    monkeypatch.setattr(notes.command, "run", lambda *words, **options: written.append(words))
+    own, other = sacct_line(Start=start, End=start), sacct_line(JobID="7_0", JobIDRaw=8)
+    rows = list(sacct.parse([own, other], "\0"))
+    assert (notes._note(account.Account(job=7, start=start), rows), written) == (is_given_up, [])
 
 
 def test_a_site_can_do_without_notes(cluster):
