@@ -6,7 +6,6 @@ import os
 import time
 
 from ..agent import supervisor, warm
-from ..installation import Installation
 from ..settings import Settings
 from ..slurm import processes
 from ..slurm.site import Site
@@ -29,22 +28,19 @@ def is_supervised(site: Site, settings: Settings, node: str, findings: Findings)
     return False
 
 
-def _problem(node_dir: str, installation: Installation) -> str:
-    try:
-        is_current = warm.serves(node_dir, 1) == warm.identity(installation)
-    except OSError as error:
-        return error.strerror or "it does not answer"
-    return "" if is_current else "it runs another installation"
-
-
 def examine(site: Site, settings: Settings, node: str, findings: Findings) -> None:
     if not site.plugin().is_file() or not is_supervised(site, settings, node, findings):
         return
-    installation = site.installation()
     deadline = time.monotonic() + min(site.timeout, PATIENCE)
-    while (cause := _problem(f"{settings.state_dir}/{node}", installation)) and time.monotonic() < deadline:
+    while True:
+        try:
+            if warm.serves(f"{settings.state_dir}/{node}", 1) == warm.identity(site.installation()):
+                findings.ok("agent", "it has this installation's policy waiting")
+                return
+            cause = "it runs another installation"
+        except OSError as error:
+            cause = error.strerror or "it does not answer"
+        if time.monotonic() > deadline:
+            findings.warn("agent", f"{WITHOUT}: {cause}; look in syslog, or restart slurmd")
+            return
         time.sleep(0.1)
-    if cause:
-        findings.warn("agent", f"{WITHOUT}: {cause}; look in syslog, or restart slurmd")
-    else:
-        findings.ok("agent", "it has this installation's policy waiting")

@@ -124,11 +124,8 @@ def _on_node(site: Site, settings: Settings, devices: list[Device], findings: Fi
             cause = why_unmonitored(device, reading) or "the driver does not give its processes' memory"
             findings.warn("monitor", f"cannot monitor GPU {index}: {cause}")
         if card and card.shares_memory:
-            findings.warn(
-                "gpus",
-                f"GPU {index} shares its memory with another compute instance, so their budgets overlap; "
-                "give each MIG GPU instance one compute instance",
-            )
+            cause = f"GPU {index} shares its memory with another compute instance, so their budgets overlap"
+            findings.warn("gpus", f"{cause}; give each MIG GPU instance one compute instance")
         real = with_card(device, card).memory
         given = allocation.memory_of(Device(0, mig=device.mig), gpu.type, settings)  # by the line alone
         if real and given and not (1 - SIZE_SLACK) * real <= given <= real + MIB:  # nvidia-smi rounds
@@ -152,11 +149,9 @@ def _judge(gpus: list[OneShard], settings: Settings, findings: Findings) -> None
             findings.warn("gpus", f"cannot size {which}, so {effect}; set gpu_memory=")
         elif shards > 1 and (group[0].shard_bytes or 0) < 2 * context:
             least = min(-(-2 * context * shards // memory), shards)
-            findings.warn(
-                "gpus",
-                f"one shard of {which} is too small for a CUDA context of {describe(context)} and a cap, "
-                f"so a job can overrun within its cap; have jobs ask for at least {least} shards",
-            )
+            cause = f"one shard of {which} is too small for a CUDA context of {describe(context)} and a cap"
+            remedy = f"have jobs ask for at least {least} shards"
+            findings.warn("gpus", f"{cause}, so a job can overrun within its cap; {remedy}")
 
 
 def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> list[OneShard]:

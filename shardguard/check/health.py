@@ -40,8 +40,8 @@ def examine(args: argparse.Namespace, findings: Findings) -> None:
         site.line()
         with findings.about("plugin"):
             installation = site.installation()
-            if plugin.fits_release(site, [_slurmd()], findings):
-                plugin.loads(site, installation, findings)
+            plugin.require_release(site, [_slurmd()], findings)
+            plugin.loads(site, installation, findings)
         with findings.about("settings"):
             settings = plugin.settings(site, findings)
             node = site.find_node(args.node, settings, ask=False)

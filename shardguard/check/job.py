@@ -9,11 +9,13 @@ import select
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from ..errors import ShardguardError
+from ..gpus.helper import NoAnswer
 from ..plan import LEDGER, MIB, VARIABLE, Gpu, Plan
 from ..sizes import describe
 from ..state import ledger
@@ -36,10 +38,6 @@ class NotChecked(ShardguardError):
     """The check cannot be made here, which says nothing about its layer."""
 
 
-class Hung(ShardguardError):
-    """The GPU's driver does not answer. A worker may still hold memory, so no other check is safe."""
-
-
 def command(python: str, packages: Path, module: str) -> list[str]:
     return [python, "-I", "-c", START.format(module), str(packages)]
 
@@ -56,59 +54,47 @@ def counted() -> int:
     return sum(words[slot + 3] for slot in slots if words[slot] % 2)
 
 
-class Worker:
-    def __init__(self, env: Mapping[str, str], timeout: float, deadline: float) -> None:
-        self._timeout, self._deadline = timeout, deadline
-        self._process = subprocess.Popen(
-            command(sys.executable, Path(__file__).parents[2], "worker"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            env=env,
-        )
-        self.pid = self._process.pid
-        self._said: str | None = None
+class Worker(subprocess.Popen[str]):
+    """A process of worker.py. After NoAnswer it may still hold memory, so no other check is safe."""
 
-    def patience(self) -> float:
-        return max(min(self._timeout, self._deadline - time.monotonic()), 1)
+    def __init__(self, env: Mapping[str, str], patience: Callable[[], float]) -> None:
+        program = command(sys.executable, Path(__file__).parents[2], "worker")
+        super().__init__(program, stdin=PIPE, stdout=PIPE, stderr=PIPE, errors="replace", env=env)
+        self._patience = patience
 
     def ask(self, *question: object) -> Any:
         """Calls a method of `worker.Cuda`."""
-        process, seconds = self._process, self.patience()
-        assert process.stdin and process.stdout
+        assert self.stdin and self.stdout
         with contextlib.suppress(BrokenPipeError):
-            os.write(process.stdin.fileno(), json.dumps(question).encode() + b"\n")
-        if not select.select([process.stdout], [], [], seconds)[0]:
-            process.kill()
-            raise Hung(f"the GPU's driver did not answer within {seconds:.0f} s; try `nvidia-smi` there")
-        if answer := process.stdout.readline():
+            os.write(self.stdin.fileno(), json.dumps(question).encode() + b"\n")
+        if not select.select([self.stdout], [], [], seconds := self._patience())[0]:
+            self.kill()
+            raise NoAnswer(f"the GPU's driver did not answer within {seconds:.0f} s; try `nvidia-smi` there")
+        if answer := self.stdout.readline():
             return json.loads(answer)
-        last = self.end().strip().rpartition("\n")[2]
-        raise Failed(f"a CUDA program ended with status {process.returncode}: {quote(last)}")
+        last = self.close().strip().rpartition("\n")[2]
+        raise Failed(f"a CUDA program ended with status {self.returncode}: {quote(last)}")
 
-    def end(self) -> str:
-        """Waits until the process, and so its memory, is gone. Gives its standard error."""
+    def close(self) -> str:
+        """Waits until the process, and so its memory, is gone. Gives its standard error, each time."""
         try:
-            if self._said is None:
-                self._said = self._process.communicate(timeout=self.patience())[1]
+            return self.communicate(timeout=self._patience())[1]
         except subprocess.TimeoutExpired:
-            self._process.kill()
-            raise Hung("the GPU's driver does not let a process end; try `nvidia-smi` there") from None
-        return self._said
+            self.kill()
+            raise NoAnswer("the GPU's driver does not let a process end; try `nvidia-smi` there") from None
 
     def was_refused(self) -> bool:
         """Ends the process, and tells the library's refusal from a full card: CUDA's error is the same."""
-        return "shardguard: refused" in self.end()
+        return "shardguard: refused" in self.close()
 
 
 class ProbeJob:
     def __init__(self, plan: Plan, timeout: float) -> None:
-        self._times = timeout, time.monotonic() + LONGEST_PROBE
+        self._timeout, self._deadline = timeout, time.monotonic() + LONGEST_PROBE
         self._gres = plan.gres or "shard"
         # This worker sees the true card. It makes no context, and stays out of the ledger.
         whole = {VARIABLE: Plan.of_shards(0, 1, 1, 0).encode(), LEDGER: os.devnull}
-        self.witness = Worker({**os.environ, **whole}, *self._times)
+        self.witness = Worker({**os.environ, **whole}, self.patience)
         self.card, self.uuid = self.witness.ask("card")
         memory = self.witness.ask("total")
         gpu = plan.match(self.uuid, "")
@@ -119,6 +105,9 @@ class ProbeJob:
         self._shard: int = min(self.gpu.memory, memory) // gpu.total  # gpu_memory= may overstate the card
         self.context = LARGEST_CONTEXT  # the most that a worker's context takes of the card
         self.context_charge = 0  # what the library charges for one; 0 where unknown
+
+    def patience(self) -> float:
+        return max(min(self._timeout, self._deadline - time.monotonic()), 1)
 
     def require(self, contexts: int, more: int = 0) -> None:
         """Every check calls this before it takes memory, with all that it would get if no layer held."""
@@ -133,33 +122,26 @@ class ProbeJob:
         try:
             return bool(worker.ask("make_context"))
         except Failed:
-            control = Worker({**os.environ, VARIABLE: ""}, *self._times)
-            try:
-                control.ask("make_context")
-            except Failed as error:
-                raise NotChecked(f"CUDA fails without the driver layer too: {error}") from None
-            finally:
-                control.end()
+            with contextlib.closing(Worker({**os.environ, VARIABLE: ""}, self.patience)) as control:
+                try:
+                    control.ask("make_context")
+                except Failed as error:
+                    raise NotChecked(f"CUDA fails without the driver layer too: {error}") from None
             raise
 
     @contextlib.contextmanager
-    def worker(
-        self, limit: int = 0, has_context: bool = True, is_cleared: bool = False, time_slice: int = 0
-    ) -> Iterator[Worker]:
-        """With a `limit`, that is its budget. Without one it has the job's own environment.
+    def worker(self, limit: int = 0, is_cleared: bool = False, time_slice: int = 0) -> Iterator[Worker]:
+        """One with a context. With a `limit`, that is its budget. Without one it has the job's environment.
 
         A cleared one has only what finds the driver and the GPU.
         """
-        plan = Plan(
-            "check", 0, False, [Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)], slices=[time_slice]
-        )
         kept = ("CUDA_", "LD_LIBRARY_PATH") if is_cleared else ""
         env = {name: value for name, value in os.environ.items() if name.startswith(kept)}
-        worker = Worker({**env, VARIABLE: plan.encode()} if limit else env, *self._times)
-        try:
-            if has_context and not self._make_context(worker):
+        if limit:
+            gpu = Gpu(self.gpu.id, self.gpu.uuid, limit, 1, 1, 1, 1)
+            env[VARIABLE] = Plan("check", 0, False, [gpu], slices=[time_slice]).encode()
+        with contextlib.closing(Worker(env, self.patience)) as worker:
+            if not self._make_context(worker):
                 place = "budget" if worker.was_refused() else "card"
                 raise NotChecked(f"the {place} has no room for a CUDA context")
             yield worker
-        finally:
-            worker.end()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from ..inventory.device import AMD
 from ..inventory.devices import likely_vendor
@@ -28,56 +28,34 @@ PRIVATE_DIRS = "/tmp,/dev/shm"  # the default of job_container.conf's Dirs
 JOB_FILES, JOB_BYTES = 9, ledger.SIZE + 2 * 4096
 
 
-def _missing(settings: Settings, findings: Findings) -> None:
-    """Not a warning: a line without these is the site's choice."""
-    effects = [f"without {name}, {effect}" for name, effect in WITHOUT.items() if name not in settings.layers]
-    used = ("" if len(settings.layers) == len(LAYERS) else "only ") + ", ".join(settings.layers)
-    advice = f": {'; '.join(effects)}. Remove layers= to have them all" if effects else ""
-    findings.ok("layers", used + advice)
-
-
-def _has_enroot_hook(enroot: str | None) -> bool:
-    """enroot runs the executable files that end in .sh."""
-    beside = [str(Path(enroot).resolve().parent.parent / "etc/enroot")] if enroot else []
-    named = os.environ.get("ENROOT_SYSCONF_PATH")
-    folders = [named] if named else [*ENROOT_CONFIGURATIONS, *beside]
-    hooks = (hook for folder in folders for hook in Path(folder).glob("hooks.d/*.sh"))
-    return any(os.access(hook, os.X_OK) and b"SHARDGUARD_WROTE" in hook.read_bytes() for hook in hooks)
-
-
 def _pyxis(site: Site, findings: Findings) -> None:
     if not any("pyxis" in Path(line.plugin).name.lower() for line in site.plugstack.lines):
         return
-    enroot = shutil.which("enroot")
-    if _has_enroot_hook(enroot):
+    enroot, named = shutil.which("enroot"), os.environ.get("ENROOT_SYSCONF_PATH")
+    beside = [str(Path(enroot).resolve().parent.parent / "etc/enroot")] if enroot else []
+    folders = [named] if named else [*ENROOT_CONFIGURATIONS, *beside]
+    hooks = (hook for folder in folders for hook in Path(folder).glob("hooks.d/*.sh"))  # what enroot runs
+    if any(os.access(hook, os.X_OK) and b"SHARDGUARD_WROTE" in hook.read_bytes() for hook in hooks):
         findings.ok("layers", "enroot has the hook that takes the layers into pyxis's containers")
         return
     danger = "without the enroot hook, only the variables hold a pyxis container"
-    if enroot or site.find_node(None, site.settings()):
-        remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
-    else:
+    remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
+    if not enroot and not site.find_node(None, site.settings()):
         remedy = "this machine has no enroot, so run `check` on a GPU node"
     findings.warn("layers", f"{danger}; {remedy}")
 
 
-def _private_dirs(conf: SlurmConf) -> list[str]:
-    """The folders of which each job gets an empty one of its own. Slurm 25.11 renamed the plugin."""
+def _hidden_ledgers(conf: SlurmConf, state_dir: str, findings: Findings) -> None:
+    """job_container/tmpfs gives each job empty folders of its own. Slurm 25.11 renamed the plugin."""
     if not any("tmpfs" in conf.get(key) for key in ("JobContainerType", "NamespaceType")):
-        return []
+        return
     lines = conf.lines_of("job_container.conf") or []
     given = [value for line in lines for key, value in pairs(line) if key == "dirs"]
-    return [folder for folders in given or [PRIVATE_DIRS] for folder in folders.split(",") if folder]
-
-
-def _ledgers(site: Site, settings: Settings, findings: Findings) -> None:
-    places = {PurePath(settings.state_dir), PurePath(os.path.realpath(settings.state_dir))}
-    for folder in _private_dirs(site.conf) if site.conf else []:
-        if any(place.is_relative_to(folder) for place in places):
-            findings.fault(
-                "layers",
-                f"job_container/tmpfs hides state_dir={settings.state_dir} from jobs, so under the driver "
-                f"layer each process gets the whole budget; move state_dir out of {folder}",
-            )
+    for folder in filter(None, ",".join(given or [PRIVATE_DIRS]).split(",")):
+        if any(Path(place).is_relative_to(folder) for place in (state_dir, os.path.realpath(state_dir))):
+            cause = f"job_container/tmpfs hides state_dir={state_dir} from jobs"
+            effect = "under the driver layer each process gets the whole budget"
+            findings.fault("layers", f"{cause}, so {effect}; move state_dir out of {folder}")
             return
 
 
@@ -107,7 +85,10 @@ def room_for_ledgers(site: Site, settings: Settings, node: str | None, findings:
 
 
 def examine(site: Site, settings: Settings, given: str | None, findings: Findings) -> None:
-    _missing(settings, findings)
+    effects = [f"without {name}, {effect}" for name, effect in WITHOUT.items() if name not in settings.layers]
+    used = ("" if len(settings.layers) == len(LAYERS) else "only ") + ", ".join(settings.layers)
+    advice = f": {'; '.join(effects)}. Remove layers= to have them all" if effects else ""
+    findings.ok("layers", used + advice)  # no warning: a line without these is the site's choice
     with findings.about("layers"):
         node = site.find_node(given, settings, ask=False)
         layers = _on_this_node(site, settings, node)
@@ -116,5 +97,6 @@ def examine(site: Site, settings: Settings, given: str | None, findings: Finding
         if settings.compute == "share" and layers and "driver" not in layers:
             findings.warn("compute", NO_SLICES)
         if "driver" in layers:
-            _ledgers(site, settings, findings)
+            if site.conf:
+                _hidden_ledgers(site.conf, settings.state_dir, findings)
             _pyxis(site, findings)

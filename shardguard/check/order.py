@@ -17,6 +17,7 @@ from ..slurm.conf import SlurmConf
 from .findings import Findings
 
 CONSTRAINED = re.compile(r"\bConstrainDevices\s*=\s*\"?(yes|true|up|1)\b", re.IGNORECASE)
+EFFECT = "so a job can land on a card of which it holds no shard"
 REMEDY = "set ConstrainDevices=yes in cgroup.conf, with task/cgroup in TaskPlugin"
 SAME_MODEL = 0.05  # two cards of one model differ a little in memory, as with ECC on and off
 
@@ -32,28 +33,21 @@ def examine(conf: SlurmConf, devices: Sequence[Device], reading: Reading, findin
     # Where a card is unreadable or in MIG mode, NVML's list does not give the others' places.
     if reading.problems or any(card.mig for card in reading.cards) or not _order_matters(conf):
         return
-    cards = {index: reading.card_of(device) for index, device in enumerate(devices) if device.shards}
     vendors = {card.vendor for card in reading.cards}
     runtime = "ROCm" if vendors == {AMD} else "CUDA" if AMD not in vendors else "CUDA or ROCm"
-    places = {
-        index: [other for other in reading.cards if other.vendor == card.vendor].index(card)
-        for index, card in cards.items()
-        if card
-    }
-    moved = [f"its GPU {index} is {runtime}'s {place}" for index, place in places.items() if index != place]
+    moved = []
+    for index, device in enumerate(devices):
+        if device.shards and (card := reading.card_of(device)):
+            place = [other for other in reading.cards if other.vendor == card.vendor].index(card)
+            if place != index:
+                moved.append(f"its GPU {index} is {runtime}'s {place}")
     sizes = [card.memory for card in reading.cards]
     has_two_sizes = min(sizes, default=0) < (1 - SAME_MODEL) * max(sizes, default=0)
     is_mixed = len(sizes) > 1 and (has_two_sizes or len({device.type for device in devices}) > 1)
-    effect = "so a job can land on a card of which it holds no shard"
     if moved:
-        findings.warn(
-            "gpus",
-            f"Slurm numbers the cards in another order than {runtime} ({', '.join(moved)}), {effect}; "
-            f"{REMEDY}. Slurm follows gres.conf, but keeps the GPUs of one type together",
-        )
+        cause = f"Slurm numbers the cards in another order than {runtime} ({', '.join(moved)})"
+        hint = "Slurm follows gres.conf, but keeps the GPUs of one type together"
+        findings.warn("gpus", f"{cause}, {EFFECT}; {REMEDY}. {hint}")
     elif is_mixed and AMD not in vendors and os.getenv("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        findings.warn(
-            "gpus",
-            f"the node has several models, and CUDA numbers the fastest first, {effect}; {REMEDY}, "
-            "or give every job CUDA_DEVICE_ORDER=PCI_BUS_ID",
-        )
+        cause = "the node has several models, and CUDA numbers the fastest first"
+        findings.warn("gpus", f"{cause}, {EFFECT}; {REMEDY}, or give every job CUDA_DEVICE_ORDER=PCI_BUS_ID")

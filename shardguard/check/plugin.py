@@ -50,7 +50,7 @@ def stack(site: Site, findings: Findings) -> None:
 
 def _stamp(plugin: Path) -> tuple[int, int]:
     """The release that Slurm finds in the plugin. ctypes.CDLL would insist on finding every symbol."""
-    loader = ctypes.CDLL(None if hasattr(ctypes.CDLL(None), "dlopen") else "libdl.so.2")
+    loader = ctypes.CDLL("libdl.so.2")
     dlopen, dlsym, dlerror = loader.dlopen, loader.dlsym, loader.dlerror
     dlopen.restype, dlsym.restype, dlerror.restype = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p
     handle = dlopen(bytes(plugin), os.RTLD_LAZY)
@@ -61,19 +61,17 @@ def _stamp(plugin: Path) -> tuple[int, int]:
     return version >> 16, version >> 8 & 0xFF
 
 
-def fits_release(site: Site, programs: list[str], findings: Findings) -> bool:
+def require_release(site: Site, programs: list[str], findings: Findings) -> None:
     plugin = site.plugin()
     built = "{}.{:02d}".format(*Helper("the plugin", site.timeout).call(lambda: _stamp(plugin)))
     releases = {name: listing.release(site.timeout, name) for name in programs}
     for name, release in releases.items():
         if not release.startswith(built + "."):
-            findings.fault("plugin", f"it was built for Slurm {built}, but {name} is {release}; {REBUILD}")
-            return False
+            raise SetupError(f"it was built for Slurm {built}, but {name} is {release}; {REBUILD}")
     if releases:
         findings.ok("plugin", f"it was built for Slurm {built}, and this is {releases[programs[0]]}")
     else:
         findings.warn("plugin", f"it was built for Slurm {built}; put Slurm's commands on PATH to compare")
-    return True
 
 
 def _files(site: Site, installation: Installation, built: dict[str, str], findings: Findings) -> None:
@@ -137,8 +135,9 @@ def settings(site: Site, findings: Findings) -> Settings:
 def installed(site: Site, findings: Findings) -> None:
     installation = site.installation()
     names = ("slurmd", "sinfo") if site.conf else ("slurmd",)  # some releases' sinfo -V reads slurm.conf
-    if fits_release(site, list(filter(command.program, names)), findings) and not site.is_draft:
-        with findings.about("plugin"):
+    with findings.about("plugin"):
+        require_release(site, list(filter(command.program, names)), findings)
+        if not site.is_draft:
             if "--shardguard" not in command.run(site.timeout, "srun", "--help"):
                 raise SetupError("srun does not load it; `srun -vv true` tells why")
             findings.ok("plugin", "srun loads it")

@@ -8,17 +8,18 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 
 from ..budget import REASONS
 from ..errors import ShardguardError
+from ..gpus.helper import NoAnswer
 from ..plan import MIB, VARIABLE, Plan
 from ..sizes import describe, is_count
 from ..slurm.decided import Decided
 from ..text import quote
-from . import compute
 from .findings import FAULT, FINE, WARNING, Finding
-from .job import Failed, Hung, NotChecked, ProbeJob, counted
+from .job import Failed, NotChecked, ProbeJob, Worker, counted
 
 MARK = "shardguard-finding "  # a task prolog may print too
 
@@ -26,6 +27,10 @@ PAGE = 2 * MIB
 CHANNELS = 10 * MIB  # what the library adds to NVML's figure for a process with a context
 BLOCK = 16 * MIB
 ROOM = 8 * BLOCK  # what a trial budget has beyond its contexts
+SLICES = [1024, 3072]  # microseconds
+KERNELS, ROUNDS = 200, 500_000  # a kernel takes a few milliseconds on any card
+FEWEST_KERNELS, LONGEST_RACE = 60, 10  # that give a ratio; seconds
+UNCHANGED = "so jobs run as without compute=share"
 
 
 def _compare(program: str, shown: int, expected: int) -> str:
@@ -35,18 +40,18 @@ def _compare(program: str, shown: int, expected: int) -> str:
 
 
 def total_memory(job: ProbeJob) -> str:
-    with job.worker(has_context=False) as worker:
+    with contextlib.closing(Worker(os.environ, job.patience)) as worker:
         return _compare("CUDA", worker.ask("total"), job.cuda_total)
 
 
 def nvidia_smi(job: ProbeJob) -> str:
     query = ["nvidia-smi", "-i", job.uuid, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        answer = subprocess.run(query, capture_output=True, errors="replace", timeout=job.witness.patience())
+        answer = subprocess.run(query, capture_output=True, errors="replace", timeout=job.patience())
     except OSError as error:
         raise NotChecked(f"cannot run nvidia-smi: {error.strerror}") from None
     except subprocess.TimeoutExpired as error:
-        raise Hung(f"nvidia-smi did not answer within {error.timeout:.0f} s") from None
+        raise NoAnswer(f"nvidia-smi did not answer within {error.timeout:.0f} s") from None
     if not is_count(answer.stdout.strip()):  # as for unified memory, or a MIG instance
         raise NotChecked(f"nvidia-smi gives no size: {quote((answer.stdout or answer.stderr).strip())}")
     return _compare("nvidia-smi", int(answer.stdout) * MIB, job.budget)
@@ -105,6 +110,51 @@ def _fill(job: ProbeJob, processes: int) -> str:
     return f"refused at {amounts}"
 
 
+def _race(workers: list[Worker]) -> list[int]:
+    """The kernels that each finishes while all have some queued. So neither CPUs nor neighbours matter."""
+    for worker in workers:
+        worker.ask("launch", KERNELS, ROUNDS)
+    deadline = time.monotonic() + LONGEST_RACE
+    first = last = [worker.ask("unfinished") for worker in workers]
+    while all(left := [worker.ask("unfinished") for worker in workers]) and time.monotonic() < deadline:
+        last = left
+        time.sleep(0.02)
+    return [before - after for before, after in zip(first, last)]
+
+
+def judge_slices(workers: list[Worker]) -> tuple[str, str]:
+    have_run = [worker.ask("try_kernel") for worker in workers]
+    taken = [worker.ask("time_slice") for worker in workers]
+    slices = f"time slices of {SLICES[0]} and {SLICES[1]} microseconds"
+    if not any(taken):
+        return WARNING, f"contexts get no time slice of their own here, as under MPS, {UNCHANGED}"
+    if taken[0] == taken[1]:
+        return WARNING, f"the driver refuses {slices}, {UNCHANGED}"
+    if taken != SLICES:
+        raise NotChecked(f"the contexts got {taken[0]} and {taken[1]}, instead of {slices}")
+    if not all(have_run):
+        raise NotChecked(f"the driver takes {slices}, but the GPU runs no kernel, as if it were simulated")
+    slow, fast = _race(workers)
+    if slow + fast < FEWEST_KERNELS:
+        raise NotChecked(f"the driver takes {slices}, but too few kernels ran side by side; try an idle GPU")
+    said = f"under {slices}, two processes finished {slow} and {fast} kernels"
+    if not 2 * slow <= fast <= 4.5 * slow:
+        return WARNING, f"this card does not honour time slices, so remove compute=share: {said}"
+    return FINE, f"this card honours time slices: {said}"
+
+
+def time_slices(job: ProbeJob) -> tuple[str, str]:
+    """Whether the card honours compute=share: a level and a message. Never a fault, as no job is harmed."""
+    short, long = (job.worker(job.budget, time_slice=2 * length) for length in SLICES)  # two divide each
+    try:
+        job.require(2, 32 * MIB)
+        with short as first, long as second:
+            time.sleep(1.1)  # the first looks for new contexts once a second
+            return judge_slices([first, second])
+    except (NotChecked, Failed) as error:
+        return WARNING, f"not checked: {error}"
+
+
 # By topic: the layer that it tests, and the check.
 CHECKS: dict[str, tuple[str, Callable[[ProbeJob], str]]] = {
     "total memory": ("view", total_memory),
@@ -144,9 +194,9 @@ def _examine(place: str, timeout: float) -> None:
         except Failed as error:
             _tell(FAULT, topic, f"the {layer} layer does not hold: {error}")
     if plan.slices:
-        level, message = compute.examine(job)
+        level, message = time_slices(job)
         _tell(level, "compute", message)
-    job.witness.end()
+    job.witness.close()
 
 
 def main() -> None:

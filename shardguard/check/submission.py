@@ -79,11 +79,11 @@ def examine(args: argparse.Namespace, findings: Findings) -> None:
     said = _run(site, _flags(args), findings)
     levels = {found.topic: found.level for found in findings}
     outcomes = {(layer, levels.get(topic)) for topic, (layer, _) in probe.CHECKS.items()}
-    has_stopped = levels.get("job") == FAULT  # and has said why
     broken = {layer for layer, level in outcomes if level == FAULT}
-    if not has_stopped and not levels.keys() >= probe.CHECKS.keys():
-        findings.fault("job", f"the job ended early: {said}")
-    elif not has_stopped and not broken and ("driver", FINE) not in outcomes:
-        findings.fault("job", "no check of the driver layer could be made")
+    if levels.get("job") != FAULT:  # or else it has said why it stopped
+        if not levels.keys() >= probe.CHECKS.keys():
+            findings.fault("job", f"the job ended early: {said}")
+        elif not broken and ("driver", FINE) not in outcomes:
+            findings.fault("job", "no check of the driver layer could be made")
     if broken:
         findings.warn("plugstack", f"meanwhile, use this in {where}: {_line_without(site, broken)}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardguard.check import compute
+from shardguard.check import probe
 from shardguard.check.job import NotChecked
 
 
@@ -31,7 +31,7 @@ class Scripted:
     ],
 )
 def test_only_a_division_like_that_of_the_slices_passes(paces, level, said):
-    found = compute.judge([Scripted(*pair) for pair in zip(compute.SLICES, paces)])
+    found = probe.judge_slices([Scripted(*pair) for pair in zip(probe.SLICES, paces)])
     assert found[0] == level and said in found[1]
 
 
@@ -41,4 +41,4 @@ def test_only_a_division_like_that_of_the_slices_passes(paces, level, said):
 )
 def test_a_trial_that_was_not_as_planned_gives_no_verdict(slices, paces, said):
     with pytest.raises(NotChecked, match=said):
-        compute.judge([Scripted(*pair) for pair in zip(slices, paces)])
+        probe.judge_slices([Scripted(*pair) for pair in zip(slices, paces)])
