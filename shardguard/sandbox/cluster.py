@@ -25,7 +25,7 @@ from ..installation import Installation
 from ..installer.recipe import PACKAGE, SOURCES
 from ..installer.toolchain import hidden_from_users, run
 from ..slurm import conf, listing
-from . import config, private_run, supervisor
+from . import config, supervisor
 
 # What could lead a command to another cluster, or bring another job's state into this one.
 FOREIGN = ("SLURM", "_SLURM", "SBATCH_", "SRUN_", "SALLOC_", "SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")
@@ -34,6 +34,7 @@ LISTENING_CLIENTS = ("srun", "salloc", "sattach")
 PIPED = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "errors": "surrogateescape"}
 START_TIMEOUT = 30.0
 FAILURES = ("fatal:", "initialization failed", "failed to load configs")
+MOUNT_RUN = 'mount --no-mtab --bind "$0" /run && exec "$@"'
 
 
 def find_program(name: str) -> str:
@@ -130,17 +131,15 @@ class Cluster:
         )
         try:
             self._lay_out()
-            self._run_simulator(self.loopback.parent)
+            simulator = [sys.executable, "-EsB", "-m", "simulator", f"--prebuilt={installation.simulator}"]
+            run([*simulator, self.loopback.parent], "cannot make the sandbox", cwd=SOURCES)
             if self._simulated:
-                self._run_simulator(self._simulated, "--gpus", *map(str, simulated_mib))
+                sizes = ["--gpus", *map(str, simulated_mib)]
+                run([*simulator, self._simulated, *sizes], "cannot simulate the GPUs", cwd=SOURCES)
             self.configure(settings)
         except BaseException:
             self.stop()
             raise
-
-    def _run_simulator(self, *arguments: str | Path) -> None:
-        simulator = [sys.executable, "-EsB", "-m", "simulator", f"--prebuilt={self.installation.simulator}"]
-        run([*simulator, *arguments], "cannot make the sandbox", cwd=SOURCES)
 
     def _write(self, name: str, text: str, mode: int = 0o644) -> None:
         draft = self.folder / f"{name}.new"
@@ -163,10 +162,6 @@ class Cluster:
         # Left to itself, slurmd would set up cgroup v2 on the machine.
         self._write("etc/cgroup.conf", f"CgroupPlugin={conf.idle_cgroup_plugin(self.release)}\n")
         self.write_slurm_conf()
-        if self._has_private_run:
-            self._lay_out_private_run()
-
-    def _lay_out_private_run(self) -> None:
         key = os.urandom(64).hex()
         # A configless node has the key with no slurm.conf beside it, and uses auth/slurm if it finds one.
         for name in ("etc", "keys") if self.auth == "slurm" else ():
@@ -174,8 +169,25 @@ class Cluster:
         for node in self.nodes:  # a configless slurmd uses munged's default socket for its first request
             (self.run_dir(node) / "munge").symlink_to(self.folder / "munge")
         (self.folder / "munge/munge.socket.2").symlink_to("socket")
-        failure = "the sandbox needs mount namespaces for auth/slurm and configless mode"
-        run([*private_run.wrapper(self.run_dir("slurmctld")), "true"], failure)
+        if wrapper := self._with_own_run("slurmctld"):
+            run([*wrapper, "true"], "the sandbox needs mount namespaces for auth/slurm and configless mode")
+
+    def _with_own_run(self, daemon: str, account: pwd.struct_passwd | None = None) -> list[str]:
+        """The start of a command line whose program sees that daemon's /run. Root can choose an `account`.
+
+        Under auth/slurm and in configless mode, Slurm uses fixed paths there, and the machine's must stay
+        untouched. Daemons that shared one would hide faults: a client falls back to the controller's socket.
+        """
+        if not self._has_private_run:
+            return []
+        enter, drop = [], []
+        if os.geteuid() != 0:
+            enter = ["--user", "--map-current-user", "--keep-caps"]
+            drop = ["--inh-caps=-all", "--ambient-caps=-all"]
+        elif account:
+            drop = [f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
+        mount = ["sh", "-c", MOUNT_RUN, str(self.run_dir(daemon))]
+        return ["unshare", *enter, "--mount", *mount, "setpriv", *drop, "--"]
 
     def run_dir(self, daemon: str = "n1") -> Path:
         """What that daemon sees as /run, under auth/slurm or in configless mode."""
@@ -214,9 +226,8 @@ class Cluster:
         assert self._supervisor.stdin and self._supervisor.stdout
         own = {"LD_PRELOAD": str(self.loopback), "TMPDIR": str(self.work)}
         env = {**self.environment(), **own, **extra}
-        if self._has_private_run and name != "munged":
-            command = [*private_run.wrapper(self.run_dir(name)), *command]
-        request = {"command": command, "env": env, "output": f"{self.folder}/log/{name}.out"}
+        wrapper = [] if name == "munged" else self._with_own_run(name)
+        request = [[*wrapper, *command], env, f"{self.folder}/log/{name}.out"]
         print(json.dumps(request), file=self._supervisor.stdin, flush=True)
         if not self._supervisor.stdout.readline():
             raise SetupError(f"the sandbox cannot run {command[0]}")
@@ -294,7 +305,7 @@ class Cluster:
         """Starts a command in `work`, with `env` added and its output piped. Root can choose a `user`."""
         account = pwd.getpwnam(user or self.user) if os.geteuid() == 0 else pwd.getpwuid(os.geteuid())
         if self._has_private_run:
-            command = (*private_run.wrapper(self.run_dir(), account), *command)
+            command = (*self._with_own_run("n1", account), *command)
         elif account.pw_uid != os.geteuid():
             options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])
         options = {**PIPED, "cwd": self.work, "start_new_session": True, **options}
@@ -310,15 +321,12 @@ class Cluster:
         process = self.popen(*command, **options)
         try:
             stdout, stderr = process.communicate(timeout=timeout)
-        except BaseException:
-            self._end(process)
-            raise
         finally:
-            self._clients.discard(process)
+            self._end(process)
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
-    @staticmethod
-    def _end(client: subprocess.Popen[Any]) -> None:
+    def _end(self, client: subprocess.Popen[Any]) -> None:
+        self._clients.discard(client)
         if client.poll() is None:
             supervisor.kill([client.pid, *supervisor.descendants(client.pid)])
             client.wait()

@@ -10,9 +10,9 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
+from subprocess import DEVNULL, Popen
 
 from ..slurm import processes
 
@@ -57,10 +57,9 @@ def main(folder: str) -> None:
     signal.signal(signal.SIGCHLD, reap)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        for request in map(json.loads, sys.stdin):
-            with open(request["output"], "ab") as output:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-                daemon = subprocess.Popen(request["command"], env=request["env"], cwd=folder, **streams)  # type: ignore[call-overload]
+        for command, env, path in map(json.loads, sys.stdin):
+            with open(path, "ab") as log:
+                daemon = Popen(command, stdin=DEVNULL, stdout=log, stderr=log, env=env, cwd=folder)
             print(daemon.pid, flush=True)
     finally:
         end_descendants(10)
