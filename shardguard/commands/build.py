@@ -17,7 +17,7 @@ from ..sandbox.cluster import temporary_root
 from ..slurm.library import built_for
 from .exits import OK
 
-DEFAULT_PREFIX = Path("/usr/local")
+DEFAULT = Installation(Path("/usr/local"))
 
 
 def own_installation() -> Installation | None:
@@ -27,21 +27,7 @@ def own_installation() -> Installation | None:
     return installation if installation.packages == above[0] and installation.manifest.exists() else None
 
 
-def _as_before(installation: Installation, args: argparse.Namespace) -> None:
-    """A rebuild keeps the choices of the build that it replaces."""
-    try:
-        before = built_for(installation)
-    except SetupError:
-        return
-    if not args.python and os.path.exists(before["python"]):
-        args.python = before["python"]
-    if not args.slurm_prefix and before["slurm_prefix"]:
-        args.slurm_prefix = Path(before["slurm_prefix"])
-    if not args.packages and not any(installation.packages.glob("_cffi_backend*")):
-        args.packages = "system"
-
-
-def _install(args: argparse.Namespace, prefix: Path, destdir: Path | None = None) -> Installation:
+def _install(args: argparse.Namespace, prefix: Path, destdir: Path | None = None) -> str:
     options = recipe.Options(prefix, destdir, args.python, args.slurm_prefix, args.packages)
     with TemporaryDirectory(prefix="shardguard-build-", dir=temporary_root()) as work:
         return recipe.install(options, Path(work))
@@ -60,15 +46,23 @@ def for_sandbox(args: argparse.Namespace, modules: str) -> Iterator[Installation
         args.packages = "system"
     with TemporaryDirectory(prefix="shardguard-prefix-", dir=temporary_root()) as prefix:
         os.chmod(prefix, 0o755)
-        yield _install(args, Path(prefix))
+        _install(args, Path(prefix))
+        yield Installation(Path(prefix))
 
 
 def target(args: argparse.Namespace) -> Installation:
-    return Installation(args.prefix) if args.prefix else own_installation() or Installation(DEFAULT_PREFIX)
+    return Installation(args.prefix) if args.prefix else own_installation() or DEFAULT
 
 
 def run(args: argparse.Namespace) -> int:
     installation = target(args)
-    _as_before(installation, args)
-    print(recipe.summary(_install(args, installation.prefix, args.destdir)))
+    with contextlib.suppress(SetupError):  # a rebuild keeps the choices of the build that it replaces
+        before = built_for(installation)
+        if not args.python and os.path.exists(before["python"]):
+            args.python = before["python"]
+        if not args.slurm_prefix and before["slurm_prefix"]:
+            args.slurm_prefix = Path(before["slurm_prefix"])
+        if not args.packages and not any(installation.packages.glob("_cffi_backend*")):
+            args.packages = "system"
+    print(_install(args, installation.prefix, args.destdir))
     return OK

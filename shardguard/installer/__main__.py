@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import SetupError, ShardguardError
 from ..installation import Installation
 from ..settings import Settings
-from .recipe import Options, install, summary, uninstall
+from .recipe import Options, install, uninstall
 from .toolchain import Slurm
 
 
@@ -26,8 +26,10 @@ def _do(args: argparse.Namespace) -> None:
     elif not args.prefix or not args.work:
         raise SetupError("PREFIX and BUILD cannot be empty")
     elif args.action == "install":
-        options = Options(args.prefix, args.destdir, args.python, args.slurm_prefix, args.packages)
-        print(summary(install(options, args.work, args.strict)))
+        options = Options(
+            args.prefix, args.destdir, args.python, args.slurm_prefix, args.packages, args.strict
+        )
+        print(install(options, args.work))
     else:
         print(uninstall(Installation(Path(f"{args.destdir or ''}{args.prefix}"))))
 

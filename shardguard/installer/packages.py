@@ -12,13 +12,6 @@ from .toolchain import Interpreter, run
 BESIDE = Path(__file__).resolve().parents[2]
 
 
-def _pip(python: Interpreter, work: Path) -> list[str | Path]:
-    if python.has("pip"):
-        return [python.program, "-I", "-m", "pip"]
-    run([python.program, "-I", "-m", "venv", "--clear", work / "pip"], "install python3-venv or python3-pip")
-    return [work / "pip/bin/python", "-I", "-m", "pip"]
-
-
 def fetch(python: Interpreter, pins: Path, work: Path) -> Path:
     """A folder with the packages that `pins` names, kept in `work` for the next build.
 
@@ -31,17 +24,15 @@ def fetch(python: Interpreter, pins: Path, work: Path) -> Path:
     shutil.rmtree(draft, ignore_errors=True)
     if (BESIDE / stamp).exists():
         shutil.copytree(BESIDE, draft, ignore=shutil.ignore_patterns("*shardguard*"))
-    else:
-        failure = "pip cannot fetch the Python packages; to use the system's, choose the packages `system`"
-        # To build an sdist, pip would fetch and run tools that no hash covers.
-        pinned = ["--require-hashes", "--only-binary=:all:", f"--requirement={pins}"]
-        run([*_pip(python, work), "install", "--quiet", "--target", draft, *pinned], failure)
-        shutil.rmtree(draft / "bin", ignore_errors=True)
-        (draft / stamp).touch()
+        return draft.rename(folder)
+    program = python.program
+    if not python.has("pip"):
+        run([program, "-I", "-m", "venv", "--clear", work / "pip"], "install python3-venv or python3-pip")
+        program = f"{work}/pip/bin/python"
+    failure = "pip cannot fetch the Python packages; to use the system's, choose the packages `system`"
+    # To build an sdist, pip would fetch and run tools that no hash covers.
+    pinned = ["--require-hashes", "--only-binary=:all:", f"--requirement={pins}"]
+    run([program, "-I", "-m", "pip", "install", "--quiet", "--target", draft, *pinned], failure)
+    shutil.rmtree(draft / "bin", ignore_errors=True)
+    (draft / stamp).touch()
     return draft.rename(folder)
-
-
-def system_cffi(python: Interpreter) -> Path:
-    """The folder of the system's own cffi, which an interpreter without `site` has to be told."""
-    ask = "import _cffi_backend; print(_cffi_backend.__file__)"
-    return Path(run([python.program, "-I", "-c", ask], "install python3-cffi").strip()).parent

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import SetupError
 from ..installation import Installation
 from ..slurm.library import built_for
-from . import handover, packages, resources, tree
+from . import packages, resources, tree
 from .toolchain import Interpreter, Slurm, run
 from .use import require_unused
 
@@ -21,7 +23,6 @@ PACKAGE = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = ("spank", "guard", "simulator", "packaging", "acceptance")
 # A wheel or an installation has those inside the package, and a checkout beside it.
 SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parent
-PINS = SOURCES / "packaging/requirements.txt"
 
 LAUNCHER = """\
 #!{python} -I
@@ -36,20 +37,18 @@ sys.exit(main())
 """
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     prefix: Path
     destdir: Path | None
     python: str | None
     slurm_prefix: Path | None
     packages: str | None  # "system", or else pip's
+    strict: bool = False  # a compiler's warning is an error
 
 
-def _compile(
-    at: Installation, python: Interpreter, slurm: Slurm, cffi: Path, out: Path, strict: bool
-) -> None:
+def _compile(options: Options, python: Interpreter, slurm: Slurm, cffi: Path, out: Path) -> None:
     paths = {
-        "LIBRARY_DIR": str(at.library),
+        "LIBRARY_DIR": str(Installation(options.prefix).library),
         "PYTHON": python.program,
         "PYTHON_HOME": python.home,
         "PYTHON_STDLIB": python.stdlib,
@@ -57,29 +56,29 @@ def _compile(
         "LIBSLURM": slurm.library,
     }
     defines = (f"#define {name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in paths.items())
-    tree.write(out / "paths.h", os.fsencode("".join(defines)))
+    tree.write(out / "paths.h", "".join(defines))
     generate = [python.program, "-I", "-B", str(PACKAGE / "installer/generate.py"), str(out), str(PACKAGE)]
     run([*generate, str(cffi)], "cannot generate the bindings")
 
     library = Path(python.library)
     run_path = "" if python.home == "/usr" else f" -Wl,-rpath,{library.parent}"
-    make = ["make", "--silent", "-j2", f"OUT={out}", "WERROR=-Werror" if strict else "WERROR="]
+    make = ["make", "--silent", "-j2", f"OUT={out}", "WERROR=-Werror" if options.strict else "WERROR="]
     flags = [f"PYTHON_CFLAGS=-isystem {python.include}", f"PYTHON_LIBS={library}{run_path}"]
     run([*make, "-C", SOURCES / "spank", f"SLURM_CFLAGS={slurm.cflags}", *flags], "cannot build the plugin")
     run([*make, "-C", SOURCES / "guard"], "cannot build the driver layer")
 
 
-def _build(options: Options, work: Path, strict: bool) -> Installation:
+def _build(options: Options, work: Path) -> Installation:
     """Makes every file anew, and lays them out in `work` as they will lie under the prefix."""
     python, slurm = Interpreter.find(options.python), Slurm.find(options.slurm_prefix)
     at, stage, out = Installation(options.prefix), Installation(work / "stage"), work / "objects"
     for folder in (stage.prefix, out):
         shutil.rmtree(folder, ignore_errors=True)
-    if options.packages == "system":
-        cffi = packages.system_cffi(python)
-    else:
-        cffi = shutil.copytree(packages.fetch(python, PINS, work), stage.packages)
-    _compile(at, python, slurm, cffi, out, strict)
+    if options.packages != "system":
+        shutil.copytree(packages.fetch(python, SOURCES / "packaging/requirements.txt", work), stage.packages)
+    elif not python.has("cffi"):
+        raise SetupError(f"{python.program} lacks cffi; install python3-cffi")
+    _compile(options, python, slurm, stage.packages, out)
 
     own, final = stage.packages / "shardguard", at.packages / "shardguard"
     shutil.copytree(PACKAGE, own, ignore=shutil.ignore_patterns("__pycache__", "sources"))
@@ -90,60 +89,46 @@ def _build(options: Options, work: Path, strict: bool) -> Installation:
     resources.render(own / "sources", at.prefix, stage.prefix)
     facts = {"slurm": slurm.version, "libslurm": slurm.library, "python": python.program}
     facts.update(libpython=python.library, stdlib=python.stdlib, slurm_prefix=str(options.slurm_prefix or ""))
-    tree.write(stage.manifest, os.fsencode(json.dumps(facts, indent=2) + "\n"))
-    tree.write(stage.command, os.fsencode(LAUNCHER.format(python=python.program)))
-    tree.write(stage.conf, os.fsencode(at.plugstack_line() + "\n"))
+    tree.write(stage.manifest, json.dumps(facts, indent=2) + "\n")
+    tree.write(stage.command, LAUNCHER.format(python=python.program))
+    tree.write(stage.conf, at.plugstack_line() + "\n")
     for path in (*stage.loaded, stage.plugin):
         tree.place(out / path.name, path)
     return stage
 
 
-def _put_in_place(stage: Installation, installation: Installation) -> None:
-    """What loads other files comes after them, so the plugin is last."""
-    own = stage.packages / "shardguard"
-    last = [own / handover.ENTRY, stage.manifest, stage.command, *stage.loaded, stage.plugin]
-    sources = [path for path in tree.files_in(stage.prefix).values() if path not in last] + last
-    files = {installation.prefix / path.relative_to(stage.prefix): path for path in sources}
-    with handover.diverted(installation.packages / "shardguard", own):
-        for target, source in files.items():
-            tree.place(source, target)
-    for folder in _own_folders(installation):
-        tree.prune(folder, set(files))
+def _own_paths(installation: Installation) -> list[Path]:
+    """Each is a file, or a folder with nothing else in it. The plugin is first."""
+    rest = [installation.prefix / name for name in resources.ORIGINS]
+    return [installation.plugin, installation.command, installation.conf, installation.library, *rest]
 
 
-def _check_path(name: str, path: Path) -> None:
-    """These end up in makefiles, shell scripts, search paths and plugstack.conf."""
-    if not path.is_absolute() or re.search(r"[\s:#$,%;=\"'`\\()\[\]{}&|<>*?!]", str(path)):
-        raise SetupError(f"the {name} must be an absolute path without spaces or punctuation, not {path}")
-
-
-def _own_folders(installation: Installation) -> list[Path]:
-    """Those that hold nothing but what the recipe put there."""
-    return [installation.library, *(installation.prefix / name for name in resources.FOLDERS)]
-
-
-def _failure(action: str, error: OSError) -> SetupError:
-    denied = isinstance(error, PermissionError) and os.geteuid()
-    advice = "; run this as root, or choose another prefix" if denied else ""
-    return SetupError(f"cannot {action}: {error}{advice}")
-
-
-def install(options: Options, work: Path, strict: bool = False) -> Installation:
-    """Gives the installation as it lies under `destdir`. With `strict`, a compiler's warning is an error."""
-    _check_path("prefix", options.prefix)
-    _check_path("build folder", work)
-    installation = Installation(Path(f"{options.destdir or ''}{options.prefix}"))
+@contextlib.contextmanager
+def _changing_files(action: str) -> Iterator[None]:
+    """New folders are open to all users, whatever the caller's umask."""
+    umask = os.umask(0o022)
     try:
+        yield
+    except OSError as error:
+        denied = isinstance(error, PermissionError) and os.geteuid()
+        advice = "; run this as root, or choose another prefix" if denied else ""
+        raise SetupError(f"cannot {action}: {error}{advice}") from None
+    finally:
+        os.umask(umask)
+
+
+def install(options: Options, work: Path) -> str:
+    """Tells what it did."""
+    # These end up in makefiles, shell scripts, search paths and plugstack.conf.
+    for name, path in (("prefix", options.prefix), ("build folder", work)):
+        if not path.is_absolute() or re.search(r"[\s:#$,%;=\"'`\\()\[\]{}&|<>*?!]", str(path)):
+            raise SetupError(f"the {name} must be an absolute path without spaces or punctuation, not {path}")
+    installed = Installation(Path(f"{options.destdir or ''}{options.prefix}"))
+    with _changing_files("install"):
         work.mkdir(parents=True, exist_ok=True)
         with open(work / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            _put_in_place(_build(options, work, strict), installation)
-    except OSError as error:
-        raise _failure("install", error) from None
-    return installation
-
-
-def summary(installed: Installation) -> str:
+            tree.replace(installed, _build(options, work), _own_paths(installed))
     where = f"Installed under {installed.prefix}, for Slurm {built_for(installed)['slurm']}"
     return f"{where}. This line in plugstack.conf enables it:\n    {installed.conf.read_text().strip()}"
 
@@ -153,18 +138,14 @@ def uninstall(installation: Installation) -> str:
     if installation.simulator.exists():
         raise SetupError(f"a deb or an rpm installed this under {installation.prefix}; remove that package")
     require_unused(installation)
-    files = [installation.plugin, installation.command, installation.conf]
-    files += [installation.prefix / name for name in resources.FILES]
-    found = [path for path in (*files, *_own_folders(installation)) if os.path.lexists(path)]
-    try:
+    found = [path for path in _own_paths(installation) if os.path.lexists(path)]
+    with _changing_files("uninstall"):
         for path in found:
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
-                path.unlink()
+                path.unlink(missing_ok=True)  # it may have gone with its folder
         for folder in (installation.conf.parent, installation.plugin.parent):
             if found and folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
                 folder.rmdir()
-    except OSError as error:
-        raise _failure("uninstall", error) from None
     return f"{'Removed from' if found else 'Nothing is installed under'} {installation.prefix}."

@@ -9,9 +9,9 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from ..errors import SetupError
 
@@ -49,8 +49,7 @@ def hidden_from_users(path: Path) -> Path | None:
     return None
 
 
-@dataclass(frozen=True)
-class Interpreter:
+class Interpreter(NamedTuple):
     program: str
     version: list[int]
     home: str
@@ -92,8 +91,7 @@ def _release(srun: str) -> str:
     return "".join(re.findall(r"slurm\S* (\d+\.\d+)", os.fsdecode(said.stdout))[:1])
 
 
-@dataclass(frozen=True)
-class Slurm:
+class Slurm(NamedTuple):
     version: str  # of the headers
     cflags: str
     library: str  # libslurm, for the commands
