@@ -41,6 +41,11 @@ def decimal(numerator: int, denominator: int) -> str:
     return f"{whole}.{rest:0{places or 1}d}".rstrip("0").rstrip(".")
 
 
+def cap_size(part: int, headroom: int) -> int:
+    """A process's cap, from its part of the budget. The headroom takes at most half."""
+    return max(part - headroom, part // 2, 1)
+
+
 class Gpu(Fields):
     """What a step holds of one GPU."""
 
@@ -131,7 +136,7 @@ class Plan(Fields):
         """The cap of one process on `gpu`."""
         if not gpu.memory:
             return Cap(gpu.step, gpu.total * gpu.procs, None)
-        size = max(self.part(gpu) - self.headroom, self.part(gpu) // 2, 1)
+        size = cap_size(self.part(gpu), self.headroom)
         return Cap(size, gpu.memory, size)
 
     def leaving_reserve(self) -> "Plan":

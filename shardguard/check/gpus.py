@@ -64,7 +64,7 @@ def _names(site: Site, settings: Settings, nodes: list[listing.Node], findings: 
             findings.warn("settings", f"exempt_users= names {quote(user)}, who is no user here")
     partitions = {name for node in nodes for name in node.partitions}
     partitions.update(site.conf.every("PartitionName") if site.conf else ())  # the empty and the private too
-    types = {name.lower() for node in nodes for name, _ in gres.node_shards(node.gres)}
+    types = {gpu.type.lower() for node in nodes for gpu in gres.node_devices(node.gres)}
     for key, given, known in (
         ("partitions", settings.partitions, partitions),
         ("exempt_partitions", settings.exempt_partitions, partitions),

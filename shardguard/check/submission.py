@@ -32,8 +32,8 @@ def _flags(args: argparse.Namespace) -> list[str]:
     offered = {
         partition
         for node in nodes
-        for name, shards in gres.node_shards(node.gres)
-        if shards and args.node in (None, node.name) and wanted in ("", name.lower())
+        for gpu in gres.node_devices(node.gres)
+        if gpu.shards and args.node in (None, node.name) and wanted in ("", gpu.type.lower())
         for partition in node.partitions
     }
     if not offered:

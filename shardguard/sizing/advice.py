@@ -3,7 +3,7 @@
 The launch path and the in-job hook import this, so it runs on Python 3.6 and imports only `plan`.
 """
 
-from ..plan import MIB, Gpu, Plan
+from ..plan import MIB, Gpu, cap_size
 
 MARGIN_PERCENT = 20  # added to a peak before a request is sized for it
 CLOSE_PERCENT = 90  # of the cap
@@ -19,8 +19,6 @@ CLOSE = "close"  # the peak came close to the cap
 SPARE = "spare"  # fewer shards would do
 FITS = "fits"
 
-_rooms: "dict[tuple[int, ...], int]" = {}  # a report asks for the same few caps, for each of its jobs
-
 
 class Advice:
     def __init__(self, verdict: str, shards: "int | None" = None, fills: bool = False) -> None:
@@ -33,19 +31,15 @@ def room(gpu: Gpu, shards: int, headroom: int) -> int:
     """The cap of each of `gpu.procs` processes on so many shards. A whole GPU has no headroom."""
     if shards >= gpu.total:
         return gpu.memory // gpu.procs
-    key = (gpu.memory, gpu.total, shards, headroom, gpu.procs)
-    if key not in _rooms:
-        _rooms[key] = Plan.of_shards(*key).smallest_cap().size or 0
-    return _rooms[key]
+    return cap_size(shards * gpu.memory // gpu.total // gpu.procs, headroom) if gpu.memory else 0
 
 
 def fewest_shards(size: int, gpu: Gpu, headroom: int) -> "int | None":
     """The fewest that give each process a cap of `size`, with no margin. None if the GPU is too small."""
-    low, high = 1, gpu.total + 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if room(gpu, middle, headroom) >= size else (middle + 1, high)
-    return low if low <= gpu.total else None
+    if not gpu.memory or size * gpu.procs > gpu.memory:
+        return None
+    part = max(min(size + headroom, 2 * size), 1)  # the inverse of `cap_size`
+    return min(-(-part * gpu.procs * gpu.total // gpu.memory), gpu.total)
 
 
 def advise(peak: int, gpu: Gpu, headroom: int, sized_itself: bool = False) -> Advice:

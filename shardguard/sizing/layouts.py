@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..errors import SlurmError
+from ..inventory.device import Device
 from ..slurm import conf, gres, hostlist
 from ..slurm.listing import Node
 
@@ -15,10 +16,10 @@ Layout = tuple[str, tuple[int, ...]]  # a type, and the shards of each of a node
 GresConf = dict[str, list[dict[str, str]]]  # its lines by node, and under "" those that are for every node
 
 
-def by_type(gpus: Iterable[tuple[str, int]]) -> list[Layout]:
+def by_type(gpus: Iterable[Device]) -> list[Layout]:
     counts: dict[str, list[int]] = {}
-    for gpu_type, shards in gpus:
-        counts.setdefault(gpu_type, []).append(shards)
+    for gpu in gpus:
+        counts.setdefault(gpu.type, []).append(gpu.shards)
     return [(gpu_type, tuple(sorted(own, reverse=True))) for gpu_type, own in counts.items()]
 
 
@@ -33,9 +34,9 @@ def possible(node: Node, gres_lines: GresConf, written: Sequence[Layout]) -> lis
     Failing all three, an even spread is given with the most shards that one of those GPUs can have.
     """
     lines = gres_lines.get("", []) + gres_lines.get(node.name, [])
-    if exact := by_type(gres.listed_shards(node.used)) or _configured(node, lines):
+    even = by_type(gres.node_devices(node.gres))
+    if exact := by_type(gres.listed_devices(node.used)) or _configured(even, lines):
         return [(layout, 0) for layout in exact]
-    even = by_type(gres.node_shards(node.gres))
     is_pooled = len(even) > 1 and TYPELESS.search(node.gres)  # so even each type's total is unknown
     found = []
     for layout in even:
@@ -56,9 +57,8 @@ def gres_conf(site: conf.SlurmConf | None) -> GresConf:
     return found
 
 
-def _configured(node: Node, lines: Sequence[dict[str, str]]) -> list[Layout]:
-    """By the node's `lines` of gres.conf. Empty where they do not describe the node as Slurm lists it."""
-    even = by_type(gres.node_shards(node.gres))
+def _configured(even: list[Layout], lines: Sequence[dict[str, str]]) -> list[Layout]:
+    """By a node's `lines` of gres.conf. Empty where they do not have the totals of its `even` spread."""
     gpus, shards = ([line for line in lines if line.get("name", "").lower() == n] for n in ("gpu", "shard"))
     if not any(line.keys() & {"file", "multiplefiles"} for line in shards):  # Slurm spreads them evenly
         detects = any(line.get("autodetect", "off").lower() != "off" for line in lines)
@@ -71,9 +71,8 @@ def _configured(node: Node, lines: Sequence[dict[str, str]]) -> list[Layout]:
         for file in files if re.fullmatch(r"[0-9]{1,9}[KMG]?", count) else ():
             gpu_type = even[0][0] if len(even) == 1 else types.get(file) or line.get("type", "")
             counts.setdefault(gpu_type.lower(), []).append(gres.parse_count(count) // len(files))
-    found = by_type(
-        (name, count)
-        for name, spread in even
-        for count in counts[name.lower()] + [0] * (len(spread) - len(counts[name.lower()]))
-    )
+    found = []
+    for name, spread in even:
+        own = sorted(counts[name.lower()], reverse=True)
+        found.append((name, (*own, *[0] * (len(spread) - len(own)))))
     return found if list(map(totals, found)) == list(map(totals, even)) else []

@@ -78,7 +78,7 @@ def _probe(site: Site, gpu_type: str, own: list[Node], others: list[Node]) -> se
     by_task: dict[str, str] = {}
     for task, _, text in (line.partition(": ") for line in output.splitlines()):
         by_task[task] = f"{by_task.get(task, '')}{text}\n"
-    types = [name for name, _ in gres.node_shards(node.gres)]
+    types = [gpu.type for gpu in gres.node_devices(node.gres)]
     return {parse_probe(text, types) for text in by_task.values() or [""]}
 
 
@@ -109,7 +109,7 @@ def measure(site: Site, settings: Settings, nodes: list[Node], may_run_jobs: boo
 
     alike: dict[tuple[str, object], dict[str, Node]] = {}
     for node in nodes:
-        gpus = gres.node_shards(node.gres)
+        gpus = [(gpu.type, gpu.shards) for gpu in gres.node_devices(node.gres)]
         for gpu_type, _ in gpus:
             alike.setdefault((gpu_type, (*gpus, *sorted(node.partitions))), {})[node.name] = node
     by_type = sorted(alike.items(), key=lambda item: item[0][0])
@@ -123,7 +123,7 @@ def shard_layouts(site: Site, settings: Settings, nodes: list[Node], notes: list
     unknown: dict[object, str] = {}
     for node in (node for node in nodes if "shard:" in node.gres):
         kept = site.inventory(node.name, settings)
-        known = layouts.by_type((gpu.type, gpu.shards) for gpu in kept.devices) if kept else []
+        known = layouts.by_type(kept.devices if kept else ())
         found.update(known)
         for layout, most in () if known else layouts.possible(node, lines, settings.shard_layouts):
             unknown.update({layouts.totals(layout): node.name} if most else {})

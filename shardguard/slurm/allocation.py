@@ -62,13 +62,6 @@ class Allocation:
         return self.step.name if self.step else "batch"
 
 
-def _device(index: int, held: gres.Shards | None, devices: Sequence[Device]) -> Device:
-    """The inventory's entry, unless the controller's count shows that it describes another layout."""
-    if index < len(devices) and (not held or held.total in (0, devices[index].shards)):
-        return devices[index]
-    return Device(held.total, held.type) if held else Device(0)
-
-
 def memory_of(device: Device, gpu_type: str, settings: Settings) -> int:
     """gpu_memory= can lower a known size, never raise it. Its size for every GPU is not a MIG instance's."""
     given = settings.gpu_memory.types.get(gpu_type.lower(), 0 if device.mig else settings.gpu_memory.every)
@@ -77,7 +70,10 @@ def memory_of(device: Device, gpu_type: str, settings: Settings) -> int:
 
 def held_gpu(index: int, held: gres.Shards | None, devices: Sequence[Device], settings: Settings) -> HeldGpu:
     """What a job holds of one GPU. Without the job's record: all of it, until the step says less."""
-    device = _device(index, held, devices)
+    device = Device(held.total, held.type) if held else Device(0)
+    # Where the controller's count differs, the inventory describes another layout.
+    if index < len(devices) and device.shards in (0, devices[index].shards):
+        device = devices[index]
     gpu_type = device.type or (held.type if held else "")
     total = settings.shards_per_gpu.get(gpu_type) or device.shards
     if not total:
@@ -117,57 +113,26 @@ def of_job(
     return Allocation(None, job, _surrounded(gpus, job, vendor, limited), is_whole)
 
 
-class _StepShares:
-    """A step's totals on the node, from which each of its GPUs' figures follow."""
-
-    def __init__(
-        self, step: Step, variables: StepVariables, held: Mapping[int, gres.Shards], devices: Sequence[Device]
-    ) -> None:
-        """`held` is empty where the controller did not answer."""
-        self._step, self._variables, self._devices = step, variables, devices
-        job_shards = sum(shards.held for shards in held.values())
-        self.shards = variables.shards or job_shards
-        self.is_all_of_the_job = bool(held) and self.shards >= job_shards
-        self._knows_job = bool(held)
-        # With neither a record nor an inventory the GPU is unknown, but shards_per_gpu= may give the share.
-        self._is_blind = not held and not devices
-        self._candidates = sorted(held) or [index for index, device in enumerate(devices) if device.shards]
-        self._named = self._named_gpus()
-        self.gpu_count = len(held) if self.is_all_of_the_job else max(variables.gpu_count, len(self._named))
-
-    def _named_gpus(self) -> list[int]:
-        named = self._variables.indices
-        possible = range(gres.MOST_GPUS) if self._is_blind else self._candidates
-        if named and len(set(named)) == len(named) and all(index in possible for index in named):
-            return named
-        return [0] if self._is_blind else self._candidates  # as under --gpu-bind=closest, which names none
-
-    def task_gpus(self, can_open: Callable[[str], bool]) -> list[int]:
-        """By index. Under ConstrainDevices, Slurm numbers a bound task's GPUs from 0, whichever they are."""
-        is_bound = self._variables.shards_per_task and self.gpu_count > len(self._named)
-        if is_bound and self._candidates and max(self._candidates) < len(self._devices):
-            reachable = [index for index in self._candidates if can_open(self._devices[index].file)]
-            if len(reachable) == len(self._named):
-                return reachable
-        return self._named
-
-    def divided(self, gpu: HeldGpu, is_tasks_only_gpu: bool) -> HeldGpu:
-        """With the step's shards on the GPU, and the tasks that share them."""
-        tasks, per_task = self._step.tasks, self._variables.shards_per_task
-        # Slurm does not say how a part of a job's shards is split over several GPUs.
-        step, procs = min(self.shards, gpu.job), -(-tasks // self.gpu_count)
-        # No budget is larger than what is known.
-        job = step if self._step.is_whole_job or not self._knows_job else gpu.job
-        if per_task and self.gpu_count > 1:
-            if not self.is_all_of_the_job and is_tasks_only_gpu and step > per_task:
-                step -= step % per_task
-            procs = min(-(-step // per_task), tasks)
-        return gpu.changed(job=job, step=step, procs=procs)
-
-    def fills(self, gpus: Sequence[HeldGpu]) -> bool:
-        """Whether these are all of the step's GPUs, and it holds every shard of them."""
-        is_each_full = all(gpu.step == gpu.total for gpu in gpus)
-        return len(gpus) == self.gpu_count and is_each_full and self.shards >= sum(gpu.total for gpu in gpus)
+def _task_gpus(
+    variables: StepVariables,
+    held: Mapping[int, gres.Shards],
+    devices: Sequence[Device],
+    is_all_of_the_job: bool,
+    can_open: Callable[[str], bool],
+) -> tuple[list[int], int]:
+    """The indices of the task's GPUs, and how many GPUs its step has. Without a record, `held` is empty."""
+    candidates = sorted(held) or [index for index, device in enumerate(devices) if device.shards]
+    # With neither a record nor an inventory the GPU is unknown, but shards_per_gpu= may give the share.
+    possible, named = candidates if held or devices else range(gres.MOST_GPUS), variables.indices
+    if not named or len(set(named)) < len(named) or not all(index in possible for index in named):
+        named = candidates if held or devices else [0]  # as under --gpu-bind=closest, which names none
+    count = len(held) if is_all_of_the_job else max(variables.gpu_count, len(named))
+    # Under ConstrainDevices, Slurm numbers a bound task's GPUs from 0, whichever they are.
+    if variables.shards_per_task and count > len(named) and candidates and max(candidates) < len(devices):
+        reachable = [index for index in candidates if can_open(devices[index].file)]
+        if len(reachable) == len(named):
+            named = reachable
+    return named, count
 
 
 def _named(gpus: list[HeldGpu], variables: StepVariables) -> list[HeldGpu]:
@@ -203,9 +168,25 @@ def resolve(
         return Allocation(step, job, [])
     if job and job.resized:
         held = {}  # the step's own variables are still right
-    shares = _StepShares(step, variables, held, devices)
-    gpus = [held_gpu(index, held.get(index), devices, settings) for index in shares.task_gpus(can_open)]
-    gpus = [shares.divided(gpu, is_tasks_only_gpu=len(gpus) == 1) for gpu in gpus]
+    job_shards = sum(shards.held for shards in held.values())
+    shards, per_task = variables.shards or job_shards, variables.shards_per_task
+    is_all_of_the_job = bool(held) and shards >= job_shards
+    indices, gpu_count = _task_gpus(variables, held, devices, is_all_of_the_job, can_open)
+    gpus = []
+    for index in indices:
+        gpu = held_gpu(index, held.get(index), devices, settings)
+        # Slurm does not say how a part of a job's shards is split over several GPUs.
+        own, procs = min(shards, gpu.job), -(-step.tasks // gpu_count)
+        of_the_job = gpu.job if held and not step.is_whole_job else own  # no larger than what is known
+        if per_task and gpu_count > 1:
+            if not is_all_of_the_job and len(indices) == 1 and own > per_task:
+                own -= own % per_task
+            procs = min(-(-own // per_task), step.tasks)
+        gpus.append(gpu.changed(job=of_the_job, step=own, procs=procs))
     gpus = _surrounded(gpus, job, vendor, variables.limited if limited is None else limited)
-    is_whole = shares.fills(of_job(job, devices, settings).gpus if job and shares.is_all_of_the_job else gpus)
+    if job and is_all_of_the_job:
+        is_whole = of_job(job, devices, settings).whole
+    else:
+        is_whole = len(gpus) == gpu_count and shards >= sum(gpu.total for gpu in gpus)
+        is_whole = is_whole and all(gpu.step == gpu.total for gpu in gpus)
     return Allocation(step, job, _named(gpus, variables), is_whole, variables.asked)

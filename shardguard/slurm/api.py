@@ -153,7 +153,7 @@ class Api:
         if self._lib.slurm_load_node(0, answer, self._lib.SHOW_ALL) != 0:
             return True
         listed = {self._text(answer[0].node_array[node].gres) for node in range(answer[0].record_count)}
-        return len({name for text in listed for name, shards in gres.node_shards(text) if shards}) != 1
+        return len({gpu.type for text in listed for gpu in gres.node_devices(text) if gpu.shards}) != 1
 
     def _change(self, action: str, call: Callable[..., int], *arguments: object) -> None:
         parts = self._ffi.new("job_array_resp_msg_t **")

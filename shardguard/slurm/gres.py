@@ -72,15 +72,13 @@ def with_shards(request: str, count: int, gpu_type: str = "") -> str:
     for position, entry in enumerate(entries):
         name, *fields = entry[len("gres:") :].replace("=", ":").split(":")
         if name == "shard":
-            types = (
-                [gpu_type] if gpu_type else [field for field in fields if not is_count(field.rstrip("kK"))]
-            )
+            types = [gpu_type] if gpu_type else [one for one in fields if not is_count(one.rstrip("kK"))]
             entries[position] = ":".join([entry[: len("gres:shard")], *types, str(count)])
             return ",".join(entries)
     raise ShareError("only shards per node can, as --gres asks for them, not shards per task")
 
 
-def node_shards(gres: str) -> list[tuple[str, int]]:
+def node_devices(gres: str) -> list[Device]:
     """The type and the shard count of each GPU of a node, judged from the node's totals.
 
     gpu:a100:2(S:0-1),gpu:t4:1,shard:a100:16,shard:t4:2      gives a100 8, a100 8, t4 2
@@ -93,29 +91,26 @@ def node_shards(gres: str) -> list[tuple[str, int]]:
         cards = [fields for fields, _ in _entries(gres, "gpu") if len(fields) <= 2]
         if sum(parse_count(fields[-1]) for fields in cards) > MOST_GPUS:
             raise ValueError(gres)
-        types = [_type(fields) for fields in cards for _ in range(parse_count(fields[-1]))]
-        counts = [0] * len(types)
+        gpus = [Device(0, _type(fields)) for fields in cards for _ in range(parse_count(fields[-1]))]
         totals = {_type(fields): parse_count(fields[-1]) for fields, _ in _entries(gres, "shard")}
     except (ValueError, IndexError):
         raise ShareError(f"cannot read the node's shards from {quote(gres)}") from None
     for shard_type, total in totals.items():
-        own = [index for index, name in enumerate(types) if shard_type and name == shard_type]
-        own = own or [index for index, name in enumerate(types) if not name or name not in totals]
-        for position, index in enumerate(own):
-            counts[index] += (total + position) // len(own)
-    return list(zip(types, counts))
+        own = [gpu for gpu in gpus if shard_type and gpu.type == shard_type]
+        own = own or [gpu for gpu in gpus if not gpu.type or gpu.type not in totals]
+        for position, gpu in enumerate(own):
+            gpu.shards += (total + position) // len(own)
+    return gpus
 
 
-def listed_shards(used: str) -> list[tuple[str, int]]:
-    """The true counts, from a node's GresUsed: 'shard:a100:1(1/8,0/2)'. Empty before Slurm 23.11."""
-    pairs = [
-        (_type(fields), pair) for fields, bracket in _entries(used, "shard") for pair in bracket.split(",")
+def listed_devices(used: str) -> list[Device]:
+    """With the true counts, from a node's GresUsed: 'shard:a100:1(1/8,0/2)'. Empty before Slurm 23.11."""
+    return [
+        Device(int(total), _type(fields))
+        for fields, bracket in _entries(used, "shard")
+        for pair in bracket.split(",")
+        if is_count(total := pair.partition("/")[2])
     ]
-    return [(name, int(total)) for name, pair in pairs if is_count(total := pair.partition("/")[2])]
-
-
-def node_devices(gres: str) -> list[Device]:
-    return [Device(shards, gpu_type) for gpu_type, shards in node_shards(gres)]
 
 
 def shards_per_task(binding: str) -> int:

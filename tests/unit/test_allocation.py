@@ -83,7 +83,7 @@ def test_a_given_count_serves_without_controller_or_inventory(gpus):
 
 @pytest.mark.parametrize("case", cases.load("node_gres")["cases"], ids=lambda case: case["gres"][:60])
 def test_a_nodes_gres_gives_its_gpus_counts(case):
-    counts = [count for _, count in gres.node_shards(case["gres"]) if count]
+    counts = [gpu.shards for gpu in gres.node_devices(case["gres"]) if gpu.shards]
     assert list(dict.fromkeys(counts)) == case["shards_per_sharded_gpu"]
 
 
