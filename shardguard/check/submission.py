@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import os
 import re
 import shlex
+import subprocess
 import sys
 
-from ..errors import SetupError, ShareError
+from ..errors import SetupError, ShareError, SlurmError
 from ..option import TWIN
 from ..settings import NEEDED_LAYER, WITHOUT_LIBRARY
-from ..slurm import gres, library, listing, new_job
+from ..slurm import command, gres, library, listing
 from ..slurm.site import Site
 from ..text import plain
 from . import job, probe
 from .findings import FAULT, FINE, Finding, Findings
 
 QUEUED = re.compile(r"srun: job (\d+) queued")
+ONE_TASK = ("--nodes=1", "--ntasks=1", "--chdir=/")
 
 
 def _say(line: str) -> None:
@@ -52,14 +56,29 @@ def _run(site: Site, flags: list[str], findings: Findings) -> str:
     said = []
     _say(f"running a job to test the layers: srun {shlex.join(flags)}")
     # `on` replaces the caller's opt-out and mode=report. The variable works where srun lacks the plugin.
-    with new_job.output("shardguard-check", [*flags, *program], {TWIN: "on,quiet"}, site.timeout) as lines:
-        for line in lines:
-            if probe.MARK in line:
-                findings.append(Finding(*json.loads(line.partition(probe.MARK)[2])))
-            elif queued := QUEUED.match(line):
-                _say(f"job {queued[1]} is waiting in the queue; Ctrl-C cancels it")
-            elif line.strip():
-                said.append(line.strip()[:200])
+    env = {**command.outside_job(*command.FOR_NEW_JOB), TWIN: "on,quiet"}
+    name = f"shardguard-check-{os.urandom(3).hex()}"  # srun tells the id only of a job that has to wait
+    with subprocess.Popen(
+        [command.program("srun") or "srun", f"--job-name={name}", *ONE_TASK, *flags, *program],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="surrogateescape",
+        env=env,
+    ) as srun:
+        try:
+            for line in srun.stdout or ():
+                if probe.MARK in line:
+                    findings.append(Finding(*json.loads(line.partition(probe.MARK)[2])))
+                elif queued := QUEUED.match(line):
+                    _say(f"job {queued[1]} is waiting in the queue; Ctrl-C cancels it")
+                elif line.strip():
+                    said.append(line.strip()[:200])
+        except BaseException:  # leave no job behind, queued or running
+            srun.kill()
+            with contextlib.suppress(SlurmError):
+                command.run(site.timeout, "scancel", f"--name={name}", f"--user={os.getuid()}", env=env)
+            raise
     return "; ".join(said[-3:])
 
 

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     if args.flags:  # standard output has the flags or nothing, since a script puts it on a command line
         try:
             flag = asking.for_job(found, need)[0].flag(spans)
-        except asking.NoFit as error:
+        except ShareError as error:
             print(f"shardguard: {plain(str(error))}", file=sys.stderr)
             return FOUND
         print(f"{flag} --shardguard=procs={args.procs}" if args.procs else flag)

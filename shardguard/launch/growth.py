@@ -56,29 +56,30 @@ def _requeue(facts: Facts, account: Account, size: int, say: Callable[[str], Non
     if not facts.may_grow:
         raise ShardguardError("only a batch script's job can")
     slurm, job_id = api.Api(query.load_bindings(), facts.node), facts.step.job_id
-    job, mark = slurm.submission(job_id), f" shardguard:grow-from={account.shards}"
+    job, mark = slurm.running(job_id), f" shardguard:grow-from={account.shards}"
     if not job:
         return
-    if not job.may_requeue:
+    request, comment = slurm.text(job.tres_per_node), slurm.text(job.comment)
+    if not job.requeue:
         raise ShardguardError("it may not be requeued; submit it with --requeue")
-    if job.comment.endswith(mark):
+    if comment.endswith(mark):
         raise ShardguardError("its last requeue gave it no more shards")
-    kinds = [[(gpu.type, gpu.total) for gpu in gres.job_shards(detail).values()] for detail in job.details]
+    kinds = [[(gpu.type, gpu.total) for gpu in gres.job_shards(one).values()] for one in slurm.details(job)]
     if not account.memory or any(gpus != kinds[0][:1] for gpus in kinds):
         raise ShardguardError("that takes one GPU on each node, of one type and a known size")
     held_type = kinds[0][0][0]
-    shards = next_shards(account, size, slurm.shard_limit(job_id, held_type), job.restarts)
-    plain = typed = gres.with_shards(job.gres, shards)
+    shards = next_shards(account, size, slurm.shard_limit(job, held_type), job.restart_cnt)
+    plain = typed = gres.with_shards(request, shards)
     if held_type and slurm.has_unlike_shards():  # another type's shards may be smaller
-        typed = gres.with_shards(job.gres, shards, held_type)
+        typed = gres.with_shards(request, shards, held_type)
 
-    slurm.update(job_id, "change it", comment=job.comment + mark)
+    slurm.update(job_id, "change it", comment=comment + mark)
     say(f"requeueing this job with {shards} shards ({describe(shards * account.memory // account.total)})")
     try:
         slurm.requeue(job_id)
     except SlurmError as error:  # a request that has timed out may yet take effect
         say(str(error))
-    slurm.update(job_id, "change its shards", tres_per_node=plain, comment=job.comment)
+    slurm.update(job_id, "change its shards", tres_per_node=plain, comment=comment)
     try:
         for request in ("", typed) if typed != plain else ():  # Slurm adds a type only to a cleared request
             slurm.update(job_id, "name its type of GPU", tres_per_node=request)

@@ -27,10 +27,6 @@ NOT_TOLD_APART = (
 )
 
 
-class NoFit(ShareError):
-    """No request is sure to give the size."""
-
-
 class Need(NamedTuple):
     size: int  # for each process
     procs: int
@@ -115,19 +111,20 @@ def for_job(
     requests = sorted({ANY_TYPE, *(kind.request for kind in kinds)})
     offers = [made for request in requests if (made := offer(request, kinds, need)).kinds]
     if not offers:
-        raise NoFit(obstacle(kinds, need) or NOT_TOLD_APART)
+        raise ShareError(obstacle(kinds, need) or NOT_TOLD_APART)
     return sorted(offers, key=rank)
 
 
 def for_step(held: Sequence[tuple[Kind, int]], need: Need) -> Offer:
     """`held` has the job's shards on each of its GPUs. A step that names no type gets the job's."""
-    if any(kind.is_guess or not kind.memory for kind, _ in held):
-        raise NoFit(obstacle([kind for kind, _ in held], need))
-    shards = max(need.on(kind) or kind.most + 1 for kind, _ in held)
-    if any(shards > count for _, count in held):
+    kinds = [kind for kind, _ in held]
+    if (why := obstacle(kinds, need)) in (NO_SIZES, NO_LAYOUT):
+        raise ShareError(why)
+    found = offer(ANY_TYPE, kinds, need)
+    if any(found.shards > count for _, count in held):
         least = min(kind.cap(count, need.procs, need.settings) for kind, count in held)
-        raise NoFit(
+        raise ShareError(
             f"a step can have only its job's shards, which give {describe(least)} per process; "
             "ask for more with the job"
         )
-    return Offer(ANY_TYPE, shards, [])
+    return found

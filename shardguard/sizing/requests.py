@@ -1,6 +1,6 @@
 """A request for more or fewer shards, in words. The hook loads this, so it runs on Python 3.6."""
 
-from ..plan import MIB, Gpu, Plan
+from ..plan import MIB, Gpu, Plan, cap_size
 from .advice import fewest_shards
 
 LONGEST_TYPE = 64
@@ -16,8 +16,7 @@ def gres_name(gpu_type: str) -> str:
 
 def size_flag(gpu: Gpu, shards: int, headroom: int, procs: int) -> str:
     """The --shard-mem that gives so many shards of this GPU."""
-    cap = Plan.of_shards(gpu.memory, gpu.total, shards, headroom, procs).smallest_cap()
-    return f"--shard-mem={(cap.size or 0) // MIB}M"
+    return f"--shard-mem={cap_size(shards * gpu.memory // gpu.total // procs, headroom) // MIB}M"
 
 
 def remedy(size: int, gpu: Gpu, plan: Plan, headroom: int) -> str:

@@ -12,7 +12,7 @@ from ..errors import SlurmError
 from ..inventory.device import Device
 from ..plan import MIB
 from ..settings import Settings
-from ..slurm import allocation, command, gres, new_job
+from ..slurm import allocation, command, gres
 from ..slurm.listing import Node
 from ..slurm.site import Site
 from ..text import listed, plain, quote
@@ -73,7 +73,7 @@ def _probe(site: Site, gpu_type: str, own: list[Node], others: list[Node]) -> se
     if rivals:
         flags.append(f"--exclude={','.join(rivals)}")
     flags += ["--job-name=shardguard-setup", "--chdir=/", "--label", f"--immediate={site.timeout + 1:.0f}"]
-    env = new_job.environment()
+    env = command.outside_job(*command.FOR_NEW_JOB)
     output = command.run(2 * site.timeout + 60, "srun", *flags, "/bin/sh", "-c", PROBE, env=env)
     by_task: dict[str, str] = {}
     for task, _, text in (line.partition(": ") for line in output.splitlines()):

@@ -6,7 +6,7 @@ import pwd
 
 from ..errors import SlurmError
 from . import gres, hostlist, limits
-from .job import Job, Submission
+from .job import Job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,10 +40,9 @@ class Api:
         self._named: dict[int, Any] = {}
 
     def job(self, job_id: int) -> Job:
-        job = self.find(job_id)
-        if not job:
-            raise SlurmError(f"the controller does not list job {job_id} on this node")
-        return job
+        if job := self.find(job_id):
+            return job
+        raise SlurmError(f"the controller does not list job {job_id} on this node")
 
     def _load(self, action: str, job_id: int, sluid: int = 0) -> Any:
         """By the SLUID, if one is given. None for a job that the controller does not know."""
@@ -62,7 +61,7 @@ class Api:
         lib, record = self._lib, self._load(f"load job {job_id or sluid}", job_id, sluid)
         if not record or record.job_state & lib.JOB_STATE_BASE not in (lib.JOB_RUNNING, lib.JOB_SUSPENDED):
             return None
-        nodes = hostlist.expand(self._text(record.nodes))  # in the order of gres_detail_str
+        nodes = hostlist.expand(self.text(record.nodes))  # in the order of gres_detail_str
         return self._job(record, nodes.index(self._node)) if self._node in nodes else None
 
     def _exact_name(self, job_id: int, action: str, by_component: bool) -> bytes:
@@ -104,18 +103,15 @@ class Api:
         name = self._exact_name(job_id, "requeue it", by_component=False)
         self._change("requeue it", self._lib.slurm_requeue2, name, self._lib.JOB_RUNNING)
 
-    def submission(self, job_id: int) -> Submission | None:
-        """None unless the job runs, and is not being preempted."""
-        lib, record = self._lib, self._load("ask the controller", job_id)
-        self._named[job_id] = record
-        if not record or record.job_state & lib.JOB_STATE_BASE != lib.JOB_RUNNING or record.preempt_time:
-            return None
-        request, comment = self._text(record.tres_per_node), self._text(record.comment)
-        return Submission(request, self._details(record), comment, record.restart_cnt, bool(record.requeue))
+    def running(self, job_id: int) -> Any:
+        """Slurm's own `job_info_t`. None unless the job runs, and is not being preempted."""
+        record = self._named[job_id] = self._load("ask the controller", job_id)
+        is_running = record and record.job_state & self._lib.JOB_STATE_BASE == self._lib.JOB_RUNNING
+        return record if is_running and not record.preempt_time else None
 
-    def shard_limit(self, job_id: int, gpu_type: str) -> int:
-        """Per node, for a job whose `submission` was read. See limits.py."""
-        ffi, lib, job, action = self._ffi, self._lib, self._named[job_id], "read its limits"
+    def shard_limit(self, job: Any, gpu_type: str) -> int:
+        """Per node, for a `running` job. See limits.py."""
+        ffi, lib, action = self._ffi, self._lib, "read its limits"
         conf, parts = ffi.new("slurm_conf_t **"), ffi.new("partition_info_msg_t **")
         self._check(lib.slurm_load_ctl_conf(0, conf), action)
         if not (conf[0].accounting_storage_enforce & ENFORCE_LIMITS and job.assoc_id):
@@ -123,7 +119,7 @@ class Api:
         names = [job.qos]
         if lib.slurm_load_partitions(0, parts, lib.SHOW_ALL) == 0:  # PrivateData can hide them
             listed = (parts[0].partition_array + index for index in range(parts[0].record_count))
-            names += [part.qos_char for part in listed if self._text(part.name) == self._text(job.partition)]
+            names += [part.qos_char for part in listed if self.text(part.name) == self.text(job.partition)]
 
         request, answer = ffi.new("assoc_mgr_info_request_msg_t *"), ffi.new("assoc_mgr_info_msg_t **")
         request.flags = lib.ASSOC_MGR_INFO_FLAG_ASSOC | lib.ASSOC_MGR_INFO_FLAG_QOS
@@ -134,7 +130,7 @@ class Api:
         if qos and not qos[0].flags & lib.QOS_FLAG_OVER_PART_QOS:
             qos.reverse()
         own = [it for it in self._records(info.assoc_list, "slurmdb_assoc_rec_t *") if it.id == job.assoc_id]
-        tres = [index for index in range(info.tres_cnt) if self._text(info.tres_names[index]) in shards]
+        tres = [index for index in range(info.tres_cnt) if self.text(info.tres_names[index]) in shards]
         return limits.per_node(qos, own, tres, job.num_nodes)
 
     def _list(self, strings: list[Any]) -> Any:
@@ -152,7 +148,7 @@ class Api:
         answer = self._ffi.new("node_info_msg_t **")
         if self._lib.slurm_load_node(0, answer, self._lib.SHOW_ALL) != 0:
             return True
-        listed = {self._text(answer[0].node_array[node].gres) for node in range(answer[0].record_count)}
+        listed = {self.text(answer[0].node_array[node].gres) for node in range(answer[0].record_count)}
         return len({gpu.type for text in listed for gpu in gres.node_devices(text) if gpu.shards}) != 1
 
     def _change(self, action: str, call: Callable[..., int], *arguments: object) -> None:
@@ -162,29 +158,30 @@ class Api:
             self._ffi.errno = refusal = parts[0].error_code[0]
             self._check(refusal, action)
 
-    def _details(self, record: Any) -> list[str]:
-        return [self._text(record.gres_detail_str[node]) for node in range(record.gres_detail_cnt)]
+    def details(self, record: Any) -> list[str]:
+        """Each node's `Job.detail`."""
+        return [self.text(record.gres_detail_str[node]) for node in range(record.gres_detail_cnt)]
 
     def _check(self, result: int, action: str) -> None:
         if result != 0:
-            raise SlurmError(f"cannot {action}: {self._text(self._lib.slurm_strerror(self._ffi.errno))}")
+            raise SlurmError(f"cannot {action}: {self.text(self._lib.slurm_strerror(self._ffi.errno))}")
 
-    def _text(self, pointer: Any) -> str:
+    def text(self, pointer: Any) -> str:
         return self._ffi.string(pointer).decode("utf-8", "surrogateescape") if pointer else ""
 
     def _job(self, record: Any, position: int) -> Job:
         uid = record.user_id
         if uid not in self._users:
             self._users[uid] = self._name_of(uid)
-        details = self._details(record)
+        details = self.details(record)
         return Job(
             id=self._lib.id_of(record),
             uid=uid,
             user=self._users[uid],
-            account=self._text(record.account),
-            qos=self._text(record.qos),
-            partition=self._text(record.partition),
-            name=self._text(record.name),
+            account=self.text(record.account),
+            qos=self.text(record.qos),
+            partition=self.text(record.partition),
+            name=self.text(record.name),
             detail=details[position] if position < len(details) else "",
             suspended=record.job_state & self._lib.JOB_STATE_BASE == self._lib.JOB_SUSPENDED,
             restarts=record.restart_cnt,

@@ -13,6 +13,10 @@ from ..text import quote
 
 # A user's defaults for these commands would hide rows or change their form.
 DEFAULTS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SACCT_")
+# Slurm's other variables describe the caller's job, or hold the user's defaults for srun.
+KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
+DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "_SLURM_SPANK_")
+FOR_NEW_JOB = ("SLURM_ACCOUNT", "SLURM_QOS", "SLURM_RESERVATION")
 
 
 def program(name: str) -> str | None:
@@ -22,8 +26,9 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{beside}:/usr/sbin")
 
 
-def environment(env: Mapping[str, str] = os.environ) -> dict[str, str]:
-    return {key: value for key, value in env.items() if not key.startswith(DEFAULTS)}
+def outside_job(*kept: str) -> dict[str, str]:
+    """The environment for an srun that must not start a step of the caller's job."""
+    return {k: v for k, v in os.environ.items() if k in (*KEPT, *kept) or not k.startswith(DROPPED)}
 
 
 def run(
@@ -42,7 +47,7 @@ def run(
             stderr=subprocess.PIPE,
             errors="surrogateescape",
             timeout=timeout,
-            env=environment(env),
+            env={key: value for key, value in env.items() if not key.startswith(DEFAULTS)},
         )
     except subprocess.TimeoutExpired:
         remedy = "raise --timeout" if name == "sacct" else "try `scontrol ping`"  # sacct asks slurmdbd

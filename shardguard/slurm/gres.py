@@ -20,14 +20,17 @@ class Shards:
         self.type = type
 
 
-def _entries(text: str, name: str) -> list[tuple[list[str], str]]:
-    """The fields and the bracket of each entry of a name: 'shard:t4:2(S:0,1)' is (['t4', '2'], 'S:0,1')."""
+def _entries(text: str, name: str) -> list[tuple[str, str, str]]:
+    """The type, count and bracket of each entry of a name: 'shard:t4:2(S:0,1)' is ('t4', '2', 'S:0,1')."""
     entries = []
     for piece in text.replace("(null)", "").split(")"):
         before, _, bracket = piece.partition("(")
         *plain, last = before.split(",")
-        entries += [(head, "") for head in plain] + [(last, bracket)]
-    return [(head.split(":")[1:], bracket) for head, bracket in entries if head.split(":")[0] == name]
+        for head, own in [*((head, "") for head in plain), (last, bracket)]:
+            kind, *fields = head.split(":")
+            if kind == name and (name != "gpu" or len(fields) <= 2):  # some sites add gpu:TYPE:TYPE:N
+                entries.append((fields[0] if len(fields) > 1 else "", "".join(fields[-1:]), own))
+    return entries
 
 
 def parse_count(text: str) -> int:
@@ -39,10 +42,6 @@ def parse_count(text: str) -> int:
     return int(digits) << 10 * power
 
 
-def _type(fields: list[str]) -> str:
-    return fields[0] if len(fields) > 1 else ""
-
-
 def job_shards(detail: str) -> dict[int, Shards]:
     """A job's shards on one node, by Slurm's GPU index. Empty for a job without any.
 
@@ -51,17 +50,17 @@ def job_shards(detail: str) -> dict[int, Shards]:
     """
     found: dict[int, Shards] = {}
     try:
-        for fields, bracket in _entries(detail, "shard"):
+        for gpu_type, count, bracket in _entries(detail, "shard"):
             if bracket.startswith("IDX:"):
                 indices = hostlist.numbers(bracket[4:]) if bracket[4:] else []
-                counts = [(int(index), parse_count(fields[-1]), 0) for index in indices]
+                counts = [(int(index), parse_count(count), 0) for index in indices]
             else:
                 pairs = [pair.partition("/") for pair in bracket.split(",")]
                 counts = [(index, parse_count(k), parse_count(n)) for index, (k, _, n) in enumerate(pairs)]
             for index, held, total in counts:
                 if held:
-                    found.setdefault(index, Shards(0, total, _type(fields))).held += held
-    except (ValueError, IndexError):
+                    found.setdefault(index, Shards(0, total, gpu_type)).held += held
+    except ValueError:
         raise ShareError(f"cannot read the job's shards from {quote(detail)}") from None
     return found
 
@@ -87,14 +86,13 @@ def node_devices(gres: str) -> list[Device]:
     type different counts, or some none, this string does not show it, and the answer is wrong.
     """
     try:
-        # Some sites list their GPUs once more, as gpu:TYPE:TYPE:N.
-        cards = [fields for fields, _ in _entries(gres, "gpu") if len(fields) <= 2]
-        if sum(parse_count(fields[-1]) for fields in cards) > MOST_GPUS:
+        cards = [(gpu_type, parse_count(count)) for gpu_type, count, _ in _entries(gres, "gpu")]
+        totals = {gpu_type: parse_count(count) for gpu_type, count, _ in _entries(gres, "shard")}
+        if sum(count for _, count in cards) > MOST_GPUS:
             raise ValueError(gres)
-        gpus = [Device(0, _type(fields)) for fields in cards for _ in range(parse_count(fields[-1]))]
-        totals = {_type(fields): parse_count(fields[-1]) for fields, _ in _entries(gres, "shard")}
-    except (ValueError, IndexError):
+    except ValueError:
         raise ShareError(f"cannot read the node's shards from {quote(gres)}") from None
+    gpus = [Device(0, gpu_type) for gpu_type, count in cards for _ in range(count)]
     for shard_type, total in totals.items():
         own = [gpu for gpu in gpus if shard_type and gpu.type == shard_type]
         own = own or [gpu for gpu in gpus if not gpu.type or gpu.type not in totals]
@@ -105,12 +103,8 @@ def node_devices(gres: str) -> list[Device]:
 
 def listed_devices(used: str) -> list[Device]:
     """With the true counts, from a node's GresUsed: 'shard:a100:1(1/8,0/2)'. Empty before Slurm 23.11."""
-    return [
-        Device(int(total), _type(fields))
-        for fields, bracket in _entries(used, "shard")
-        for pair in bracket.split(",")
-        if is_count(total := pair.partition("/")[2])
-    ]
+    pairs = [(name, pair) for name, _, bracket in _entries(used, "shard") for pair in bracket.split(",")]
+    return [Device(int(total), name) for name, pair in pairs if is_count(total := pair.partition("/")[2])]
 
 
 def shards_per_task(binding: str) -> int:

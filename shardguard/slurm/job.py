@@ -55,15 +55,6 @@ class Job:
         return self
 
 
-class Submission:
-    """What a running job has asked for, and what it has got."""
-
-    def __init__(self, gres: str, details: list[str], comment: str, restarts: int, may_requeue: bool) -> None:
-        self.gres = gres  # see `gres.with_shards`
-        self.details = details  # each node's `Job.detail`
-        self.comment, self.restarts, self.may_requeue = comment, restarts, may_requeue
-
-
 class Step:
     def __init__(self, job_id: int, name: str, tasks: int) -> None:
         self.job_id = job_id

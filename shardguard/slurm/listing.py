@@ -43,10 +43,9 @@ def nodes_on_this_host(timeout: float, scontrol: str = "scontrol") -> list[str]:
 def release(timeout: float, name: str) -> str:
     """'22.05.8' from 'slurm-wlm 22.05.8'."""
     output = run(timeout, name, "-V")
-    found = re.search(r"\d+\.\d+\.\d+", output)
-    if not found:
-        raise SlurmError(f"cannot read Slurm's release from {quote(output)}")
-    return found[0]
+    if found := re.search(r"\d+\.\d+\.\d+", output):
+        return found[0]
+    raise SlurmError(f"cannot read Slurm's release from {quote(output)}")
 
 
 def parse_nodes(text: str) -> list[Node]:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 
 from ..option import TWIN
-from .command import run
+from .command import outside_job, run
 from .listing import Listed
 
-# Slurm's other variables describe the caller's job, or hold the user's defaults for srun.
-KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
-DROPPED = ("SLURM_", "SLURMD_", "SRUN_", "_SLURM_SPANK_")
 MARK = "shardguard-output-of"
 # It always succeeds, so that the job's record has no failed step.
 SCRIPT = f'output=$("$@" 2>&1); printf "{MARK} %s %s\\n" "$SLURMD_NODENAME" "$output"'
@@ -34,8 +30,7 @@ def parse(output: str) -> dict[str, str]:
 
 def outputs(job: Listed, nodes: Sequence[str], command: Sequence[str], timeout: float) -> dict[str, str]:
     """What the command printed on each node. The step may wait `timeout` for Slurm, and the command twice."""
-    env = {key: value for key, value in os.environ.items() if key in KEPT or not key.startswith(DROPPED)}
-    env[TWIN] = "quiet"  # the caller's might be `off`, which would opt the job out
+    env = {**outside_job(), TWIN: "quiet"}  # the caller's might be `off`, which would opt the job out
     leader, _, part = job.label.partition("+")  # Slurm takes no other id for a heterogeneous job
     flags = [f"--jobid={leader}", f"--het-group={part}"] if part else [f"--jobid={job.id}"]
     flags += [f"--job-name={STEP_NAME}", f"--immediate={timeout + 1:.0f}", *FLAGS.split()]

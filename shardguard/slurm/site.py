@@ -90,11 +90,9 @@ class Site:
         return Path(name)
 
     def installation(self) -> Installation:
-        plugin, where = self.plugin(), self.line().where
+        plugin, remedy = self.plugin(), "install it, or correct the path"
         if not plugin.is_absolute() or not plugin.is_file():
-            raise SetupError(
-                f"{where} names {plugin}, which is not a file here; install it, or correct the path"
-            )
+            raise SetupError(f"{self.line().where} names {plugin}, which is not a file here; {remedy}")
         # Its own path first: lib/slurm may be a link into another tree.
         found = [Installation(path.parent.parent.parent) for path in (plugin, plugin.resolve())]
         return next((installation for installation in found if installation.manifest.exists()), found[0])
@@ -109,8 +107,7 @@ class Site:
 
     def find_node(self, given: str | None, settings: Settings, ask: bool = True) -> str | None:
         """This machine's name in Slurm; None on a login node. It may `ask` the controller, last."""
-        named = given or os.environ.get("SLURMD_NODENAME")
-        if named:
+        if named := given or os.environ.get("SLURMD_NODENAME"):
             return named
         kept = [path.parent.name for path in Path(settings.state_dir).glob("*/inventory")]
         for name in kept:
@@ -121,12 +118,9 @@ class Site:
         return None
 
     def node(self, given: str | None, settings: Settings) -> str:
-        name = self.find_node(given, settings)
-        if not name:
-            raise SlurmError(
-                "cannot tell which of Slurm's nodes this is; run this on a GPU node, or give --node"
-            )
-        return name
+        if name := self.find_node(given, settings):
+            return name
+        raise SlurmError("cannot tell which of Slurm's nodes this is; run this on a GPU node, or give --node")
 
     def inventory(self, node: str, settings: Settings) -> inventory.Inventory | None:
         return inventory.load(settings.state_dir, node, self.daemon_uid)

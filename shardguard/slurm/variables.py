@@ -12,9 +12,8 @@ if TYPE_CHECKING:
 
 SHARDS = "SLURM_SHARDS_ON_NODE"  # the step's total on this node, never one task's
 SLURM_LIMIT = "SLURM_SHARD_MEM_PER_GPU"
-ASKED = (
-    "SLURM_SHARDGUARD_ASKED"  # "BYTES,PROCS,SHARDS": what --shard-mem promised, and the shards that it chose
-)
+# "BYTES,PROCS,SHARDS": what --shard-mem promised, and the shards that it chose
+ASKED = "SLURM_SHARDGUARD_ASKED"
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
