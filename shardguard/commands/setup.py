@@ -148,13 +148,11 @@ def run(args: argparse.Namespace) -> int:
         memory = {name: mib << 20 for name, mib in sizes.items()}
         print_json({"line": line, "gpu_memory": memory, "written": written and str(written), "notes": notes})
         return status
-    place = f"in {site.plugstack.path}, before any container plugin"
-    if present:
-        place = f"in place of {present.where}"
+    place = f"place of {present.where}" if present else f"{site.plugstack.path}, before any container plugin"
     screen = Screen()
     screen.show(table(("GPU", "NODES", ">MEMORY", "FROM"), map(_row, batches)))
     screen.say()
-    screen.say(f"This line is now in {written}:" if written else f"Put this line {place} (--write does):")
+    screen.say(f"This line is now in {written}:" if written else f"Put this line in {place} (--write does):")
     screen.say()
     screen.say(line, "bold")
     screen.say()

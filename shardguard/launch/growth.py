@@ -64,10 +64,11 @@ def _requeue(facts: Facts, account: Account, size: int, say: Callable[[str], Non
         raise ShardguardError("it may not be requeued; submit it with --requeue")
     if comment.endswith(mark):
         raise ShardguardError("its last requeue gave it no more shards")
-    kinds = [[(gpu.type, gpu.total) for gpu in gres.job_shards(one).values()] for one in slurm.details(job)]
-    if not account.memory or any(gpus != kinds[0][:1] for gpus in kinds):
+    held = [list(gres.job_shards(detail).values()) for detail in slurm.details(job)]
+    kinds = {(gpu.type, gpu.total) for gpus in held for gpu in gpus}
+    if not account.memory or len(kinds) != 1 or any(len(gpus) != 1 for gpus in held):
         raise ShardguardError("that takes one GPU on each node, of one type and a known size")
-    held_type = kinds[0][0][0]
+    held_type, _ = kinds.pop()
     shards = next_shards(account, size, slurm.shard_limit(job, held_type), job.restart_cnt)
     plain = typed = gres.with_shards(request, shards)
     if held_type and slurm.has_unlike_shards():  # another type's shards may be smaller

@@ -35,12 +35,11 @@ GPU_ENTRY = re.compile(r"(gres[:/])?(shard|gpu|mps|none)($|[:=])", re.IGNORECASE
 
 def _size(text: str) -> int:
     try:
-        size = parse_size(text)
+        if size := parse_size(text):
+            return size
     except ValueError as error:
         raise ShareError(f"{error}, not {quote(text)}") from None
-    if not size:
-        raise ShareError("expected a size above 0")
-    return size
+    raise ShareError("expected a size above 0")
 
 
 def _is_typed(flag: str, command_line: Sequence[str]) -> bool:
@@ -81,18 +80,15 @@ def _has_features(node: listing.Node, constraint: str) -> bool:
     return True
 
 
-def _is_confined(given: Mapping[str, str], named: Sequence[str]) -> bool:
-    """Slurm adds nodes to those of --nodelist, if the job asks for more nodes or has tasks for them."""
-    most = given.get("nodes", "").rpartition("-")[2] or given.get("ntasks", "1")
-    return bool(named) and is_count(most) and int(most) <= len(named)
-
-
 def _for_job(site: Site, given: Mapping[str, str], need: asking.Need) -> list[asking.Offer]:
     reserved, its_partitions = scontrol.reservations(given.get("reservation", ""), site.timeout)
     partitions = [name for name in given.get("partition", "").split(",") if name] or its_partitions
     nodes = asking.in_partitions(listing.parse_nodes(given["listing"]), partitions, given.get("default", ""))
     named = hostlist.expand(given.get("nodelist", ""))
-    allowed = set(named if _is_confined(given, named) else (node.name for node in nodes))
+    # Slurm adds nodes to those of --nodelist, if the job asks for more nodes or has tasks for them.
+    most = given.get("nodes", "").rpartition("-")[2] or given.get("ntasks", "1")
+    is_confined = named and is_count(most) and int(most) <= len(named)
+    allowed = set(named if is_confined else (node.name for node in nodes))
     allowed -= set(hostlist.expand(given.get("exclude", "")))
     nodes = [node for node in nodes if node.name in allowed]
     if constraint := given.get("constraint"):  # Slurm first tries --prefer in its place

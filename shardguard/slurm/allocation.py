@@ -7,7 +7,7 @@ from ..inventory.device import AMD, Device
 from ..plan import Gpu
 from ..sizing.requests import gres_name
 from . import dmem, gres
-from .variables import StepVariables
+from .variables import SHARDS, StepVariables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class Allocation:
         self.gpus = gpus  # those that the task sees, in its order; empty without shards
         self.whole = whole  # whether the step holds every shard of its GPUs
         self.slurm_enforces = bool(gpus) and all(gpu.is_limited for gpu in gpus)
+        self.is_rocm = bool(gpus) and all(gpu.device.vendor == AMD for gpu in gpus)
+        # A login that is given the whole job's plan counts with the batch script, which holds the same.
+        self.step_name = step.name if step else "batch"
 
     @property
     def gres(self) -> str:
@@ -51,15 +54,6 @@ class Allocation:
         """
         held = list(gres.job_shards(self.job.detail).values()) if self.job else []
         return gres_name(held[0].type) if len(held) == 1 else ""
-
-    @property
-    def is_rocm(self) -> bool:
-        return bool(self.gpus) and all(gpu.device.vendor == AMD for gpu in self.gpus)
-
-    @property
-    def step_name(self) -> str:
-        """A login that is given the whole job's plan counts with the batch script, which holds the same."""
-        return self.step.name if self.step else "batch"
 
 
 def memory_of(device: Device, gpu_type: str, settings: Settings) -> int:
@@ -135,10 +129,11 @@ def _task_gpus(
     return named, count
 
 
-def _named(gpus: list[HeldGpu], variables: StepVariables) -> list[HeldGpu]:
+def _named(gpus: list[HeldGpu], env: Mapping[str, str]) -> list[HeldGpu]:
     """Slurm sets one of the two variables, or both to the same, as gres.conf's flags say."""
-    is_rocm = all(gpu.device.vendor == AMD for gpu in gpus) or not any(variables.cuda_entries)
-    entries = variables.rocr_entries if is_rocm and any(variables.rocr_entries) else variables.cuda_entries
+    cuda, rocr = (env.get(name, "").split(",") for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"))
+    is_rocm = all(gpu.device.vendor == AMD for gpu in gpus) or not any(cuda)
+    entries = rocr if is_rocm and any(rocr) else cuda
     if len(entries) != len(gpus):
         return gpus
 
@@ -164,7 +159,7 @@ def resolve(
     """
     variables = StepVariables(step, env)
     held = gres.job_shards(job.detail) if job else {}
-    if not variables.has_shards or not (held if job else variables.shards):
+    if SHARDS not in env or not (held if job else variables.shards):
         return Allocation(step, job, [])
     if job and job.resized:
         held = {}  # the step's own variables are still right
@@ -189,4 +184,4 @@ def resolve(
     else:
         is_whole = len(gpus) == gpu_count and shards >= sum(gpu.total for gpu in gpus)
         is_whole = is_whole and all(gpu.step == gpu.total for gpu in gpus)
-    return Allocation(step, job, _named(gpus, variables), is_whole, variables.asked)
+    return Allocation(step, job, _named(gpus, env), is_whole, variables.asked)

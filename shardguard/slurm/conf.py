@@ -72,17 +72,21 @@ class SlurmConf:
         self._is_old = release is not None and release < (23, 2)
         self.lines: list[str] = []
         self.missing: list[Path] = []  # the included files that do not exist; slurmd refuses to start then
-        self._pairs: list[tuple[str, str]] = []
+        self._values: dict[str, list[str]] = {}
         self._garbled: list[str] = []
         text = files.read(path)
         if text is None:
             raise SlurmError(f"{path} does not exist; set SLURM_CONF to the cluster's slurm.conf")
         for line in self._expand(text, (path,)):  # one by one, as an include may use the cluster's name
             self.lines.append(line)
-            self._pairs += pairs(line)
+            for key, value in pairs(line):
+                self._values.setdefault(key, []).append(value)
         missing = [f"{path} includes {file}, which does not exist" for file in self.missing]
-        empty = [] if self._pairs else [f"{path} has no settings; restore it, or correct SLURM_CONF"]
+        empty = [] if self._values else [f"{path} has no settings; restore it, or correct SLURM_CONF"]
         self.flaws = [*self._garbled, *missing] or empty  # why Slurm cannot use it
+        self.plugstack = path.parent / (self.get("PlugStackConfig") or "plugstack.conf")
+        # Whether users may see only their own jobs. Like Slurm, this looks for parts of words.
+        self.hides_jobs = any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 
     def lines_of(self, name: str) -> list[str] | None:
         """The lines of another of Slurm's files, such as gres.conf. None where it does not exist."""
@@ -114,19 +118,10 @@ class SlurmConf:
         self.missing.append(self.path.parent / name)
 
     def every(self, key: str) -> list[str]:
-        return [value for name, value in self._pairs if name == key.lower()]
+        return self._values.get(key.lower(), [])
 
     def get(self, key: str) -> str:
         return (self.every(key) or [""])[-1]
-
-    @property
-    def plugstack(self) -> Path:
-        return self.path.parent / (self.get("PlugStackConfig") or "plugstack.conf")
-
-    @property
-    def hides_jobs(self) -> bool:
-        """Whether users may see only their own jobs. Like Slurm, this looks for parts of words."""
-        return any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 
     @property
     def daemon_uid(self) -> int:

@@ -38,11 +38,7 @@ def limited_regions(cgroups: Callable[[], str] = lambda: _read("/proc/self/cgrou
     return []
 
 
-def _address(text: str) -> str:
-    """NVIDIA's regions leave out the function, and a domain has four digits or eight."""
-    return text.lower().removesuffix(".0").lstrip("0")
-
-
 def is_of(region: str, pci: str) -> bool:
-    """Whether a region's name has that PCI address in it."""
-    return _address(pci) in map(_address, region.split("/"))
+    """NVIDIA's regions leave out the PCI address's function, and a domain has four digits or eight."""
+    address, *parts = (text.lower().removesuffix(".0").lstrip("0") for text in (pci, *region.split("/")))
+    return address in parts

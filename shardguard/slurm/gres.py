@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..errors import ShareError
+from ..fields import Fields
 from ..inventory.device import Device
 from ..sizes import is_count
 from ..text import quote
@@ -11,13 +12,12 @@ from . import hostlist
 MOST_GPUS = 1024
 
 
-class Shards:
+class Shards(Fields):
     """A job's shards on one GPU."""
 
-    def __init__(self, held: int, total: int, type: str) -> None:
-        self.held = held
-        self.total = total  # 0 before Slurm 23.11.2, which does not say
-        self.type = type
+    held: int
+    total: int  # 0 before Slurm 23.11.2, which does not say
+    type: str
 
 
 def _entries(text: str, name: str) -> list[tuple[str, str, str]]:

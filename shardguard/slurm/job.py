@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
+from ..fields import Fields
 
-class Job:
+
+class Job(Fields):
     """The controller's record of a job, as seen from one node. Users cannot forge it."""
 
-    def __init__(
-        self,
-        id: int,
-        uid: int,
-        user: str,
-        account: str,
-        qos: str,
-        partition: str,
-        name: str,
-        detail: str,
-        suspended: bool = False,
-        restarts: int = 0,
-        sluid: int = 0,
-        resized: bool = False,
-        uniform: bool = False,
-        nodes: int = 0,
-        component: int | None = None,
-        has_script: bool = False,
-        start: int = 0,
-    ) -> None:
-        self.id = id
-        self.uid = uid
-        self.user = user
-        self.account = account
-        self.qos = qos
-        self.partition = partition
-        self.name = name
-        self.detail = detail  # its GRES on this node; see `gres.job_shards`
-        self.suspended = suspended  # Slurm cannot notify a suspended job
-        self.restarts = restarts  # a requeued job keeps its id
-        self.sluid = sluid  # names the job's cgroup from Slurm 26.05 on
-        self.resized = resized  # if so, `detail` may name the GPUs of a node that the job has given up
-        self.uniform = uniform  # whether each of its nodes is known to have the same `detail`
-        self.nodes = nodes  # how many it has; 0 where unknown
-        self.component = component  # its place in a heterogeneous job
-        self.has_script = has_script  # of a heterogeneous job, only the first component runs it
-        self.start = start  # the time that tells this run from the job's others; 0 where unknown
+    id: int
+    uid: int
+    user: str
+    account: str
+    qos: str
+    partition: str
+    name: str
+    detail: str  # its GRES on this node; see `gres.job_shards`
+    suspended: bool = False  # Slurm cannot notify a suspended job
+    restarts: int = 0  # a requeued job keeps its id
+    sluid: int = 0  # names the job's cgroup from Slurm 26.05 on
+    resized: bool = False  # if so, `detail` may name the GPUs of a node that the job has given up
+    uniform: bool = False  # whether each of its nodes is known to have the same `detail`
+    nodes: int = 0  # how many it has; 0 where unknown
+    component: int | None = None  # its place in a heterogeneous job
+    has_script: bool = False  # of a heterogeneous job, only the first component runs it
+    start: int = 0  # the time that tells this run from the job's others; 0 where unknown
 
     @property
     def lacks_user_name(self) -> bool:
@@ -55,11 +37,10 @@ class Job:
         return self
 
 
-class Step:
-    def __init__(self, job_id: int, name: str, tasks: int) -> None:
-        self.job_id = job_id
-        self.name = name  # a number, "batch" or "interactive"
-        self.tasks = tasks  # on this node
+class Step(Fields):
+    job_id: int
+    name: str  # a number, "batch" or "interactive"
+    tasks: int  # on this node
 
     @property
     def is_whole_job(self) -> bool:

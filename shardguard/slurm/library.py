@@ -52,19 +52,15 @@ def connect(installation: Installation, node: str) -> Api:
     return Api(bindings, node)
 
 
-def _any_library() -> str:
+def configuration() -> tuple[str, dict[str, bytes]]:
+    """Where Slurm's own commands find slurm.conf; or "" and the files that they fetch (configless)."""
     srun = shutil.which("srun")
     prefix = Path(srun).resolve().parent.parent if srun else Path("/usr")
     beside = [*prefix.glob("lib*/libslurm.so.*"), *prefix.glob("lib/*-linux-*/libslurm.so.*")]
-    found = str(max(beside)) if beside else ctypes.util.find_library("slurm")
-    if not found:
+    library = str(max(beside)) if beside else ctypes.util.find_library("slurm")
+    if not library:
         raise SlurmError("Slurm's library is not installed")
-    return found
-
-
-def configuration() -> tuple[str, dict[str, bytes]]:
-    """Where Slurm's own commands find slurm.conf; or "" and the files that they fetch (configless)."""
-    _start(_any_library())
+    _start(library)
     fetched = {}
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):

@@ -77,6 +77,7 @@ class Plugstack:
         self.lines: list[Line] = []
         self.ignored: list[Ignored] = []
         self._read(path, files, ())
+        self.ours = [line for line in self.lines if line.is_ours]  # Slurm loads only the first
 
     def _read(self, path: Path, files: ConfFiles, including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
@@ -97,8 +98,3 @@ class Plugstack:
                         self._read(included, files, (*including, path.resolve()))
             elif words and not flaw:
                 self.lines.append(Line(where, words[0] == "required", words[1], words[2:]))
-
-    @property
-    def ours(self) -> list[Line]:
-        """Slurm loads only the first."""
-        return [line for line in self.lines if line.is_ours]

@@ -33,7 +33,6 @@ class StepVariables:
     """A count that is missing or malformed is 0."""
 
     def __init__(self, step: Step, env: Mapping[str, str]) -> None:
-        self.has_shards = SHARDS in env
         self.shards = _number(env.get(SHARDS))
         self.gpu_count = _number(env.get("SLURM_GPUS_ON_NODE"))
         binding = "" if step.is_whole_job else env.get("SLURMD_TRES_BIND", "")
@@ -47,5 +46,3 @@ class StepVariables:
         size, procs, shards, *_ = map(_number, f"{env.get(ASKED, '')},,".split(",", 3))
         # A step with other shards than --shard-mem chose was asked for in another way.
         self.asked = (size, procs) if size and procs and shards == self.shards else None
-        self.cuda_entries = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        self.rocr_entries = env.get("ROCR_VISIBLE_DEVICES", "").split(",")
