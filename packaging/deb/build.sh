@@ -27,6 +27,7 @@ make -s install PREFIX=/usr DESTDIR="$root" BUILD="$BUILD" PACKAGES="$PACKAGES" 
 	SLURM_PREFIX="$SLURM_PREFIX" >/dev/null
 # The machine that gets the package may have no compiler. Without these, its sandbox needs one.
 "$PYTHON" -B -m simulator --prebuild "$root/usr/lib/shardguard/simulator" || true
+"$PYTHON" -I packaging/handover.py "$root" "$work"
 find "$root" -name '*.so' -exec strip --strip-unneeded {} +
 gzip -9n "$root"/usr/share/man/man?/*
 install -Dm644 LICENSE "$root/usr/share/doc/shardguard/copyright"
@@ -50,6 +51,9 @@ printf 'shardguard (%s) unstable; urgency=medium\n\n  * Built for Slurm %s.\n\n 
 	"$version" "$release" "$maintainer" "$(date -R)" >"$work/debian/changelog"
 gzip -9n <"$work/debian/changelog" >"$root/usr/share/doc/shardguard/changelog.Debian.gz"
 install -D -t "$root/DEBIAN" packaging/deb/postinst packaging/deb/prerm packaging/deb/postrm
+cat "$work/after" >>"$root/DEBIAN/postinst"
+{ echo '#!/bin/sh' && echo '[ "$1" = upgrade ] || exit 0' && cat "$work/before"; } >"$root/DEBIAN/preinst"
+chmod 755 "$root/DEBIAN/preinst"
 
 cd "$work"
 find "$root" -name '*.so' -exec dpkg-shlibdeps --warnings=0 {} +

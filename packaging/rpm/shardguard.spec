@@ -21,6 +21,7 @@ Source0: %{name}-%{version}.tar.gz
 AutoProv: no
 
 BuildRequires: gcc make
+Requires(pre): coreutils gzip tar
 %if "%{slurm_package}" != "none"
 BuildRequires: (%{slurm_package} >= %{slurm_release} with %{slurm_package} < %{slurm_next})
 Requires: (%{slurm_package} >= %{slurm_release} with %{slurm_package} < %{slurm_next})
@@ -44,8 +45,13 @@ See spank_shardguard(8).
 make -s install PREFIX=/usr DESTDIR=%{buildroot} %{make_settings} >/dev/null
 # The machine that gets the package may have no compiler. Without these, its sandbox needs one.
 %{embedded_python} -B -m simulator --prebuild %{buildroot}/usr/lib/shardguard/simulator || :
+%{embedded_python} -I packaging/handover.py %{buildroot} .
 find %{buildroot} -name '*.so' -exec strip --strip-unneeded {} +
 gzip -9n %{buildroot}/usr/share/man/man?/*
+
+%pre -f before
+
+%posttrans -f after
 
 %preun
 if [ $1 = 0 ]; then
