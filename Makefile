@@ -37,6 +37,7 @@ uninstall:
 
 demo: .venv/ready
 	@$(VENV)/shardguard demo
+	@echo "In this clone, the command is $(VENV)/shardguard."
 
 lint: .venv/ready
 	$(VENV)/ruff check
