@@ -35,11 +35,6 @@ def _size(text: str) -> int:
     return parse_size(text)
 
 
-def in_force(*values: str) -> str:
-    """The first good one of the values, which come in their order of precedence; or ""."""
-    return next(filter(parse, values), "")
-
-
 def parse(text: str) -> Request | None:
     """'procs=3,layers=env+driver'. None for a bad value."""
     words = text.split(",")

@@ -1,7 +1,5 @@
 """The values that the command line takes. Each parser names what it expected."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """`shardguard exec`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import signal
@@ -26,11 +24,8 @@ def run(args: argparse.Namespace) -> int:
             f"this process is in job {caller.job_id}, against whose budget its memory counts; "
             f"`srun --overlap --jobid={job.id}` starts one in job {job.id}"
         )
-    for name, value in exports.where_capped(job, env).items():
-        if value is None:
-            env.pop(name, None)
-        else:
-            env[name] = value
+    changed = {**env, **exports.where_capped(job, env)}
+    env = {name: value for name, value in changed.items() if value is not None}
     exports.print_notes(job)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
         signal.signal(number, signal.SIG_DFL)

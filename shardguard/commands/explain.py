@@ -163,9 +163,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         job = Caller(site).find(args.job, args.node, os.environ, only_here=False)
     except JobEnded:
-        if args.exports or not (
-            args.job and site.conf and "slurmdbd" in site.conf.get("AccountingStorageType")
-        ):
+        has_accounting = site.conf and "slurmdbd" in site.conf.get("AccountingStorageType")
+        if args.exports or not (args.job and has_accounting):
             raise
         from . import usage  # which a running job does not need
 

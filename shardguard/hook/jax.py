@@ -1,5 +1,6 @@
 """JAX: lowers the memory fraction that its GPU client is made with. A client has one for all of its GPUs."""
 
+import atexit
 import functools
 import os
 import sys
@@ -78,7 +79,7 @@ def _read_error(text: str) -> "tuple[int, int] | None":
 def patch(xla_client: Any) -> None:
     if hasattr(xla_client, "XlaRuntimeError"):
         shortage.explain_errors(xla_client.XlaRuntimeError, _read_error, keeps=True)
-        shortage.explain_uncaught(ValueError, _read_error)  # what its fast dispatch raises instead
+        atexit.register(shortage.explain_uncaught, ValueError, _read_error)  # its fast dispatch raises that
     if set(PLATFORMS) & set(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())):
         escapes(NAME, "it had started before shardguard was imported")
     for name in ("generate_pjrt_gpu_plugin_options", "make_gpu_client"):

@@ -73,17 +73,14 @@ def _watch(owner: Any, name: str, names_cuda: "Callable[..., bool]") -> None:
     setattr(owner, name, watched)
 
 
-def _variable_holds() -> bool:
-    is_hidden = any(name in os.environ for name in HIDING)
-    is_set = fraction_in(os.environ.get(VARIABLE, "")) is not None
-    return is_set and not (is_old() or is_hidden)
-
-
 @contained(NAME)
 def patch(ops: Any) -> None:
     native = sys.modules["torch._C"]
-    if not hasattr(native, "_cuda_getDeviceCount") or driver.is_guarded() or _variable_holds():
+    if not hasattr(native, "_cuda_getDeviceCount") or driver.is_guarded():
         return
+    is_hidden = any(name in os.environ for name in HIDING)
+    if fraction_in(os.environ.get(VARIABLE, "")) is not None and not (is_hidden or is_old()):
+        return  # the variable holds it
     for kind in (ops.OpOverload, ops.OpOverloadPacket):
         _watch(kind, "__call__", _operator_names_cuda)
     for kind in (native.ScriptMethod, native.ScriptFunction):

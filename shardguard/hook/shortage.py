@@ -112,16 +112,12 @@ def explain_errors(kind: Any, read: Reader, keeps: bool = False) -> None:
 
 
 def explain_uncaught(kind: "type[BaseException]", read: Reader) -> None:
-    """For a built-in class, which cannot be changed. The line follows the traceback that ends the program."""
-
-    def explain() -> None:
-        error = getattr(sys, "last_value", None)
-        if isinstance(error, kind):
-            with suppress(Exception):
-                _explain(str(error), read, keeps=True)
-            _tell_if_unseen()
-
-    atexit.register(explain)
+    """At exit, for a built-in class, which cannot be changed. The line follows the last traceback."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, kind):
+        with suppress(Exception):
+            _explain(str(error), read, keeps=True)
+        _tell_if_unseen()
 
 
 @atexit.register

@@ -19,7 +19,7 @@ def _flag(given: str, variables: dict[str, str], step: Step) -> str:
     carried = variables.get(CARRIER, "") if step.name == "batch" else ""
     # `srun --jobid` can take an inherited flag into another job.
     inherited = given if variables.get(INHERITED) == variables.get("SLURM_JOB_ID") else ""
-    return option.in_force(carried, variables.get(option.TWIN, ""), inherited)
+    return next(filter(option.parse, (carried, variables.get(option.TWIN, ""), inherited)), "")
 
 
 class Facts:
