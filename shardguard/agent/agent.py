@@ -44,7 +44,7 @@ class Agent:
         self._keeper = Keeper(state_dir, slurmd, self._say)
         self._warm = warm.WarmPolicy(own)
         self._notes = Notes(self._say)
-        self._reader = Reader(state_dir)
+        self._reader = Reader()
         self._site: Site | None = None
         self._said: dict[str, str] = {}
         self._changes = Changes()
@@ -141,9 +141,9 @@ class Agent:
                 return
             self._tend_warm_policy()
             self._tend_notes()
-            self._say("the cards are not read", self._reader.tend(self._slurmd.node))
-            listing = self._keeper.listing
-            files = [self._life, listing.answers.fileno()] if listing else [self._life]
+            self._say("the cards are not read", self._reader.tend(self._state_dir, self._slurmd.node))
+            sizes = self._keeper.cards.answers
+            files = [self._life, sizes.fileno()] if sizes else [self._life]
             ready = select.select(files, [], [], LOOK_EVERY)[0]
         with contextlib.suppress(OSError):
             if os.read(self._life, 1):
@@ -153,9 +153,8 @@ class Agent:
     def stop(self) -> None:
         self._notes.stop()
         self._warm.stop()
-        self._reader.stop()
-        if self._keeper.listing:
-            self._keeper.listing.cancel()
+        self._reader.cancel()
+        self._keeper.cards.cancel()
 
 
 def main() -> None:

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from ..errors import ShardguardError
 from ..gpus.card import NoDriver, Reading
-from ..gpus.helper import Call
-from ..gpus.reader import CardReader, layouts
+from ..gpus.reader import VENDORS, CardReader
 from ..inventory import inventory
 from ..inventory.slurmd import Slurmd
 from ..state import launches, writes
 from ..state.job_state import PUBLIC
+from ..state.marks import NEVER
 
 SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
@@ -30,9 +30,8 @@ NO_SIZE = "the driver gave no memory size"
 class Backoff:
     """When to try again."""
 
-    def __init__(self) -> None:
-        self.due = float("inf")
-        self._wait = FIRST_RETRY
+    def __init__(self, due: float = NEVER) -> None:
+        self.due, self._wait = due, FIRST_RETRY
 
     def after(self, seconds: float) -> None:
         self.due, self._wait = time.monotonic() + seconds, FIRST_RETRY
@@ -44,24 +43,20 @@ class Backoff:
         return time.monotonic() >= self.due
 
     def take(self) -> bool:
-        due = self.is_due()
-        self.due = float("inf") if due else self.due
+        if due := self.is_due():
+            self.due = NEVER
         return due
 
 
 class Keeper:
     def __init__(self, state_dir: str, slurmd: Slurmd, say: Callable[[str, object], None]) -> None:
-        self._state_dir = state_dir
-        self._slurmd = slurmd
+        self._state_dir, self._slurmd, self._say = state_dir, slurmd, say
         self._inventory: inventory.Inventory | None = None
         self._stamps: dict[str, str] = {}  # of the configuration at the last attempt
-        self._has_had_shards = False
+        self._has_had_shards = self._shows_jobs = False
         self.counts, self._sizes = Backoff(), Backoff()
-        self._reader = CardReader(NVML_TIMEOUT)
-        self.listing: Call[Reading] | None = None  # NVML's, while it is under way
-        self._say = say
-        self._shows_jobs = False
-        self._layouts = layouts()
+        self.cards = CardReader(NVML_TIMEOUT)
+        self._layouts = [vendor.layout() for vendor in VENDORS]
 
     def count_shards(self) -> None:
         """For when `counts` is due. It can take twice SLURMD_TIMEOUT."""
@@ -77,9 +72,7 @@ class Keeper:
             return
         # What an earlier slurmd found out still holds, until this pass of NVML says otherwise.
         known = self._inventory or inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
-        self._inventory = inventory.Inventory(
-            inventory.with_cards(devices, known.devices if known else []), self._stamps, alike
-        )
+        self._inventory = inventory.Inventory(inventory.with_cards(devices, known), self._stamps, alike)
         if self._inventory.has_shards():
             self._has_had_shards = True
             self._sizes.after(0)
@@ -99,11 +92,8 @@ class Keeper:
             else:
                 os.unlink(PUBLIC, dir_fd=folder)
 
-    def _publish(self) -> None:
-        self._publish_privacy()
-        if not self._inventory:
-            return
-        node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(self._inventory)
+    def _publish(self, kept: inventory.Inventory) -> None:
+        node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(kept)
         stored = inventory.load(self._state_dir, self._slurmd.node, os.geteuid())
         try:
             if not stored or inventory.encode(stored) != data:
@@ -116,26 +106,20 @@ class Keeper:
         except OSError as error:
             self._say("cannot write the inventory", error)
 
-    def _start_sizing(self) -> None:
+    def _tend_sizes(self, kept: inventory.Inventory, has_sizes: bool) -> None:
         try:
-            devices = self._inventory.devices if self._inventory else ()
-            self.listing = self._reader.start(devices, with_processes=False)
+            if self.cards.answers and (has_sizes or time.monotonic() > self.cards.deadline):
+                reading: Reading = self.cards.result()
+                kept.devices = reading.describe(kept.devices)
+                self._say(NO_SIZE, "; ".join([*reading.failures.values(), *reading.problems]))
+                if reading.worth_retrying:
+                    self._sizes.later()
+            if not self.cards.answers and self._sizes.take():
+                self.cards.start_reading(kept.devices, with_processes=False)
         except (ShardguardError, OSError) as error:
             self._say(NO_SIZE, error)
-            self._sizes.later()
-
-    def _take_sizes(self, listing: Call[Reading]) -> None:
-        self.listing = None
-        try:
-            reading = listing.result()
-        except ShardguardError as error:
-            reading = Reading()
-            reading.problems, reading.worth_retrying = [str(error)], not isinstance(error, NoDriver)
-        if self._inventory:
-            self._inventory.devices = reading.describe(self._inventory.devices)
-        self._say(NO_SIZE, "; ".join([*reading.failures.values(), *reading.problems]))
-        if reading.worth_retrying:
-            self._sizes.later()
+            if not isinstance(error, NoDriver):
+                self._sizes.later()
 
     def follow_configuration(self) -> set[Path]:
         """Has the shards counted again if Slurm's files have changed. Gives the folders of those files."""
@@ -145,13 +129,12 @@ class Keeper:
         return {Path(file).parent for file in self._stamps}
 
     def look(self, has_sizes: bool) -> None:
-        """`has_sizes` says that `listing` has become readable."""
-        if self.listing and (has_sizes or time.monotonic() > self.listing.deadline):
-            self._take_sizes(self.listing)
-        self._publish()
+        """`has_sizes` says that `cards.answers` has become readable."""
+        self._publish_privacy()
+        if self._inventory:
+            self._tend_sizes(self._inventory, has_sizes)
+            self._publish(self._inventory)
         # Slurm keeps its list of GPUs until slurmd restarts, so new partitions change only the sizes.
-        earlier, self._layouts = self._layouts, layouts()
+        earlier, self._layouts = self._layouts, [vendor.layout() for vendor in VENDORS]
         if earlier != self._layouts and self._has_had_shards:
             self._sizes.after(SETTLING)
-        if not self.listing and self._sizes.take():
-            self._start_sizing()

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 
 from ..errors import ShardguardError
-from ..gpus.helper import Call, Helper
+from ..gpus.helper import Helper
 from ..slurm import command, sacct
 from ..slurm.sacct import JobRow
 from ..state import job_state, records, writes
@@ -122,16 +122,15 @@ class Notes:
     def __init__(self, say: Callable[[str, object], None]) -> None:
         self._say = say
         self._helper = Helper("slurmdbd", 3 * TIMEOUT)
-        self._call: Call[float] | None = None
         self._runs: set[tuple[int, int]] = set()
         self._pause = SHORTEST_WAIT  # that slurmdbd gets after each round. It doubles with each failure
         self._wait = SHORTEST_WAIT  # it doubles until an account comes or goes, as under an idle salloc
         self._since = time.monotonic()
 
-    def _collect(self, call: Call[float]) -> None:
-        self._call, self._since = None, time.monotonic()
+    def _collect(self) -> None:
+        self._since = time.monotonic()
         self._pause, self._wait = (min(2 * last, LONGEST_WAIT) for last in (self._pause, self._wait))
-        self._pause = min(max(RESTRAINT * call.result(), SHORTEST_WAIT), LONGEST_WAIT)
+        self._pause = min(max(RESTRAINT * self._helper.result(), SHORTEST_WAIT), LONGEST_WAIT)
         self._say("cannot write a job's note", "")
 
     def _start_round(self, node_dir: str) -> None:
@@ -143,18 +142,17 @@ class Notes:
             return
         if runs := [run for run in self._runs if not _has_step(node_dir, *run)]:
             runs = random.sample(runs, min(len(runs), MOST_JOBS))  # so that none is always last
-            self._call = self._helper.start(lambda: _round(node_dir, runs))
+            self._helper.start(lambda: _round(node_dir, runs))
 
     def tend(self, node_dir: str) -> None:
         """Never waits for slurmdbd."""
         try:
-            if self._call and self._call.has_ended():
-                self._collect(self._call)
-            if not self._call and os.path.isdir(f"{node_dir}/recent"):
+            if self._helper.answers and self._helper.has_ended():
+                self._collect()
+            if not self._helper.answers and os.path.isdir(f"{node_dir}/recent"):
                 self._start_round(node_dir)
         except (ShardguardError, OSError) as error:
             self._say("cannot write a job's note", str(error).removesuffix("; raise --timeout"))
 
     def stop(self) -> None:
-        if self._call:
-            self._call.cancel()
+        self._helper.cancel()

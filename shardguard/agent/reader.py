@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from ..errors import ShardguardError
-from ..gpus.helper import Call, Helper
+from ..gpus.helper import Helper
 from ..slurm.site import Site
 from ..state import marks
 from ..state.job_folders import JobFolders
@@ -51,28 +51,20 @@ def _read(state_dir: str, node: str) -> None:
         time.sleep(monitor.look_again_in())
 
 
-class Reader:
-    def __init__(self, state_dir: str) -> None:
-        self._state_dir = state_dir
-        self._helper = Helper("the reader", HANGS_AFTER)
-        self._call: Call[None] | None = None
-        self._retry = Backoff()
-        self._retry.after(0)
+class Reader(Helper):
+    def __init__(self) -> None:
+        super().__init__("the reader", HANGS_AFTER)
+        self._retry = Backoff(due=0)
 
-    def tend(self, node: str) -> str:
+    def tend(self, state_dir: str, node: str) -> str:
         """It never waits. Gives the reader's failure, if any, after which it tries less and less often."""
         try:
-            if self._call and self._call.has_ended():
-                call, self._call = self._call, None
-                call.result()
+            if self.answers and self.has_ended():
+                self.result()
                 self._retry.after(0)
-            if not self._call and _jobs_to_read(self._state_dir, node) and self._retry.take():
-                self._call = self._helper.start(lambda: _read(self._state_dir, node))
+            if not self.answers and _jobs_to_read(state_dir, node) and self._retry.take():
+                self.start(lambda: _read(state_dir, node))
         except (ShardguardError, OSError) as error:
             self._retry.later()
             return str(error)
         return ""
-
-    def stop(self) -> None:
-        if self._call:
-            self._call.cancel()

@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from ..errors import ShardguardError
 
@@ -20,21 +20,32 @@ class NoAnswer(ShardguardError):
     """The helper hung or died."""
 
 
-class Call(Generic[T]):
-    """A function that is running in a forked child. End it with `result` or `cancel`."""
+class Helper:
+    """Runs one function at a time in a forked child. While the last cannot be killed, no other is started."""
 
-    def __init__(self, name: str, timeout: float, function: Callable[[], T]) -> None:
-        self._name = name
-        self._timeout = timeout
-        self.deadline = time.monotonic() + timeout
+    def __init__(self, name: str, timeout: float) -> None:
+        self.name, self._timeout = name, timeout
+        self.answers: socket.socket | None = None  # during a call; readable once the function has returned
+        self._pid = 0
+
+    def call(self, function: Callable[[], T]) -> T:
+        self.start(function)
+        return cast(T, self.result())
+
+    def start(self, function: Callable[[], object]) -> None:
+        """End the call with `result` or `cancel`."""
+        if not self.has_ended():
+            raise NoAnswer(f"{self.name} still hangs, in process {self._pid}")
+        self.deadline = time.monotonic() + self._timeout
         self._output = open(os.memfd_create("output"), errors="surrogateescape")
-        self.answers, theirs = socket.socketpair()  # readable once the function has returned
+        ours, theirs = socket.socketpair()
         with theirs:
-            self.pid = os.fork()
-            if self.pid == 0:
+            self._pid = os.fork()
+            if self._pid == 0:
                 self._child(function, theirs)
+        self.answers = ours
 
-    def _child(self, function: Callable[[], T], answers: socket.socket) -> NoReturn:
+    def _child(self, function: Callable[[], object], answers: socket.socket) -> NoReturn:
         try:
             gc.disable()  # a collection would copy every page that it shares with its caller
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -46,29 +57,29 @@ class Call(Generic[T]):
                     os.closerange(fd, fd + 1)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(int(self._timeout) + 2)  # in case its caller is killed first
-            answer: T | ShardguardError
             try:
                 answer = function()
             except ShardguardError as error:
                 answer = error
             except Exception as error:
-                answer = NoAnswer(f"{self._name} gave no answer: {type(error).__name__}: {error}")
+                answer = NoAnswer(f"{self.name} gave no answer: {type(error).__name__}: {error}")
             answers.sendall(pickle.dumps(answer))
         finally:
             os._exit(0)
 
-    def result(self) -> T:
+    def result(self) -> Any:
         """Waits until the deadline at most. Raises the function's ShardguardError, or NoAnswer."""
+        assert self.answers
         self.answers.settimeout(max(self.deadline - time.monotonic(), 0.01))
         try:
             with self.answers.makefile("rb") as file:
-                answer: T | ShardguardError = pickle.load(file)
+                answer = pickle.load(file)
         except socket.timeout:
-            raise NoAnswer(f"{self._name} did not answer within {self._timeout:g} s") from None
+            raise NoAnswer(f"{self.name} did not answer within {self._timeout:g} s") from None
         except (pickle.UnpicklingError, EOFError):
             self._output.seek(0)
             last = self._output.read().strip().rpartition("\n")[2]
-            raise NoAnswer(f"{self._name} gave no answer: {last or 'its process died'}") from None
+            raise NoAnswer(f"{self.name} gave no answer: {last or 'its process died'}") from None
         finally:
             self.cancel()
         if isinstance(answer, ShardguardError):
@@ -76,36 +87,17 @@ class Call(Generic[T]):
         return answer
 
     def cancel(self) -> None:
-        self._output.close()
-        self.answers.close()
-        if self.has_ended():
-            return  # its id is now 0, which would mean the caller's whole process group
-        os.kill(self.pid, signal.SIGKILL)
+        if self.answers:
+            self._output.close()
+            self.answers.close()
+            self.answers = None
         for pause in (0.001, 0.002, 0.005, 0.02, 0.1, 0.5):
-            time.sleep(pause)
-            if self.has_ended():
-                return
+            if not self.has_ended():  # or its id is now 0, which would mean the caller's whole process group
+                os.kill(self._pid, signal.SIGKILL)
+                time.sleep(pause)
 
     def has_ended(self) -> bool:
         """Reaps the child. One that is stuck inside a driver outlives even SIGKILL."""
-        if self.pid and os.waitpid(self.pid, os.WNOHANG)[0]:
-            self.pid = 0
-        return not self.pid
-
-
-class Helper:
-    """Makes one call at a time. While the last one's process cannot be killed, no other is started."""
-
-    def __init__(self, name: str, timeout: float) -> None:
-        self.name = name
-        self._timeout = timeout
-        self._last: Call[Any] | None = None
-
-    def start(self, function: Callable[[], T]) -> Call[T]:
-        if self._last and not self._last.has_ended():
-            raise NoAnswer(f"{self.name} still hangs, in process {self._last.pid}")
-        call = self._last = Call(self.name, self._timeout, function)
-        return call
-
-    def call(self, function: Callable[[], T]) -> T:
-        return self.start(function).result()
+        if self._pid and os.waitpid(self._pid, os.WNOHANG)[0]:
+            self._pid = 0
+        return not self._pid

@@ -6,12 +6,13 @@ import contextlib
 import os
 from collections.abc import Sequence
 from types import ModuleType
+from typing import cast
 
 from .. import plan
 from ..inventory.device import Device
 from . import amd, nvidia
 from .card import DriverError, NoDriver, Reading
-from .helper import Call, Helper
+from .helper import Helper
 
 # Each has VENDOR (as in `Device.vendor`), LIBRARY (for messages), SOURCE (for metrics and JSON), and the
 # functions may_be_here, layout, load and read. The last two raise NoDriver where the driver is absent.
@@ -23,11 +24,6 @@ def vendors_of(devices: Sequence[Device]) -> list[ModuleType]:
     named = {device.vendor for device in devices}
     in_doubt = "" in named or not any(vendor.VENDOR in named for vendor in VENDORS)
     return [vendor for vendor in VENDORS if vendor.VENDOR in named or (in_doubt and vendor.may_be_here())]
-
-
-def layouts() -> list[object]:
-    """Cheap to ask, and different once a card has been partitioned anew."""
-    return [vendor.layout() for vendor in VENDORS]
 
 
 def read_here(devices: Sequence[Device], with_processes: bool = True, with_time: bool = False) -> Reading:
@@ -48,17 +44,19 @@ def read_here(devices: Sequence[Device], with_processes: bool = True, with_time:
     return reading
 
 
-class CardReader:
-    def __init__(self, timeout: float) -> None:
-        self._helper = Helper("", timeout)
+class CardReader(Helper):
+    """Its result is a Reading. `devices` are Slurm's, where they are known."""
 
-    def start(self, devices: Sequence[Device], with_processes: bool) -> Call[Reading]:
-        self._helper.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
-        return self._helper.start(lambda: read_here(devices, with_processes, with_time=with_processes))
+    def __init__(self, timeout: float) -> None:
+        super().__init__("", timeout)
+
+    def start_reading(self, devices: Sequence[Device], with_processes: bool) -> None:
+        self.name = " or ".join(vendor.LIBRARY for vendor in vendors_of(devices))
+        self.start(lambda: read_here(devices, with_processes, with_time=with_processes))
 
     def read(self, devices: Sequence[Device] = ()) -> Reading:
-        """The cards with their processes. `devices` are Slurm's, where they are known."""
         for vendor in vendors_of(devices):
             with contextlib.suppress(NoDriver):
                 vendor.load()  # once, and not in the helper of every poll
-        return self.start(devices, with_processes=True).result()
+        self.start_reading(devices, with_processes=True)
+        return cast(Reading, self.result())

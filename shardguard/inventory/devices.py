@@ -33,8 +33,8 @@ def for_launch(state_dir: str, node: str, owner: int, stepd: str, deadline: floa
         try:
             program = stepd.rpartition("/")[0] + "/slurmd"
             devices = slurmd.Slurmd(program, node).devices(deadline - time.monotonic())
-            known = load(state_dir, node, owner) or Inventory([], {})
-            return Inventory(with_cards(devices, known.devices), {}, known.alike)
+            known = load(state_dir, node, owner)
+            return Inventory(with_cards(devices, known), {}, known.alike if known else "")
         except ShardguardError as error:
             if kept:
                 return kept  # the keeper can do no better

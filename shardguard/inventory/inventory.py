@@ -85,12 +85,12 @@ def load(state_dir: str, node: str, owner: int | None = None) -> Inventory | Non
         return None
 
 
-def with_cards(devices: list[Device], known: list[Device]) -> list[Device]:
+def with_cards(devices: list[Device], known: Inventory | None) -> list[Device]:
     """`devices`, with what `known` has of the cards behind the same device files.
 
     After a card is partitioned anew, a MIG instance of another type can have the same file.
     """
-    by_file = {device.file: device for device in known}
+    by_file = {device.file: device for device in known.devices} if known else {}
     for device in devices:
         card = by_file.get(device.file)
         if card and not (device.mig and device.type != card.type):

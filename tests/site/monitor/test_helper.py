@@ -44,11 +44,11 @@ def test_a_large_answer_and_a_refusal_come_back_as_they_are():
 
 
 def test_cancelling_a_call_that_has_ended_signals_nothing(mocker):
-    call = Helper("it", 20).start(lambda: 1)
-    assert call.result() == 1
-    wait_for(call.has_ended)
+    helper = Helper("it", 20)
+    assert helper.call(lambda: 1) == 1
+    wait_for(helper.has_ended)
     kill = mocker.patch("os.kill")  # the real one could end this test's own process group
-    call.cancel()
+    helper.cancel()
     kill.assert_not_called()
 
 
