@@ -9,6 +9,7 @@ import queue
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Mapping
 
 from ..text import quote
@@ -21,13 +22,10 @@ class EventCommand:
     """Runs the command for one event at a time, in their order, and kills it after `timeout` seconds."""
 
     def __init__(self, command: str, timeout: float, log: Callable[[str], None]) -> None:
-        self._command = command
-        self._timeout = timeout
-        self._log = log
+        self._command, self._timeout, self._log = command, timeout, log
         self._waiting: queue.Queue[Mapping[str, object]] = queue.Queue(MOST_WAITING)
-        self._running: subprocess.Popen[bytes] | None = None
-        self._starting = threading.Lock()
-        self._is_closed = False
+        self._closed = threading.Event()
+        # No executor: that imports `logging`, whose fork hook can swallow the service's SIGTERM.
         threading.Thread(target=self._work, daemon=True).start()
 
     def send(self, event: Mapping[str, object]) -> None:
@@ -42,19 +40,11 @@ class EventCommand:
 
     def close(self) -> None:
         """Kills the command, and logs the events that it will not get."""
-        with self._starting:
-            self._is_closed = True
-            self._kill()
+        self._closed.set()
         self.finish()
 
     def _fail(self, event: Mapping[str, object], cause: str) -> None:
         self._log(f"event=failed job={event['job']} error: the --on-event command {cause}")
-
-    def _kill(self) -> None:
-        """With its children, which are in its process group."""
-        if self._running and self._running.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self._running.pid, signal.SIGKILL)
 
     def _work(self) -> None:
         while True:
@@ -70,28 +60,23 @@ class EventCommand:
 
     def _run(self, event: Mapping[str, object]) -> str:
         """Gives what went wrong, or "". It uses files, since a pipe could fill or be held open."""
+        if self._closed.is_set():
+            return "was not run, since the service is stopping"
         with open(os.memfd_create("event"), "w+b") as given, open(os.memfd_create("output"), "w+b") as output:
             given.write(json.dumps(event).encode() + b"\n")
             given.seek(0)
-            with self._starting:
-                if self._is_closed:
-                    return "was not run, since the service is stopping"
-                process = self._running = subprocess.Popen(
-                    self._command,
-                    shell=True,
-                    stdin=given,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
-            try:
-                status = process.wait(self._timeout)
-            except subprocess.TimeoutExpired:
-                self._kill()
-                with contextlib.suppress(subprocess.TimeoutExpired):  # as on a dead file server
-                    process.wait(1)
-                return f"did not end within {self._timeout:g} s, and was killed"
+            process = subprocess.Popen(
+                self._command, shell=True, stdin=given, stdout=output, stderr=output, start_new_session=True
+            )
+            deadline = time.monotonic() + self._timeout
+            while process.poll() is None:
+                if self._closed.wait(0.02) or time.monotonic() > deadline:
+                    with contextlib.suppress(OSError, subprocess.TimeoutExpired):  # as on a dead file server
+                        os.killpg(process.pid, signal.SIGKILL)  # with its children
+                        process.wait(1)
+                    late = f"did not end within {self._timeout:g} s, and was killed"
+                    return "was killed, since the service is stopping" if self._closed.is_set() else late
             start = max(os.fstat(output.fileno()).st_size - LAST_WORDS, 0)
             last = os.fsdecode(os.pread(output.fileno(), LAST_WORDS, start)).strip().rpartition("\n")[2]
         said = f": {quote(last)}" if last else ""
-        return f"ended with {status}{said}" if status else ""
+        return f"ended with {process.returncode}{said}" if process.returncode else ""
