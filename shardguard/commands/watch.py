@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -39,13 +40,17 @@ class Watch(Service):
     ) -> None:
         super().__init__(poller, overruns, log)
         self._textfile, self._hides_names = textfile, hides_names
-        self._latest = metrics.Latest()
+        self._latest: list[prometheus_client.Metric] = []
         self.registry = prometheus_client.CollectorRegistry(auto_describe=False)
-        self.registry.register(self._latest)
+        self.registry.register(self)
+
+    def collect(self) -> list[prometheus_client.Metric]:
+        """A scrape gets the last poll's figures at once, whatever NVML or the controller is doing."""
+        return self._latest
 
     def publish(self, snapshot: Snapshot) -> dict[str, str]:
         counts = self.overruns.seen, self.overruns.cancelled
-        self._latest.families = metrics.families(snapshot, *counts, with_names=not self._hides_names())
+        self._latest = metrics.families(snapshot, *counts, with_names=not self._hides_names())
         if self._textfile:
             try:  # A reader sees the old file or the new one, whole.
                 prometheus_client.write_to_textfile(str(self._textfile), self.registry)
@@ -86,20 +91,16 @@ def run(args: argparse.Namespace) -> int:
     if args.textfile and (args.textfile.is_dir() or not os.access(args.textfile.parent, os.W_OK)):
         raise SetupError(f"cannot write {args.textfile}; name a file in a folder that exists and is writable")
     poller = Poller(site, args.node, args.tolerance, keep_jobs=args.interval * POLLS_PER_QUERY)
-    events = EventCommand(args.on_event, args.timeout, log) if args.on_event else None
-    announce = events.send if events else lambda event: None
+    events = EventCommand(args.on_event, args.timeout, log)
+    announce = events.send if args.on_event else lambda event: None
     overruns = Overruns(poller.controller, args.cancel_after, log, announce, args.admin_comment)
     service = Watch(poller, overruns, args.textfile, lambda: not args.publish_names and site.hides_jobs())
     os.umask(0o022)  # node_exporter runs as another user
-    try:
+    with contextlib.closing(events):
         if not args.once:
             _keep_polling(service, poller.node, args)
         service.step()
         if not args.textfile:
             sys.stdout.buffer.write(prometheus_client.generate_latest(service.registry))
-        if events:
-            events.finish()
+        events.finish()
         return FAILED if any(not source.startswith("gpu") for source in service.problems) else OK
-    finally:
-        if events:
-            events.close()

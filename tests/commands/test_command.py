@@ -17,6 +17,7 @@ from shardguard.monitor import metrics
 from shardguard.sandbox import demo
 from tests.commands.running import MIB, copy_of
 from tests.helpers.clusters import CHECKOUT
+from tests.site.monitor.test_overruns import snapshot
 
 
 def run(*command, env=None, **options):
@@ -76,7 +77,10 @@ def test_the_version_is_the_packages():
 
 def test_the_docs_name_every_metric():
     listed = re.findall(r"`shardguard_(\w+)`", (CHECKOUT / "docs/monitoring.md").read_text())
-    assert listed == list(metrics.METRICS)
+    polled = snapshot("O")
+    polled.sources = ("nvml",)
+    names = [one.name + "_total" * (one.type == "counter") for one in metrics.families(polled, 0, 0)]
+    assert [f"shardguard_{name}" for name in listed] == names
 
 
 def test_the_demo_caps_real_jobs_and_leaves_nothing_behind(installation, public_path):

@@ -1,6 +1,7 @@
 """The grace period, poll by poll, on a clock that the test sets."""
 
 import collections
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import generate_latest
@@ -138,11 +139,11 @@ def test_where_the_controller_and_the_inventory_disagree_the_budget_is_unknown(d
 
 
 def test_user_names_and_gpu_types_stay_plain_text_in_tables_logs_and_metrics(capsys):
-    hostile, lines, latest = snapshot("O", text=HOSTILE), [], metrics.Latest()
+    hostile, lines = snapshot("O", text=HOSTILE), []
     Overruns(Requests(), None, lines.append).update(hostile, 0)
     assert lines[0].isprintable() and len(lines[0].split()) == 8
 
-    latest.families = metrics.families(hostile, 0, 0)
+    latest = SimpleNamespace(collect=lambda: metrics.families(hostile, 0, 0))
     samples = parse_metrics(generate_latest(latest).decode())
     assert samples["job_used_bytes", "0", "7", HOSTILE_SHOWN] == 5 * GIB
     assert samples["gpu_info", "0", "n1", HOSTILE_SHOWN, "GPU-a"] == 1
