@@ -16,9 +16,8 @@ from ..gpus.card import NoDriver, Reading
 from ..gpus.reader import VENDORS, CardReader
 from ..inventory import inventory
 from ..inventory.slurmd import Slurmd
-from ..state import launches, writes
+from ..state import launches, marks, writes
 from ..state.job_state import PUBLIC
-from ..state.marks import NEVER
 
 SLURMD_TIMEOUT = 60.0  # seconds, as are the others
 NVML_TIMEOUT = 120.0  # without persistence mode it takes seconds for each GPU
@@ -30,7 +29,7 @@ NO_SIZE = "the driver gave no memory size"
 class Backoff:
     """When to try again."""
 
-    def __init__(self, due: float = NEVER) -> None:
+    def __init__(self, due: float = marks.NEVER) -> None:
         self.due, self._wait = due, FIRST_RETRY
 
     def after(self, seconds: float) -> None:
@@ -44,7 +43,7 @@ class Backoff:
 
     def take(self) -> bool:
         if due := self.is_due():
-            self.due = NEVER
+            self.due = marks.NEVER
         return due
 
 
@@ -84,13 +83,8 @@ class Keeper:
     def _publish_privacy(self) -> None:
         self._shows_jobs &= not self.is_needless()  # nothing will follow slurm.conf there
         node_dir = f"{self._state_dir}/{self._slurmd.node}"
-        if not self._slurmd.node or os.path.exists(f"{node_dir}/{PUBLIC}") == self._shows_jobs:
-            return
-        with contextlib.suppress(OSError), writes.own_folder(node_dir) as folder:  # `_publish` reports it
-            if self._shows_jobs:
-                writes.replace_file(folder, PUBLIC, b"")
-            else:
-                os.unlink(PUBLIC, dir_fd=folder)
+        if self._slurmd.node and os.path.exists(f"{node_dir}/{PUBLIC}") != self._shows_jobs:
+            (marks.renew if self._shows_jobs else marks.drop)(node_dir, PUBLIC)  # `_publish` reports a fault
 
     def _publish(self, kept: inventory.Inventory) -> None:
         node_dir, data = f"{self._state_dir}/{self._slurmd.node}", inventory.encode(kept)

@@ -20,6 +20,7 @@ from ..monitor.poll import Poller, Snapshot
 from ..monitor.usage import ENFORCED, GpuUse, total
 from ..slurm import hostlist, listing
 from ..slurm.site import Site
+from ..text import listed
 from .exits import FAILED, OK
 from .output import Screen, mib, print_json, table, text
 
@@ -54,11 +55,6 @@ def _shorten(name: str, screen: Screen) -> str:
     return name if len(name) <= longest else name[: longest - 3] + "..."
 
 
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
-
-
 def _view(headers: Iterable[str], rows: Iterable[list[object]], notes: Iterable[str]) -> Group:
     lines = [text(f"shardguard: {note}", "yellow") for note in notes]
     return Group(table([*headers, *USE_HEADERS], rows), *lines)
@@ -73,7 +69,7 @@ def _gpu_rows(gpu: GpuUse, screen: Screen) -> Iterator[list[object]]:
         job = [id, use.job.user, _shorten(use.job.name, screen), use.shards or "-"]
         yield ["", *job, *_use_cells(use.as_json(), gpu.shards, screen)]
     if gpu.strays:
-        pids = _some([str(pid) for pid in sorted(gpu.strays)])
+        pids = listed([str(pid) for pid in sorted(gpu.strays)], MOST_NAMED)
         yield ["", "none", "", "", "-", mib(total(gpu.strays.values())), "-", "", f"pid {pids}"]
 
 
@@ -100,7 +96,7 @@ def _jobs_view(uses: list[JobUse], screen: Screen) -> Group:
                 name = (gpu["uuid"] or "")[:12] if gpu["index"] is None else f"{gpu['index']} {gpu['type']}"
                 shards = f"{gpu['shards']}/{gpu['shards_per_gpu']}" if gpu["shards"] else "-"
                 rows.append([*start, name, shards, *_use_cells(gpu, gpu["shards_per_gpu"], screen)])
-    notes = [f"{_some(named)}: {problem}" for problem, named in places.items()]
+    notes = [f"{listed(named, MOST_NAMED)}: {problem}" for problem, named in places.items()]
     return _view(("JOB", "NAME", "NODE", "GPU"), rows, notes)
 
 

@@ -23,20 +23,11 @@ VRAM_HEAPS = (1, 2)  # HSA_MEM_HEAP_TYPE_FB_PUBLIC and FB_PRIVATE
 UNDERFLOWN = 1 << 63  # the counter is unsigned
 
 
-def may_be_here() -> bool:
-    return KFD.exists()
-
-
 def layout() -> object:
     """Changes when the driver loads, and when a card is partitioned."""
     with contextlib.suppress(OSError):
         return (KFD / "topology/generation_id").read_text()
     return None
-
-
-def load() -> None:
-    if not may_be_here():
-        raise NoDriver(f"amdgpu's compute driver is not loaded: there is no {KFD}")
 
 
 def _numbered(folder: Path) -> list[Path]:
@@ -91,7 +82,8 @@ def _add_processes(cards: dict[int, Card]) -> None:
 
 def read(reading: Reading, with_processes: bool) -> None:
     """Adds this vendor's cards, in ROCm's order."""
-    load()
+    if not KFD.exists():
+        raise NoDriver(f"amdgpu's compute driver is not loaded: there is no {KFD}")
     cards: dict[int, Card] = {}
     for node in _numbered(KFD / "topology/nodes"):
         try:

@@ -24,10 +24,6 @@ MIG_FOLDERS = "/proc/driver/nvidia/capabilities/gpu*/mig/gi*/ci*"
 LISTED_WHOLE = "MIG is on, but gres.conf names the whole card; use AutoDetect=nvml or MultipleFiles="
 
 
-def may_be_here() -> bool:
-    return True  # only NVML can tell
-
-
 def layout() -> object:
     """Changes when a MIG instance is made or destroyed. It does not enter the driver."""
     found = {}

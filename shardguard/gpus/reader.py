@@ -15,7 +15,7 @@ from .card import DriverError, NoDriver, Reading
 from .helper import Helper
 
 # Each has VENDOR (as in `Device.vendor`), LIBRARY (for messages), SOURCE (for metrics and JSON), and the
-# functions may_be_here, layout, load and read. The last two raise NoDriver where the driver is absent.
+# functions layout and read. Without its driver, `layout` may give None, and `read` raises NoDriver.
 VENDORS = (nvidia, amd)
 
 
@@ -23,7 +23,7 @@ def vendors_of(devices: Sequence[Device]) -> list[ModuleType]:
     """Those of Slurm's GPUs, and so not that of a processor's own graphics. If in doubt, all that may be."""
     named = {device.vendor for device in devices}
     in_doubt = "" in named or not any(vendor.VENDOR in named for vendor in VENDORS)
-    return [vendor for vendor in VENDORS if vendor.VENDOR in named or (in_doubt and vendor.may_be_here())]
+    return [one for one in VENDORS if one.VENDOR in named or (in_doubt and one.layout() is not None)]
 
 
 def read_here(devices: Sequence[Device], with_processes: bool = True, with_time: bool = False) -> Reading:
@@ -55,8 +55,8 @@ class CardReader(Helper):
         self.start(lambda: read_here(devices, with_processes, with_time=with_processes))
 
     def read(self, devices: Sequence[Device] = ()) -> Reading:
-        for vendor in vendors_of(devices):
+        if nvidia in vendors_of(devices):
             with contextlib.suppress(NoDriver):
-                vendor.load()  # once, and not in the helper of every poll
+                nvidia.load()  # once, and not in the helper of every poll
         self.start_reading(devices, with_processes=True)
         return cast(Reading, self.result())

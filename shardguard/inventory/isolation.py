@@ -1,4 +1,4 @@
-"""The configuration and the environment of a `slurmd -G` that must leave the live slurmd alone.
+"""Runs a `slurmd -G` that must leave the live slurmd alone.
 
 Given the site's own files, that second slurmd would, before it lists anything:
 
@@ -15,7 +15,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+import subprocess
+import tempfile
 from pathlib import Path
 
 from ..errors import SlurmError
@@ -47,8 +48,7 @@ def _node_lines(site: SlurmConf, dynamic_line: str) -> list[str]:
     return [f"SlurmdParameters={chosen}", *lines] if chosen else lines
 
 
-def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup_plugin: str) -> Path:
-    """Fills `folder`, which only this user may enter, and gives its slurm.conf."""
+def _write_configuration(folder: str, site: SlurmConf, dynamic_line: str, cgroup_plugin: str) -> None:
     gres = site.lines_of("gres.conf")
     if site.missing:
         raise SlurmError(f"the included file {site.missing[0]} does not exist")
@@ -56,7 +56,7 @@ def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup
     settings.update(
         AuthInfo="disable_sack" if site.get("AuthType") == "auth/slurm" else site.get("AuthInfo"),
         SlurmctldHost="localhost",  # required, and never contacted
-        SlurmdSpoolDir=str(folder),
+        SlurmdSpoolDir=folder,
         SlurmdPidFile=f"{folder}/slurmd.pid",
     )
     lines = [f'{key}="{value}"' for key, value in settings.items() if value]
@@ -68,12 +68,27 @@ def write_configuration(folder: Path, site: SlurmConf, dynamic_line: str, cgroup
     }
     for name, content in files.items():
         if content is not None:
-            (folder / name).touch(0o600)
-            (folder / name).write_bytes(os.fsencode("\n".join(content) + "\n"))
-    return folder / "slurm.conf"
+            Path(folder, name).touch(0o600)
+            Path(folder, name).write_bytes(os.fsencode("\n".join(content) + "\n"))
 
 
-def environment(inherited: Mapping[str, str], conf: Path) -> dict[str, str]:
+def list_gres(
+    program: str, node: str, site: SlurmConf, dynamic_conf: str | None, cgroup_plugin: str, timeout: float
+) -> subprocess.CompletedProcess[str]:
     """SLURM_CONFIG_FETCH, like AuthInfo=disable_sack, keeps auth/slurm from opening its socket."""
-    env = {name: value for name, value in inherited.items() if not name.startswith(LIVE_DAEMONS_VARIABLES)}
-    return {**env, "SLURM_CONF": str(conf), "SLURM_CONFIG_FETCH": "1"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(LIVE_DAEMONS_VARIABLES)}
+    dynamic_line = "" if dynamic_conf is None else f"NodeName={node} {dynamic_conf}"
+    with tempfile.TemporaryDirectory(prefix="shardguard-gres-") as folder:
+        _write_configuration(folder, site, dynamic_line, cgroup_plugin)
+        return subprocess.run(
+            # Without -D, Slurm 24.11.0 to 24.11.2 detach and print nothing.
+            ["slurmd", "-G", "-D", "-v", "-f", f"{folder}/slurm.conf", "-N", node, "-L", "/dev/null"],
+            executable=program,  # Debian's is slurmd-wlm, and under that name it lists nothing
+            env={**env, "SLURM_CONF": f"{folder}/slurm.conf", "SLURM_CONFIG_FETCH": "1"},
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=max(timeout, 0),
+        )

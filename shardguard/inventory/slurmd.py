@@ -11,7 +11,6 @@ import re
 import socket
 import stat
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
@@ -138,15 +137,16 @@ class Slurmd:
         return ",".join(names for names, gres in defined if gres == own[1])
 
     def _cgroup_plugins(self) -> tuple[str, ...]:
-        """Those to try."""
+        """Those to try in turn."""
         return (conf.idle_cgroup_plugin(self._release),) if self._release else ("disabled", "cgroup/v1")
 
     def devices(self, timeout: float) -> list[Device]:
         deadline = time.monotonic() + timeout
-        failure = ""
-        for cgroup_plugin in self._cgroup_plugins():
+        site, failure = self._read(), ""
+        for plugin in self._cgroup_plugins():
             try:
-                result = self._run(cgroup_plugin, deadline - time.monotonic())
+                left = deadline - time.monotonic()
+                result = isolation.list_gres(self.program, self.node, site, self.dynamic_conf, plugin, left)
             except subprocess.TimeoutExpired:
                 raise SlurmError("slurmd -G did not finish in time") from None
             except OSError as error:
@@ -155,21 +155,3 @@ class Slurmd:
                 return list(map(identify, gres_report.parse(result.stdout)))
             failure = failure or (result.stdout.strip().splitlines() or ["it printed nothing"])[-1]
         raise SlurmError(f"slurmd -G failed: {quote(failure.partition('fatal: ')[2] or failure)}")
-
-    def _run(self, cgroup_plugin: str, timeout: float) -> subprocess.CompletedProcess[str]:
-        site = self._read()
-        dynamic_line = "" if self.dynamic_conf is None else f"NodeName={self.node} {self.dynamic_conf}"
-        with tempfile.TemporaryDirectory(prefix="shardguard-gres-") as folder:
-            own = isolation.write_configuration(Path(folder), site, dynamic_line, cgroup_plugin)
-            return subprocess.run(
-                # Without -D, Slurm 24.11.0 to 24.11.2 detach and print nothing.
-                ["slurmd", "-G", "-D", "-v", "-f", own, "-N", self.node, "-L", "/dev/null"],
-                executable=self.program,  # Debian's is slurmd-wlm, and under that name it lists nothing
-                env=isolation.environment(os.environ, own),
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                timeout=max(timeout, 0),
-            )

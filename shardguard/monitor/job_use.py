@@ -22,6 +22,7 @@ from .poll import Poller
 
 MOST_STEPS = 8  # each costs a few of the 30 requests that Slurm's rate limit gives a user
 AT_ONCE = 4
+OF_JOB = ("shards", "used_bytes", "budget_bytes", "over", "policy", "pids", "busy_fraction")
 
 Report = Mapping[str, Any]  # a node's `status --json`, which may be {"error": ...}; or a part of it
 
@@ -51,10 +52,7 @@ class JobUse:
         for gpu, job in own:
             self.name = job["name"]
             of_gpu = {key: gpu[key] for key in ("index", "uuid", "type")}
-            of_job = {
-                key: job[key] for key in ("shards", "used_bytes", "budget_bytes", "over", "policy", "pids")
-            }
-            of_job["busy_fraction"] = job.get("busy_fraction")  # a node of release 0.2.0 tells none
+            of_job = {key: job.get(key) for key in OF_JOB}  # a node of release 0.2.0 tells no busy_fraction
             self.gpus[node].append({"node": node, **of_gpu, "shards_per_gpu": gpu["shards"], **of_job})
         causes = [*filter(None, [report.get("error"), *report.get("problems", {}).values(), *unknown])]
         if unknown or (causes and not own):

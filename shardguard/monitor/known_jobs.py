@@ -80,16 +80,14 @@ class KnownJobs:
         """After one failure, the poll's other requests wait for the next poll."""
         if (owners or or_ping) and not self.problem:
             try:
-                self._note(owners, self._controller.find(owners or [Owner(NO_SUCH_JOB)]))
+                found = self._controller.find(owners or [Owner(NO_SUCH_JOB)])
+                self._answered = time.monotonic()
             except (ShardguardError, OSError) as error:
-                self.problem, self._answered = str(error), NEVER[0]
+                found, self.problem, self._answered = [], str(error), NEVER[0]
+            for owner, job in zip(owners, found):
+                if job:
+                    job.following(self._stored.get(job.id)).following(self.jobs.get(job.id))
+                    self._ids_by_sluid[owner.sluid] = job.id
+                self._answers[Owner(job.id) if job else owner] = self._answered, job
         answered = {owner.job_id: job for owner, (_, job) in self._answers.items()}
         self.jobs = {id: job for id, job in {**self._stored, **answered}.items() if job}
-
-    def _note(self, owners: list[Owner], found: list[Job | None]) -> None:
-        self._answered = time.monotonic()
-        for owner, job in zip(owners, found):
-            if job:
-                job.following(self._stored.get(job.id)).following(self.jobs.get(job.id))
-                self._ids_by_sluid[owner.sluid] = job.id
-            self._answers[Owner(job.id) if job else owner] = self._answered, job

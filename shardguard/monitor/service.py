@@ -79,10 +79,9 @@ class Service:
         _record(snapshot)
         self.overruns.update(snapshot, time.monotonic())
         self._victims.update(snapshot)
-        gpus = [gpu for gpu in snapshot.gpus if gpu.problem and "nvml" not in snapshot.problems]
-        problems = (
-            {f"gpu{gpu.name}": gpu.problem for gpu in gpus} | snapshot.problems | self.publish(snapshot)
-        )
+        gpus = [] if "nvml" in snapshot.problems else snapshot.gpus
+        problems = {f"gpu{gpu.name}": gpu.problem for gpu in gpus if gpu.problem}
+        problems |= snapshot.problems | self.publish(snapshot)
         for source, problem in problems.items():
             if self.problems.get(source) != problem:
                 self._log(f"event=down source={source} error: {problem}")
