@@ -40,7 +40,12 @@ class Helper:
         self._output = open(os.memfd_create("output"), errors="surrogateescape")
         ours, theirs = socket.socketpair()
         with theirs:
-            self._pid = os.fork()
+            # Python drops what a signal's handler raises inside a fork hook, such as that of `logging`.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+            try:
+                self._pid = os.fork()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if self._pid == 0:
                 self._child(function, theirs)
         self.answers = ours

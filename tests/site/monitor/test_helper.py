@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -50,6 +52,22 @@ def test_cancelling_a_call_that_has_ended_signals_nothing(mocker):
     kill = mocker.patch("os.kill")  # the real one could end this test's own process group
     helper.cancel()
     kill.assert_not_called()
+
+
+def test_a_signal_that_comes_during_the_fork_still_ends_the_caller():
+    program = """if True:
+        import os, signal, sys
+        from shardguard.gpus.helper import Helper
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))
+        Helper("it", 20).call(int)
+    """
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 7
+
+
+def test_watch_has_no_fork_hook_of_logging_since_its_other_threads_take_signals_too():
+    program = "import sys, shardguard.commands.watch; sys.exit('logging' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_no_second_helper_starts_while_one_cannot_be_killed(mocker):
