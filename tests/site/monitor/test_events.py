@@ -10,8 +10,8 @@ from tests.helpers.clusters import wait_for
 
 def is_running(pid_file):
     try:
-        return Path(f"/proc/{pid_file.read_text().strip()}/stat").read_text().split()[2] != "Z"
-    except OSError:
+        return Path(f"/proc/{int(pid_file.read_text())}/stat").read_text().split()[2] != "Z"
+    except (OSError, ValueError):  # the shell was killed before it had written the file
         return False
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 
 import pytest
 
@@ -108,10 +109,11 @@ def test_a_suspended_job_is_left_alone_and_warned_anew_when_it_resumes(cluster, 
 
 def test_a_job_that_is_suspended_after_its_warning_outlasts_the_grace_period(cluster, watch):
     job = Holder(cluster, 6000, *ON_N1)
-    service = watch(cluster, "--cancel-after=3", "--node=n1")
+    service = watch(cluster, "--cancel-after=6", "--node=n1")
     wait_for(lambda: "it will be cancelled" in job.told)
     as_root(cluster, "scontrol", "suspend", str(job.id))
-    service.after_polls(20)
+    time.sleep(6)
+    service.after_polls(2)
     assert job.state == "SUSPENDED"
     as_root(cluster, "scontrol", "resume", str(job.id))
     wait_for(lambda: "cancelling" in job.told)
@@ -119,7 +121,7 @@ def test_a_job_that_is_suspended_after_its_warning_outlasts_the_grace_period(clu
 
 
 def test_a_requeued_job_gets_a_warning_of_its_own(cluster, gpus, watch):
-    service = watch(cluster, "--cancel-after=3", "--node=n1")
+    service = watch(cluster, "--cancel-after=6", "--node=n1")
     output = cluster.work / "requeued.out"
     script = "echo run$SLURM_RESTART_COUNT $$; exec sleep 600"
     submit = ["sbatch", "--parsable", *ON_N1, "--open-mode=append", "-o", output, "--wrap", script]

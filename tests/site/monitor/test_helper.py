@@ -29,7 +29,8 @@ def exit_as_libslurm_does():
     ],
 )
 def test_every_failure_is_one_error_and_leaves_nothing_behind(function, says):
-    helper, before = Helper("it", 1), (os.listdir("/proc/self/fd"), descendants(os.getpid()))
+    helper = Helper("it", 1 if "within 1 s" in says else 20)
+    before = os.listdir("/proc/self/fd"), descendants(os.getpid())
     with pytest.raises(NoAnswer, match=says):
         helper.call(function)
     assert os.listdir("/proc/self/fd") == before[0] and set(descendants(os.getpid())) <= set(before[1])

@@ -139,6 +139,8 @@ def test_the_job_and_the_log_have_why_each_process_was_missed(cluster, gpus, pub
     wait_for(
         lambda: all(Path(f"/proc/{pids[key]}/comm").read_text().strip() == starts[key][1] for key in starts)
     )
+    if not flags:  # a process has its name before the loader has mapped its libraries
+        wait_for(lambda: "libshardguard.so" in Path(f"/proc/{pids['no_plan']}/maps").read_text())
     with contextlib.ExitStack() as held:
         for pid, mib in zip(job.pids[1:], (10, 10, 10, 5000)):
             held.enter_context(gpus.pretend(pid, mib))
@@ -204,11 +206,11 @@ def test_a_job_that_starts_on_a_full_card_is_told_before_it_has_a_process_there(
 def test_a_victim_that_dies_between_two_readings_is_told_and_has_not_run_into_its_cap(cluster, left):
     hog = Holder(cluster, 16384 - left, SHARD, "--shardguard=off", user=OTHER_USER)
     assert logged(cluster, f"event=overrun job={hog.id} user={OTHER_USER} ")
-    before = cluster.launches()
+    before = cluster.ends()
     with stopped(cluster.the_one_named(reader.NAME)):
         told = cluster.run("srun", SHARD, PYTHON, "-c", HOLDER, "2000").stderr
     assert told.count(VICTIM) == 1 and "ran into its cap" not in told and "would do" not in told, told
-    assert not (cluster.launches() - before)["ended_at_cap"]
+    assert not wait_for(lambda: cluster.ends() - before)["ended_at_cap"]  # counted after srun has returned
 
 
 def test_a_daemon_is_charged_to_its_job_or_else_the_readings_are_not_whole(cluster, gpus):
@@ -219,7 +221,8 @@ def test_a_daemon_is_charged_to_its_job_or_else_the_readings_are_not_whole(clust
     ]
     other, job = cluster.hold(SHARD, user=OTHER_USER), Script(cluster, "; ".join(daemons), count=3)
     try:
-        wait_for(lambda: job.pids[1] in gpus.processes() and os.getsid(job.pids[2]) == job.pids[2])
+        wait_for(lambda: gpus.processes().get(job.pids[1]) == 700 * MIB)
+        wait_for(lambda: os.getsid(job.pids[2]) == job.pids[2])
         with gpus.pretend(job.pids[0], 2000):
             now = after_readings(cluster, job.id)
             assert (now.gpus["0"].peak, now.suffice(alone=False)) == (2700 * MIB, True)

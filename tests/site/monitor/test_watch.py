@@ -24,7 +24,7 @@ def over(metrics, job):
 
 
 def test_an_overrun_is_reported_within_two_polls_and_cancelled_after_the_grace_period(cluster, watch):
-    service = watch(cluster, "--cancel-after=2")
+    service = watch(cluster, "--cancel-after=6")  # the checks before the cancellation must fit in it
     neighbour = Holder(cluster, 3000, "--gres=shard:1", user=OTHER_USER)
     started = time.monotonic()
     greedy = Holder(cluster, 6000, "--gres=shard:1", "-J", "greedy", keep="")
@@ -36,7 +36,7 @@ def test_an_overrun_is_reported_within_two_polls_and_cancelled_after_the_grace_p
     assert f"shardguard: event=overrun {facts}\n" in service.log
 
     assert service.logged("event=cancelled") == f"shardguard: event=cancelled {facts}"
-    assert time.monotonic() - started > 2
+    assert time.monotonic() - started > 6
     greedy.srun.wait(30)
     wait_for(lambda: greedy.state == "CANCELLED")
     assert (
@@ -70,7 +70,7 @@ def test_a_job_that_is_over_by_no_more_than_a_large_context_is_told_but_not_canc
     wait_for(lambda: far.state == "CANCELLED")
     assert over(service.after_polls(ENOUGH_POLLS), slightly) == "enforced"
     assert slightly.state == "RUNNING"
-    assert "over its budget" in slightly.told and "cancelled" not in slightly.told
+    assert wait_for(lambda: "over its budget" in slightly.told) and "cancelled" not in slightly.told
 
 
 def test_a_batch_jobs_owner_is_told_in_its_output(cluster, gpus, watch):
@@ -113,6 +113,8 @@ def test_a_job_that_the_policy_does_not_cap_is_reported_but_never_cancelled(
     job = Holder(cluster, 6000, "--gres=shard:1", *flags)
     assert over(service.after_polls(ENOUGH_POLLS), job) == policy
     assert f"policy={policy}" in service.log and job.state == "RUNNING"
+    if is_told:  # by srun and by the service's other thread, each in its own time
+        wait_for(lambda: "over its budget" in job.told and events.exists())
     assert ("the site does not enforce that yet" in job.told) == is_told
     assert ("over its budget" in job.told, events.exists()) == (is_told, is_told)
 
@@ -142,7 +144,8 @@ def test_an_opt_out_that_is_not_valid_does_not_save_a_job(cluster, watch, settin
 
 def test_an_opt_out_whose_record_is_lost_is_not_cancelled(cluster, watch):
     job = Holder(cluster, 6000, "--gres=shard:1", "--shardguard=off")
-    shutil.rmtree(cluster.state_dir / f"n1/jobs/{job.id}")
+    lost = cluster.state_dir / "lost"  # the agent's reader writes into the folder for as long as it is there
+    shutil.rmtree((cluster.state_dir / f"n1/jobs/{job.id}").rename(lost))
     service = watch(cluster, AT_ONCE)
     assert over(service.after_polls(ENOUGH_POLLS), job) == "unknown"
     assert job.state == "RUNNING"
@@ -158,7 +161,7 @@ def test_a_record_that_cannot_be_read_may_be_an_opt_out(cluster, watch):
 def test_no_job_is_cancelled_on_an_unknown_reading_and_the_service_recovers(cluster, gpus, watch, fault):
     job = Holder(cluster, 6000, "--gres=shard:1")
     gpus.set_nvml_faults(fault)
-    service = watch(cluster, AT_ONCE, *["--timeout=1"] * (fault == "hang"))
+    service = watch(cluster, AT_ONCE, *["--timeout=3"] * (fault == "hang"))
     metrics = service.after_polls(2)
     assert job.state == "RUNNING" and not any(
         key[0] in ("job_used_bytes", "job_over_budget") for key in metrics
@@ -191,7 +194,7 @@ def test_it_follows_the_plugstack_line_and_cancels_nothing_while_that_is_broken(
 def test_it_outlives_a_restart_of_the_controller(start_cluster, gpus, watch):
     cluster = start_cluster(gpus=gpus)
     job = Holder(cluster, 100, "--gres=shard:1")
-    service = watch(cluster, AT_ONCE, "--timeout=1")
+    service = watch(cluster, AT_ONCE, "--timeout=3")
     cluster.stop_daemon("slurmctld")
     service.logged("event=down source=controller")
     child = int(Path(f"/proc/{job.pid}/stat").read_text().split()[3])  # its slurmstepd is the job's too
