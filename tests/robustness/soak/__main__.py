@@ -3,11 +3,11 @@
     python -m tests.robustness.soak [STEPS] [SEED]        as root
 
 It fails on a lost or hung launch, a wrong cap that no line explains, a refused or cancelled job that was
-within its budget, a drained node, or anything left over.
+within its budget, a drained node, or anything left over. Steps that Slurm 26.05 drops while slurmd stops are
+counted apart.
 """
 
 import collections
-import contextlib
 import itertools
 import os
 import re
@@ -53,11 +53,13 @@ def footprint(cluster, machines):
 
 
 class Soak:
-    def __init__(self, cluster, machines):
+    def __init__(self, cluster, machines, seed):
         """`machines` has each node's simulated GPUs."""
         self.cluster, self.machines = cluster, machines
         self.steps, self.explained, self.failures = collections.Counter(), collections.Counter(), []
-        self._users = itertools.cycle([cluster.user, OTHER_USER])
+        self.dropped = collections.Counter()
+        self._seed, self._faults = seed, Faults(cluster, seed)
+        self._users, self._numbers = itertools.cycle([cluster.user, OTHER_USER]), itertools.count()
 
     def _fail(self, kind, *details):
         self.failures.append(kind)
@@ -71,19 +73,26 @@ class Soak:
 
     def run(self, job):
         self.steps[job.kind] += job.steps
+        name, began = f"soak{next(self._numbers)}", time.time()
         try:
-            result = self.cluster.run("sh", "-c", job.command, user=next(self._users))
-        except subprocess.TimeoutExpired:
-            return self._fail("hung", job.command)
+            result = self.cluster.run("sh", "-c", job.command, env={"NAME": name}, user=next(self._users))
+        except subprocess.TimeoutExpired as error:
+            output = b"".join(filter(None, (error.stdout, error.stderr))).decode(errors="replace")
+            # Its job would never end: an allocation has lost its client, or a batch FIFO its reader.
+            return self._fail("hung", job.command, output, *self._cancel_queued(f"--name={name}"))
         printed = re.findall(r"^(job=\d+) (cap=.*)", result.stdout, re.MULTILINE)
         lines, output = sorted(line for _, line in printed), result.stdout + result.stderr
-        if result.returncode or len(lines) != len(job.lines):
+        if dropped := self._faults.dropped_steps(output, began, time.time()):
+            self.dropped[job.kind] += dropped
+            if dropped == job.steps:
+                return None
+        if (result.returncode and not dropped) or len(lines) != len(job.lines) - dropped:
             return self._fail("lost", job.command, output)
         if any("fits=no" in line for line in lines):
             return self._fail("refused within its budget", job.command, output)
         if any("more=granted" in line for line in lines):
             return self._fail("capped, but not held", job.command, output)
-        if lines == sorted(job.lines):
+        if collections.Counter(lines) <= collections.Counter(job.lines):
             return None
         logs = [line for node in self.cluster.nodes for line in self.cluster.logged(node)]
         logged = [line for line in logs if line.startswith(printed[0][0] + " ")]
@@ -124,17 +133,40 @@ class Soak:
         pids = ",".join(map(str, self.cluster.processes()))
         return subprocess.getoutput(f"ps -o pid,ppid,etime,stat,wchan,args -p {pids}")
 
-    def _end_stuck_jobs(self):
-        cluster = self.cluster
-        with contextlib.suppress(AssertionError):
-            return cluster.wait_until_empty()
-        logs = [line for name in ("slurmctld", *cluster.nodes) for line in cluster.log(name).splitlines()]
-        for job in cluster.run("squeue", "-h", "-o%i %T %N %r %j", user="root").stdout.splitlines():
-            about = re.compile(rf"(JobId=|job[ =]|\[){job.split()[0]}\b")
-            self._fail("a job did not end", job, *list(filter(about.search, logs))[-30:], self._processes())
-            cluster.run("scancel", job.split()[0], user="root")
+    def _show(self, *what):
+        return self.cluster.run("scontrol", "-d", "show", *what, user="root").stdout
 
-    def all(self, steps, seed):
+    def _cancel_queued(self, *selection):
+        """Gives what could explain why those jobs were still in the queue."""
+        cluster, evidence = self.cluster, [self._show("nodes"), self._processes()]
+        for job in cluster.run("squeue", "-h", "-o%i", *selection, user="root").stdout.split():
+            evidence += [self._show("job", job), self._show("step", job)]
+            about = re.compile(rf"(JobId=|StepId=|job[ =]|\[){job}\b")
+            for daemon in ("slurmctld", *cluster.nodes):
+                lines = list(filter(about.search, cluster.log(daemon).splitlines()))
+                evidence += [f"{daemon}: {line}" for line in lines[-30:]]
+            cluster.run("scancel", job, user="root")
+        return evidence
+
+    def _end_stuck_jobs(self):
+        try:
+            self.cluster.wait_until_empty()
+        except AssertionError:
+            self._fail("a job did not end", *self._cancel_queued())
+
+    def _judge_resident(self, node):
+        told = (self.cluster.work / f"{node}.resident").read_text()
+        rounds = re.findall(r"(?ms)(.*?)^(?:fits|refused (\S+) (\S+))$\n", told)
+        for output, began, ended in rounds:
+            dropped = began and self._faults.dropped_steps(output, float(began), float(ended))
+            if dropped:
+                self.dropped["resident"] += dropped
+            elif began:
+                self._fail("a resident job was refused", node, output)
+        if "fits" not in told or re.search("cancel|over its budget", told, re.IGNORECASE):
+            self._fail("a resident job never ran, or was warned or cancelled", *set(told.splitlines()))
+
+    def all(self, steps):
         cluster = self.cluster
         own = f"{cluster.gpus.folder.parent}/$SLURMD_NODENAME"
         take = f'#!/bin/sh\nLD_LIBRARY_PATH={own} exec {own}/take-gpu-memory "$@"\n'
@@ -149,11 +181,11 @@ class Soak:
         before, start = footprint(cluster, self.machines), time.monotonic()
         self._start_residents()
         monitor = self._start_monitor("n1")  # on the other node, the agent reads the cards
-        faults, ended = Faults(cluster, seed), threading.Event()
+        faults, ended = self._faults, threading.Event()
         with ThreadPoolExecutor(AT_ONCE + 1) as pool:
             injecting = pool.submit(faults.inject_until, ended)
             try:
-                list(pool.map(self.run, jobs.jobs(steps, seed)))
+                list(pool.map(self.run, jobs.jobs(steps, self._seed)))
             finally:
                 ended.set()
             injecting.result()
@@ -161,9 +193,7 @@ class Soak:
         time.sleep(10)  # for the monitor to get over the last fault
         self._end("n1", monitor)
         for node in cluster.nodes:
-            told = (cluster.work / f"{node}.resident").read_text()
-            if "fits" not in told or re.search("refused|cancel|over its budget", told, re.IGNORECASE):
-                self._fail("a resident job was refused, warned or cancelled", *set(told.splitlines()))
+            self._judge_resident(node)
         (cluster.work / "stop").touch()
         self._end_stuck_jobs()
         after = footprint(cluster, self.machines)
@@ -175,6 +205,7 @@ class Soak:
         print(f"Slurm {cluster.release}: {self.steps.total()} steps in {seconds:.0f} s: {dict(self.steps)}")
         print(f"{faults.counts.total()} faults injected: {dict(faults.counts)}")
         print(f"{self.explained.total()} jobs had another cap, with a line: {dict(self.explained)}")
+        print(f"{self.dropped.total()} steps were dropped by a stopping slurmd: {dict(self.dropped)}")
         print(f"{len(self.failures)} failures: {dict(collections.Counter(self.failures))}")
 
 
@@ -190,11 +221,13 @@ def main(steps=10000, seed=1):
         ]
         # The machines' cards have the same sizes and UUIDs, so either serves for both inventories.
         cluster = TestCluster(installation, "", machines["n1"], layouts)
+        # A requeued job waits for cred_expire, which by default is as long as the soak waits for a job.
+        # Besides the growing jobs, Slurm 26.05 requeues a batch job whose launch a stopping slurmd drops.
         cluster.slurm_conf["AuthInfo"] = f"socket={cluster.folder}/munge/socket,cred_expire=30"
         cluster.write_slurm_conf()
         with cluster:
-            soak = Soak(cluster, machines)
-            soak.all(steps, seed)
+            soak = Soak(cluster, machines, seed)
+            soak.all(steps)
     finally:
         shutil.rmtree(installation.prefix)
         shutil.rmtree(folder)

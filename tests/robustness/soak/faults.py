@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import math
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -11,12 +13,27 @@ import time
 from tests.helpers.clusters import make_install
 
 PAUSE = (2, 12)  # seconds between two faults
+# Slurm 26.05's slurmd closes the connections that it has not begun to serve when it stops, with or without
+# the plugin, and srun does not try again. These are the errors that srun then gives.
+DROPPED = re.compile(
+    r"^srun: error: Task launch for StepId=\S+ failed on node (\w+): "
+    r"(?:Connection reset by peer|Zero Bytes were transmitted or received|Unexpected missing socket error)$",
+    re.MULTILINE,
+)
 
 
 class Faults:
     def __init__(self, cluster, seed):
         self._cluster, self._chance = cluster, random.Random(seed)
         self.counts = collections.Counter()
+        self._stops = []  # of slurmd: [node, from, until]
+
+    def dropped_steps(self, output, began, ended):
+        """How many steps in `output` were dropped by a slurmd that was stopping between those two times."""
+        if self._cluster.release < (26, 5):
+            return 0
+        stopping = {node for node, start, end in self._stops if start <= ended and began <= end}
+        return sum(node in stopping for node in DROPPED.findall(output))
 
     def _agent_part(self):
         found = self._cluster.running("agent.main()") + self._cluster.named("shardguard-warm")
@@ -45,7 +62,10 @@ class Faults:
 
     def slurmd_restarted(self):
         node = self._chance.choice(list(self._cluster.nodes))
+        stop = [node, time.time(), math.inf]
+        self._stops.append(stop)
         self._cluster.stop_daemon(node)
+        stop[2] = time.time()
         self._cluster.start_daemon(node)
         return True
 

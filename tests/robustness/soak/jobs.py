@@ -19,8 +19,9 @@ echo "job=$SLURM_JOB_ID cap=${SHARDGUARD_LIMIT_MB:-none} card=${card##* } fits=$
 # Runs for the whole soak, close to its budget, so that the monitor has a job that it could wrongly cancel.
 RESIDENT = """#!/bin/sh
 until [ -e stop ]; do
+    began=$(date +%s.%N)
     srun -Q sh -c "sleep 5 | take-gpu-memory --hold $SHARDGUARD_LIMIT_MB" >/dev/null &&
-        echo fits || echo refused
+        echo fits || echo refused $began $(date +%s.%N)
 done
 """
 # What scripts do to the variables in which the layers travel.
@@ -32,7 +33,8 @@ REWRITES = (
 )
 # One of n2's shards is too little for it.
 GROWING = """out=$(mktemp -p .)
-job=$(sbatch --parsable -w n2 --gres=shard:1 --shardguard=grow=8G -o $out --wrap 'take-gpu-memory 3000')
+job=$(sbatch --parsable -J $NAME -w n2 --gres=shard:1 --shardguard=grow=8G -o $out \\
+    --wrap 'take-gpu-memory 3000')
 until state=$(squeue -h -t CD,F -j $job -o %T) && [ -n "$state" ]; do sleep 1; done
 cat $out; rm $out; echo job=$job cap=$state
 """
@@ -40,7 +42,7 @@ cat $out; rm $out; echo job=$job cap=$state
 
 class Job(NamedTuple):
     kind: str
-    command: str
+    command: str  # which calls its job $NAME
     steps: int
     lines: list  # that it must print, without the job's id
 
@@ -56,7 +58,8 @@ def _capped(node, shards, procs=1, greedy=False):
 
 def _choose(chance):
     node, shards = chance.choice(list(SHARDS)), chance.randint(1, 3)
-    job = f"-Q -w {node} --gres=shard:{shards}"
+    there = f"-Q -J $NAME -w {node}"
+    job = f"{there} --gres=shard:{shards}"
     own, own_line = _capped(node, shards, greedy=True)
     part, part_line = _capped(node, 1)
     third, third_line = _capped(node, shards, 3)
@@ -78,9 +81,9 @@ def _choose(chance):
             Job("several tasks", f"srun {job} -n3 {third}", 1, [third_line] * 3),
             Job("procs=", f"srun {job} --shardguard=procs=3 {third}", 1, [third_line]),
             Job("opted out", f"SHARDGUARD=off srun {job} {free}", 1, [free_line]),
-            Job("whole GPU", f"srun -Q -w {node} --gres=gpu:h100:1 ./task 15000", 1, [free_line]),
-            Job("no GPU", f"srun -Q -w {node} {no_gpu}", 1, [no_gpu_line]),
-            Job("two nodes", "srun -Q -N2 --gres=shard:1 ./task 1536", 1, both),
+            Job("whole GPU", f"srun {there} --gres=gpu:h100:1 ./task 15000", 1, [free_line]),
+            Job("no GPU", f"srun {there} {no_gpu}", 1, [no_gpu_line]),
+            Job("two nodes", "srun -Q -J $NAME -N2 --gres=shard:1 ./task 1536", 1, both),
             Job("allocation", f"salloc {job} sh <<'END'\n{script}\nEND", 5, lines),
             Job("batch job", batch, 6, [own_line, *lines]),
         ]
