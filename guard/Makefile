@@ -7,7 +7,7 @@ WERROR ?= -Werror
 # These follow a packager's flags, because the library is loaded into every program of a job, also in
 # containers with an older glibc or musl: it may use nothing that one of those lacks.
 NEEDED = -std=gnu11 -Wall -Wextra $(WERROR) -D_GNU_SOURCE -Wp,-U_FORTIFY_SOURCE -fno-stack-protector -fno-lto \
-	-fPIC -fno-plt -fvisibility=hidden -ftls-model=initial-exec
+	-fno-exceptions -fPIC -fno-plt -fvisibility=hidden -ftls-model=initial-exec
 LINK = -shared -Wl,-soname,libshardguard.so,--as-needed,-z,relro,-z,now,-z,nodelete,-z,noexecstack
 # Every program of a job maps the library, and two segments take fewer system calls and page faults than four.
 LINK += -Wl,-z,noseparate-code

@@ -75,6 +75,12 @@ struct use {
 	uint64_t job, step;
 };
 
+/* The job's or step's processes that hold memory of a GPU, with this one. */
+struct holders {
+	unsigned count, pid; /* the id is that of the largest, if it is another process */
+	uint64_t most;
+};
+
 /* What the job has done on one GPU, for its receipt. shardguard/state/ledger.py reads it. Figures only rise. */
 struct ledger_summary {
 	_Atomic uint64_t gpu; /* 0: unused */
@@ -93,7 +99,7 @@ struct ledger_tally {
 	_Atomic uint64_t shared_peak; /* no process held more while several divided a share, or used a GPU */
 };
 
-void ledger_locate(const char *path); /* which may be NULL */
+extern const char *ledger_path;
 void ledger_mark_missed(void); /* the job's peaks are incomplete */
 /* Call one of these two first after lock(). Each maps the ledger, or takes a new slot if ours was overwritten.
  * ledger_verify also makes sure that the file is whole and still at its path, which takes system calls.
@@ -102,13 +108,11 @@ LOCKED void ledger_check(struct ledger_entry *entry);
 LOCKED void ledger_verify(struct ledger_entry *entry);
 LOCKED void ledger_reap(struct ledger_entry *entry); /* verifies, and strikes out the processes that have ended */
 LOCKED void ledger_publish(struct ledger_entry *entry, uint64_t held);
-/* What the other processes hold of the entry's GPU, and how many hold any. */
-LOCKED struct use ledger_others(const struct ledger_entry *entry);
-LOCKED unsigned ledger_holders(const struct ledger_entry *entry);
-/* The id of the job's or step's largest process there, if it holds more than `bytes`, which is raised. Else 0. */
-LOCKED unsigned ledger_largest(const struct ledger_entry *entry, bool in_step, uint64_t *bytes);
-LOCKED struct ledger_tally *ledger_tally(const struct ledger_entry *entry); /* or NULL */
-/* After ledger_verify. NULL for a process that is on its own, or where a damaged file has no room. */
+LOCKED struct use ledger_others(const struct ledger_entry *entry); /* what the other processes hold of its GPU */
+LOCKED struct holders ledger_holders(const struct ledger_entry *entry, bool in_step);
+/* A process that is on its own, or whose damaged file has no room, gets figures that nobody else reads.
+ * Call ledger_verify before the second. */
+LOCKED struct ledger_tally *ledger_tally(const struct ledger_entry *entry);
 LOCKED struct ledger_summary *ledger_summary(const struct ledger_entry *entry);
 
 /* budget.c. The fields after `ordinal` are under the lock. */
@@ -176,7 +180,7 @@ void note_refusal(struct gpu *gpu, uint64_t bytes, enum refusal how);
 LOCKED void note_grant(uint64_t bytes);
 LOCKED void refusals_forget(void);
 void note_need(struct gpu *gpu, uint64_t need); /* a refusal stands, also one by a framework's own cap */
-LOCKED void refusals_conclude(void); /* at exit. It lets the lock go */
+LOCKED void refusals_conclude(void); /* the undecided refusal stands, if there is one. It lets the lock go */
 void report_uncounted(void); /* says once that the process has GPU memory that is not counted */
 
 /* process.c */

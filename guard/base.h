@@ -29,6 +29,7 @@
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
 enum { GPU_PAGE = 2 << 20 };
+enum { LONGEST_STRING = 128 << 10 }; /* an argument or a variable, with its NUL */
 
 static inline uint64_t least(uint64_t a, uint64_t b)
 {
@@ -66,6 +67,12 @@ bool try_lock(void);
 void lock(void);
 void unlock(void);
 void nap(long moments);
+/* Holds it to the end of the block. */
+#define LOCK_FOR_SCOPE() UNUSED __attribute__((cleanup(unlock_scope))) bool is_locked = (lock(), true)
+static inline void unlock_scope(bool *is_locked UNUSED)
+{
+	unlock();
+}
 
 /* message.c: one line on standard error. */
 __attribute__((format(printf, 1, 2))) void say(const char *format, ...);
@@ -83,6 +90,7 @@ char **find_variable(char *const env[], const char *name);
 const char *find_value(char *const env[], const char *name);
 void *map_memory(size_t size); /* NULL: there is none */
 void *keep_memory(size_t size); /* zeroed memory that is never freed, or NULL */
+char *kept_text(const char *prefix, const char *text, size_t most); /* the two joined. NULL for a text that is NULL */
 
 /* symbols.c. An entry of an object's dynamic section, as a number or as an address. 0: it has none. */
 uintptr_t dynamic_number(const struct link_map *object, int tag);

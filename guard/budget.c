@@ -59,9 +59,8 @@ void budget_exchange(struct gpu *gpu, uint64_t credit, uint64_t charge)
 
 COLD void budget_credit(struct gpu *gpu, uint64_t bytes)
 {
-	lock();
+	LOCK_FOR_SCOPE();
 	budget_exchange(gpu, bytes, 0);
-	unlock();
 }
 
 /* Reaping takes a system call for each slot. A process's end shows as memory that has come free on the card and not
@@ -69,7 +68,7 @@ COLD void budget_credit(struct gpu *gpu, uint64_t bytes)
 uint64_t budget_left(struct gpu *gpu, uint64_t free_on_card)
 {
 	struct ledger_entry *entry = &gpu->entry;
-	lock();
+	LOCK_FOR_SCOPE();
 	ledger_check(entry);
 	gpu->others = ledger_others(entry);
 	if (free_on_card + gpu->others.job + entry->held > gpu->explained || gpu->reaped != entry->second) {
@@ -80,7 +79,5 @@ uint64_t budget_left(struct gpu *gpu, uint64_t free_on_card)
 	gpu->explained = free_on_card + gpu->others.job + entry->held;
 	uint64_t most = least(minus(gpu->limits.job, gpu->others.job), minus(gpu->limits.step, gpu->others.step));
 	/* The process's own context comes out of the reserve, and the rest of that is not shown as free. */
-	uint64_t left = minus(most, entry->held + minus(gpu->limits.reserve, least(gpu->context, entry->held)));
-	unlock();
-	return left;
+	return minus(most, entry->held + minus(gpu->limits.reserve, least(gpu->context, entry->held)));
 }

@@ -8,8 +8,6 @@
 
 #define RECORD_VARIABLE "SHARDGUARD_WROTE"
 
-enum { LONGEST_STRING = 128 << 10 }; /* an argument or a variable, with its NUL */
-
 /* search_paths.c: LD_PRELOAD and PYTHONPATH. shardguard/record.py knows our entries by the same endings. */
 struct search_path {
 	const char *name, *separators, *ending;

@@ -14,10 +14,9 @@ struct holding *device_of(uint32_t client, uint32_t handle)
 
 struct holding copy_of_device(uint32_t client, uint32_t handle)
 {
-	lock();
-	const struct holding *found = device_of(client, handle), copy = found ? *found : (struct holding){0};
-	unlock();
-	return copy;
+	LOCK_FOR_SCOPE();
+	const struct holding *found = device_of(client, handle);
+	return found ? *found : (struct holding){0};
 }
 
 static int why_denied(const struct kernel_card *card)
@@ -64,11 +63,10 @@ COLD void open_subdevice(const struct call *call, struct kernel_object object)
 	find_size(call, object, &card);
 	if (plan.lacks_uuid)
 		find_index(call, object, &card);
-	lock();
+	LOCK_FOR_SCOPE();
 	struct holding holding = {.gpu = gpu_enter(&card), .class = CLASS_SUBDEVICE, .device = object.parent};
 	holdings_add(OBJECTS, OBJECT_KEY(object.client, object.handle), holding);
 	holdings_add(OBJECTS, OBJECT_KEY(object.client, object.parent), holding);
-	unlock();
 }
 
 /* NVML need not enter a compute instance to ask for sizes. In a GPU instance, the step's own stands for all. */
@@ -102,7 +100,7 @@ COLD void enter_instance(const struct call *call, struct kernel_object object, u
 	bool is_named = subdevice && name_instance(call, object, class, &instance);
 	if (is_named)
 		find_size(call, (struct kernel_object){object.client, 0, subdevice}, &instance);
-	lock();
+	LOCK_FOR_SCOPE();
 	struct holding *device = device_of(object.client, object.parent);
 	if (device) {
 		struct holding holding = {.gpu = device->gpu, .end = leave_instance, .class = class,
@@ -111,5 +109,4 @@ COLD void enter_instance(const struct call *call, struct kernel_object object, u
 			device->gpu = gpu_enter(&instance);
 		holdings_add(OBJECTS, OBJECT_KEY(object.client, object.handle), holding);
 	}
-	unlock();
 }

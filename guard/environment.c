@@ -10,16 +10,6 @@
 
 static bool skips_site;
 
-/* The prefix, and at most so many bytes of the text. NULL for a text that is NULL. */
-static char *kept_text(const char *prefix, const char *text, size_t most)
-{
-	size_t length = text ? strnlen(text, most) : 0;
-	char *copy = text ? keep_memory(strlen(prefix) + length + 1) : NULL;
-	if (copy)
-		memcpy(stpcpy(copy, prefix), text, length);
-	return copy;
-}
-
 /* A Go or static launcher may have replaced PYTHONPATH. The record of edits still has the hook's folder. */
 static const char *find_hook(char *const env[])
 {

@@ -4,18 +4,29 @@
 
 #include "libcuda.h"
 
-static CUresult get_proc_address(cuda_fn *real, const char *name, cuda_fn **found, int version, word flags,
-				 word status);
-
-typedef CUresult handler_fn(cuda_fn *real, word, word, word, word, word);
-#define ENTRY(name, suffix, version, handler)                                                                 \
-	static CUresult name##suffix##_entry(word a, word b, word c, word d, word e)                          \
-	{                                                                                                     \
-		static handler_fn *volatile const untyped = (handler_fn *)(void *)handler;                    \
-		return untyped(driver_functions[name##suffix##_index], a, b, c, d, e);                        \
+/* The handlers are known here only by their symbols, and all with one type. The pointer is volatile, so that the
+ * compiler never compares that type with the handler's own. */
+#define WRAP(name, suffix, version, handler)                                                        \
+	CUresult handler##_symbol(cuda_fn *, word, word, word, word, word) __asm__(#handler);       \
+	static CUresult name##suffix##_entry(word a, word b, word c, word d, word e)                \
+	{                                                                                           \
+		static __typeof__(handler##_symbol) *volatile const untyped = handler##_symbol;     \
+		return untyped(driver_functions[name##suffix##_index], a, b, c, d, e);              \
 	}
-HOOKS(ENTRY)
-WAITS(ENTRY)
+#define OBSERVE(name, suffix, version, handler)                                                     \
+	void handler##_symbol(uint64_t, word, word, word) __asm__(#handler);                        \
+	static CUresult name##suffix##_entry(word a, word b, word c, word d, word e)                \
+	{                                                                                           \
+		static __typeof__(handler##_symbol) *volatile const untyped = handler##_symbol;     \
+		uint64_t mark = holdings_mark;                                                      \
+		CUresult result = driver_functions[name##suffix##_index](a, b, c, d, e);            \
+		if (result == CUDA_SUCCESS)                                                         \
+			untyped(mark, a, b, c);                                                     \
+		return result;                                                                      \
+	}
+WRAPPED(WRAP)
+WAITS(WRAP)
+OBSERVED(OBSERVE)
 
 #define ADDRESS(name, suffix, ...) name##suffix##_entry,
 static void *const entry_lists[2][FUNCTION_COUNT] = {{HOOKS(ADDRESS)}, {HOOKS(ADDRESS) WAITS(ADDRESS)}};
@@ -56,22 +67,20 @@ static bool is_revision(cuda_fn *found, int hook)
 }
 
 /* Only a pointer whose ABI is known is replaced. */
-static CUresult get_proc_address(cuda_fn *real, const char *name, cuda_fn **found, int version, word flags, word status)
+void address_found(uint64_t mark UNUSED, const char *name, cuda_fn **found, int version)
 {
-	CUresult result = CALL(real, name, found, version, flags, status);
 	void *const *entries = entry_lists[plan.has_slices];
 	bool is_revised = false;
-	for (int i = 0; result == CUDA_SUCCESS && name && found && *found && entries[i]; i++) {
+	for (int i = 0; name && found && *found && entries[i]; i++) {
 		if (strcmp(name, functions[i].name))
 			continue;
 		if (is_revision(*found, i)) {
 			*found = entries[i];
-			return result;
+			return;
 		}
 		is_revised |= version >= functions[i].version && entry_lists[0][i]; /* a wait counts nothing */
 	}
 	if (is_revised)
 		SAY_ONCE("the driver layer does not know %s of CUDA %d.%d, so it may miscount managed memory", name,
 			 version / 1000, version % 1000 / 10);
-	return result;
 }

@@ -15,16 +15,16 @@ static int dispatch(const struct call *call, unsigned escape, unsigned size, voi
 	}
 	if (escape == ESC_FREE && size == sizeof *freeing)
 		return kernel_frees(call, freeing->object, &freeing->status);
-	if (escape == ESC_CONTROL && size == sizeof *control)
-		return control->command == CONTROL_TIME_SLICE ? kernel_sets_slice(call, control)
-							      : kernel_controls(call, control);
-	if (escape == ESC_DUPLICATE && size == sizeof(struct kernel_duplicate))
-		return kernel_duplicates(call, argument);
 	if (escape == ESC_ALLOC_MEMORY && size == sizeof(struct kernel_alloc_memory))
 		return kernel_allocates_memory(call, argument);
 	if (escape == ESC_HEAP && size == sizeof(struct kernel_heap))
 		return kernel_uses_heap(call, argument);
-	return pass_on(call);
+	int result = pass_on(call);
+	if (!result && escape == ESC_CONTROL && size == sizeof *control && !control->status && control->parameters)
+		control->command == CONTROL_TIME_SLICE ? slice_was_set(call, control) : lower_figures(call, control);
+	if (!result && escape == ESC_DUPLICATE && size == sizeof(struct kernel_duplicate))
+		object_duplicated(argument);
+	return result;
 }
 
 HOT static int examine(int fd, unsigned long request, void *argument, ioctl_fn *next)
@@ -51,15 +51,9 @@ int ioctl(int fd, unsigned long request, void *argument)
 	return route(fd, request, argument, NEXT(ioctl));
 }
 
-static void *_Atomic libc_ioctl;
+void *_Atomic libc_ioctl;
 
-static int ioctl_for_libc(int fd, unsigned long request, void *argument)
+int ioctl_for_libc(int fd, unsigned long request, void *argument)
 {
 	return route(fd, request, argument, libc_ioctl);
-}
-
-void ioctl_replace_in(const struct dl_phdr_info *libc)
-{
-	if (NEXT(ioctl)) /* while that can still be found */
-		redirect_symbol(libc, "ioctl", ioctl_for_libc, &libc_ioctl);
 }

@@ -33,7 +33,7 @@ uint32_t *kernel_status(const struct call *call, unsigned size)
 {
 	static _Atomic unsigned found[2];
 	unsigned offset = size == USUAL_ALLOC ? USUAL_STATUS : 0;
-	if (size == SHORT_ALLOC || size == OLD_ALLOC)
-		offset = found[size == OLD_ALLOC] ?: (found[size == OLD_ALLOC] = find_status(call, size));
+	if ((size == SHORT_ALLOC || size == OLD_ALLOC) && !(offset = found[size == OLD_ALLOC]))
+		found[size == OLD_ALLOC] = offset = find_status(call, size);
 	return offset ? (uint32_t *)((char *)call->argument + offset) : NULL;
 }

@@ -26,16 +26,16 @@ void enter_instance(const struct call *call, struct kernel_object object, uint32
 LOCKED struct holding *device_of(uint32_t client, uint32_t handle); /* which the object is, or is under */
 struct holding copy_of_device(uint32_t client, uint32_t handle); /* all 0 if there is none */
 
-/* memory.c and view.c. Each makes the program's call, or refuses it. */
+/* memory.c. Each makes the program's call, or refuses it. */
 int kernel_allocates(const struct call *call, struct kernel_alloc *request, unsigned size);
 int kernel_allocates_memory(const struct call *call, struct kernel_alloc_memory *request);
 int kernel_uses_heap(const struct call *call, struct kernel_heap *request);
-int kernel_duplicates(const struct call *call, const struct kernel_duplicate *request);
 int kernel_frees(const struct call *call, struct kernel_object object, const uint32_t *status);
-int kernel_controls(const struct call *call, const struct kernel_control *request);
 
-/* slices.c */
-int kernel_sets_slice(const struct call *call, const struct kernel_control *request);
+/* memory.c, view.c and slices.c. These follow the program's call. */
+void object_duplicated(const struct kernel_duplicate *request);
+void lower_figures(const struct call *call, const struct kernel_control *request);
+void slice_was_set(const struct call *call, const struct kernel_control *request);
 void slices_renew(bool may_wait); /* for the lock, which a signal handler's own thread may hold */
 
 extern _Atomic bool has_counted; /* whether an allocation was ever recognised */

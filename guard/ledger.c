@@ -7,7 +7,6 @@
  * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
  * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */
 #include <fcntl.h>
-#include <limits.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -41,13 +40,7 @@ struct ledger {
 	struct ledger_summary summaries[SUMMARIES];
 };
 
-COLD_DATA static char path[PATH_MAX];
-
-void ledger_locate(const char *given)
-{
-	if (given && strlen(given) < sizeof path)
-		strcpy(path, given);
-}
+const char *ledger_path = "";
 
 static uint32_t extent(const struct ledger *ledger)
 {
@@ -105,10 +98,12 @@ static const char *take_slot(struct ledger_entry *entry, struct ledger *ledger, 
 }
 
 /* Every page is allocated now, because a full filesystem would be fatal later. */
-static const char *allocate_file(int fd, const struct stat *file)
+static const char *prepare_file(int fd, struct stat *file)
 {
 	const off_t size = sizeof(struct ledger);
 	struct rlimit limit;
+	if (syscall(SYS_fstat, fd, file) || !S_ISREG(file->st_mode) || file->st_uid != syscall(SYS_geteuid))
+		return "it is not a plain file of this user's";
 	if (file->st_size < size && !getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < (rlim_t)size)
 		return "the limit on file sizes is too low";
 	long failed;
@@ -119,17 +114,10 @@ static const char *allocate_file(int fd, const struct stat *file)
 	return failed ? strerror(errno) : NULL;
 }
 
-static bool is_own_file(int fd, struct stat *file)
-{
-	return !syscall(SYS_fstat, fd, file) && S_ISREG(file->st_mode) && file->st_uid == syscall(SYS_geteuid);
-}
-
 static const char *map_file(struct ledger_entry *entry, int fd)
 {
 	struct stat file;
-	if (!is_own_file(fd, &file))
-		return "it is not a plain file of this user's";
-	const char *fault = allocate_file(fd, &file);
+	const char *fault = prepare_file(fd, &file);
 	if (fault)
 		return fault;
 	struct ledger *ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -154,7 +142,7 @@ static const char *map_file(struct ledger_entry *entry, int fd)
 
 static int open_file(void)
 {
-	return (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+	return (int)syscall(SYS_openat, AT_FDCWD, ledger_path, O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
 }
 
 static void join(struct ledger_entry *entry)
@@ -162,14 +150,14 @@ static void join(struct ledger_entry *entry)
 	if (entry->ledger)
 		munmap(entry->ledger, sizeof *entry->ledger);
 	entry->ledger = NULL;
-	int fd = *path ? open_file() : -1;
-	const char *fault = !*path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(entry, fd);
+	int fd = open_file();
+	const char *fault = !*ledger_path ? "no path is set" : fd < 0 ? strerror(errno) : map_file(entry, fd);
 	if (fd >= 0)
 		syscall(SYS_close, fd);
 	if (fault)
 		SAY_ONCE("cannot use the job's ledger (SHARDGUARD_LEDGER=%.300s): %s; "
 			 "this process holds itself to the budget without counting the others",
-			 path, fault);
+			 ledger_path, fault);
 }
 
 static bool slot_intact(const struct ledger_entry *entry)
@@ -188,8 +176,8 @@ static bool is_mapped_file(const struct ledger_entry *entry, const struct stat *
 static bool replaced(const struct ledger_entry *entry)
 {
 	struct stat file;
-	return !syscall(SYS_newfstatat, AT_FDCWD, path, &file, AT_SYMLINK_NOFOLLOW) && !is_mapped_file(entry, &file) &&
-	       file.st_uid == syscall(SYS_geteuid);
+	return !syscall(SYS_newfstatat, AT_FDCWD, ledger_path, &file, AT_SYMLINK_NOFOLLOW) &&
+	       !is_mapped_file(entry, &file) && file.st_uid == syscall(SYS_geteuid);
 }
 
 COLD void ledger_verify(struct ledger_entry *entry)
@@ -242,40 +230,33 @@ HOT struct use ledger_others(const struct ledger_entry *entry)
 	return may_have_overflowed ? (struct use){UINT64_MAX, UINT64_MAX} : (struct use){in_job, in_step};
 }
 
-unsigned ledger_holders(const struct ledger_entry *entry)
+struct holders ledger_holders(const struct ledger_entry *entry, bool in_step)
 {
-	unsigned count = 0;
+	struct holders found = {.count = 1, .most = entry->held};
 	for (uint32_t i = 0; entry->ledger && i < extent(entry->ledger); i++) {
 		const struct slot *slot = &entry->ledger->slots[i];
-		count += i != entry->index && slot->turn % 2 && slot->gpu == entry->gpu && slot->held;
-	}
-	return count;
-}
-
-unsigned ledger_largest(const struct ledger_entry *entry, bool in_step, uint64_t *bytes)
-{
-	unsigned pid = 0;
-	for (uint32_t i = 0; entry->ledger && i < extent(entry->ledger); i++) {
-		const struct slot *slot = &entry->ledger->slots[i];
-		if (slot->turn % 2 && slot->gpu == entry->gpu && (!in_step || slot->step == entry->step) &&
-		    slot->held > *bytes) {
-			*bytes = slot->held;
-			pid = entry->ledger->notes[i].turn == slot->turn ? entry->ledger->notes[i].pid : 0;
+		bool counts = slot->turn % 2 && slot->gpu == entry->gpu && (!in_step || slot->step == entry->step);
+		uint64_t held = counts && i != entry->index ? slot->held : 0;
+		found.count += held > 0;
+		if (held > found.most) {
+			found.most = held;
+			found.pid = entry->ledger->notes[i].turn == slot->turn ? entry->ledger->notes[i].pid : 0;
 		}
 	}
-	return pid;
+	return found;
 }
 
 struct ledger_tally *ledger_tally(const struct ledger_entry *entry)
 {
-	return entry->ledger && backed(entry->ledger, offsetof(struct ledger, tally)) ? &entry->ledger->tally : NULL;
+	static struct ledger_tally unread;
+	return entry->ledger && backed(entry->ledger, offsetof(struct ledger, tally)) ? &entry->ledger->tally : &unread;
 }
 
 void ledger_mark_missed(void)
 {
 	int fd = open_file();
 	struct stat file;
-	if (fd >= 0 && is_own_file(fd, &file) && !allocate_file(fd, &file))
+	if (fd >= 0 && !prepare_file(fd, &file))
 		syscall(SYS_pwrite64, fd, "\1", 1, offsetof(struct ledger, missed));
 	if (fd >= 0)
 		syscall(SYS_close, fd);
@@ -283,13 +264,14 @@ void ledger_mark_missed(void)
 
 struct ledger_summary *ledger_summary(const struct ledger_entry *entry)
 {
+	static struct ledger_summary unread;
 	for (int i = 0; entry->ledger && i < SUMMARIES; i++) {
 		struct ledger_summary *summary = &entry->ledger->summaries[i];
 		uint64_t gpu = 0;
 		if (atomic_compare_exchange_strong(&summary->gpu, &gpu, entry->gpu) || gpu == entry->gpu)
 			return summary;
 	}
-	return NULL;
+	return &unread;
 }
 
 COLD void ledger_reap(struct ledger_entry *entry)

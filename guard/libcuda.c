@@ -11,12 +11,12 @@ COLD static struct gpu *meet(int ordinal)
 	if ((DRIVER(cuDeviceGetUuid_v2, device.uuid, ordinal) && DRIVER(cuDeviceGetUuid, device.uuid, ordinal)) ||
 	    DRIVER(cuDeviceTotalMem_v2, &device.memory, ordinal))
 		return NULL;
-	lock();
+	LOCK_FOR_SCOPE();
 	struct gpu *gpu = gpu_enter(&device);
-	unlock();
 	if (gpu)
 		gpu->ordinal = ordinal;
-	return gpus_by_ordinal[ordinal] = gpu;
+	gpus_by_ordinal[ordinal] = gpu;
+	return gpu;
 }
 
 struct gpu *gpu_of(int ordinal)
@@ -32,13 +32,11 @@ struct gpu *current_gpu(void)
 
 /* The kernel's sizes are not lowered on a GPU with unified memory, for which libcuda reads /proc/meminfo; with a
  * kernel driver that is not recognised; and without `view`, where NVML stays true. */
-CUresult total_memory(cuda_fn *real, size_t *bytes, int device)
+void total_read(uint64_t mark UNUSED, size_t *bytes, int device)
 {
-	CUresult result = CALL(real, bytes, device);
-	struct gpu *gpu = result == CUDA_SUCCESS && bytes ? gpu_of(device) : NULL;
+	struct gpu *gpu = bytes ? gpu_of(device) : NULL;
 	if (gpu)
 		*bytes = visible_total(gpu, *bytes);
-	return result;
 }
 
 CUresult memory_info(cuda_fn *real, size_t *available, size_t *total)
@@ -74,14 +72,14 @@ CUresult awaits(cuda_fn *real, word a, word b, word c, word d, word e)
 /* For `check --job`: the latest time slice that the kernel took for a context on the device, or 0. */
 EXPORT uint64_t shardguard_slice(int ordinal)
 {
-	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	struct gpu *gpu = gpu_of(ordinal);
 	return gpu ? gpu->accepted_slice : 0;
 }
 
 /* For the Python hook. */
 EXPORT void shardguard_flag(int ordinal, unsigned flags)
 {
-	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	struct gpu *gpu = gpu_of(ordinal);
 	if (gpu)
 		peak_flag(gpu, flags);
 }
@@ -89,7 +87,7 @@ EXPORT void shardguard_flag(int ordinal, unsigned flags)
 /* For the same. A framework's own cap refuses a request before the driver sees it. */
 EXPORT void shardguard_need(int ordinal, uint64_t need)
 {
-	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	struct gpu *gpu = gpu_of(ordinal);
 	if (gpu)
 		note_need(gpu, need);
 }
@@ -97,6 +95,6 @@ EXPORT void shardguard_need(int ordinal, uint64_t need)
 /* For the Python hook, which has to know what the process sees of a device: the real card's size, or 0. */
 EXPORT uint64_t shardguard_card(int ordinal)
 {
-	struct gpu *gpu = guarding() ? gpu_of(ordinal) : NULL;
+	struct gpu *gpu = gpu_of(ordinal);
 	return gpu ? gpu->device.memory : 0;
 }

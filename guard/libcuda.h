@@ -20,48 +20,51 @@ typedef struct { /* its beginning */
 } CUmemPoolProps;
 
 /* All of the functions below take at most five integers or pointers, which x86-64 and aarch64 pass in registers. So
- * one type serves for all. A handler takes the real function, and then as many of the arguments as it needs. */
+ * one type serves for all, and a handler takes only as many of the arguments as it needs. */
 typedef uint64_t word;
 typedef CUresult cuda_fn(word, word, word, word, word);
 #define CALL(function, ...) CALL_WITH_FIVE(function, __VA_ARGS__, 0, 0, 0, 0)
 #define CALL_WITH_FIVE(f, a, b, c, d, e, ...) (f)((word)(a), (word)(b), (word)(c), (word)(d), (word)(e))
 
 /* X(NAME, SUFFIX, VERSION, handler). The symbol is NAME and SUFFIX joined, and cuGetProcAddress knows it as NAME
- * from CUDA VERSION on. */
-#define HOOKS(X)                                                \
-	X(cuGetProcAddress, , 11030, get_proc_address)          \
-	X(cuGetProcAddress, _v2, 12000, get_proc_address)       \
-	X(cuDeviceTotalMem, _v2, 3020, total_memory)            \
+ * from CUDA VERSION on. The handlers of this list make the call. Their first argument is the real function. */
+#define WRAPPED(X)                                              \
 	X(cuMemGetInfo, _v2, 3020, memory_info)                 \
 	X(cuCtxCreate, , 2000, context_create)                  \
 	X(cuCtxCreate, _v2, 3020, context_create)               \
 	X(cuCtxCreate, _v3, 11040, context_create)              \
 	X(cuCtxCreate, _v4, 12050, context_create)              \
 	X(cuDevicePrimaryCtxRetain, , 7000, primary_retain)     \
-	X(cuCtxDestroy, , 2000, context_destroy)                \
-	X(cuCtxDestroy, _v2, 4000, context_destroy)             \
-	X(cuCtxDetach, , 2000, context_destroy)                 \
-	X(cuDevicePrimaryCtxRelease, , 7000, primary_release)    \
-	X(cuDevicePrimaryCtxRelease, _v2, 11000, primary_release) \
-	X(cuDevicePrimaryCtxReset, , 7000, primary_reset)       \
-	X(cuDevicePrimaryCtxReset, _v2, 11000, primary_reset)   \
 	X(cuMemAllocManaged, , 6000, managed_allocate)          \
 	X(cuMemAlloc, _v2, 3020, plain_allocate)                \
 	X(cuMemAllocAsync, , 11020, plain_allocate)             \
 	X(cuMemAllocAsync, _ptsz, 11020, plain_allocate)        \
 	X(cuMemCreate, , 10020, plain_allocate)                 \
-	X(cuMemRelease, , 10020, managed_free)                  \
-	X(cuMemFree, _v2, 3020, managed_free)                   \
-	X(cuMemFreeAsync, , 11020, managed_free)                \
-	X(cuMemFreeAsync, _ptsz, 11020, managed_free)           \
 	X(cuMemAllocFromPoolAsync, , 11020, pool_allocate)      \
-	X(cuMemAllocFromPoolAsync, _ptsz, 11020, pool_allocate) \
-	X(cuMemPoolCreate, , 11020, pool_create)                \
-	X(cuMemPoolTrimTo, , 11020, pool_trim)                  \
-	X(cuMemPoolDestroy, , 11020, pool_destroy)              \
-	X(cuMemGetDefaultMemPool, , 13000, pool_get)            \
-	X(cuMemGetMemPool, , 13000, pool_get)
-/* Hooked only under compute=share. A busy program may not call the kernel for hours, but it waits for results. */
+	X(cuMemAllocFromPoolAsync, _ptsz, 11020, pool_allocate)
+/* These run after a call that has succeeded. Their first argument is `holdings_mark` from before it. */
+#define OBSERVED(X)                                                \
+	X(cuGetProcAddress, , 11030, address_found)                \
+	X(cuGetProcAddress, _v2, 12000, address_found)             \
+	X(cuDeviceTotalMem, _v2, 3020, total_read)                 \
+	X(cuCtxDestroy, , 2000, context_destroyed)                 \
+	X(cuCtxDestroy, _v2, 4000, context_destroyed)              \
+	X(cuCtxDetach, , 2000, context_destroyed)                  \
+	X(cuDevicePrimaryCtxRelease, , 7000, primary_released)     \
+	X(cuDevicePrimaryCtxRelease, _v2, 11000, primary_released) \
+	X(cuDevicePrimaryCtxReset, , 7000, primary_reset)          \
+	X(cuDevicePrimaryCtxReset, _v2, 11000, primary_reset)      \
+	X(cuMemRelease, , 10020, memory_freed)                     \
+	X(cuMemFree, _v2, 3020, memory_freed)                      \
+	X(cuMemFreeAsync, , 11020, memory_freed)                   \
+	X(cuMemFreeAsync, _ptsz, 11020, memory_freed)              \
+	X(cuMemPoolCreate, , 11020, pool_created)                  \
+	X(cuMemPoolTrimTo, , 11020, pool_trimmed)                  \
+	X(cuMemPoolDestroy, , 11020, pool_destroyed)               \
+	X(cuMemGetDefaultMemPool, , 13000, pool_found)             \
+	X(cuMemGetMemPool, , 13000, pool_found)
+#define HOOKS(X) WRAPPED(X) OBSERVED(X)
+/* Wrapped only under compute=share. A busy program may not call the kernel for hours, but it waits for results. */
 #define WAITS(X)                                    \
 	X(cuCtxSynchronize, , 2000, awaits)         \
 	X(cuCtxSynchronize, _v2, 13000, awaits)     \
@@ -86,28 +89,12 @@ enum { HOOKS(INDEX) WAITS(INDEX) QUERIES(INDEX) FUNCTION_COUNT };
 extern cuda_fn *_Atomic driver_functions[FUNCTION_COUNT];
 #define DRIVER(symbol, ...) \
 	(driver_functions[symbol##_index] ? CALL(driver_functions[symbol##_index], __VA_ARGS__) : CUDA_ERROR_NOT_FOUND)
-struct gpu *gpu_of(int ordinal); /* NULL: the driver knows no such device */
+struct gpu *gpu_of(int ordinal); /* NULL: the driver knows no such device, or there is no plan */
 struct gpu *current_gpu(void); /* NULL: the thread has no context */
-CUresult total_memory(cuda_fn *real, size_t *bytes, int device);
-CUresult memory_info(cuda_fn *real, size_t *available, size_t *total);
 CUresult context_create(cuda_fn *real, word a, word b, word c, word d, word e);
-CUresult awaits(cuda_fn *real, word a, word b, word c, word d, word e);
-
-/* managed.c */
-CUresult managed_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);
-CUresult plain_allocate(cuda_fn *real, word *address, size_t bytes, word c, word d);
-CUresult managed_free(cuda_fn *real, word address, word stream);
-CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, word stream);
-CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties);
-CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int type);
-CUresult pool_trim(cuda_fn *real, word pool, size_t wanted);
-CUresult pool_destroy(cuda_fn *real, word pool);
-CUresult context_destroy(cuda_fn *real, word context);
-CUresult primary_retain(cuda_fn *real, word *context, int device);
-CUresult primary_release(cuda_fn *real, int device);
-CUresult primary_reset(cuda_fn *real, int device);
 
 /* hooks.c: if the program has loaded libcuda and has a plan, this puts the handlers in their places. */
 void hooks_install(void);
-/* ioctl.c: for the libraries that are opened with RTLD_DEEPBIND from now on. */
-void ioctl_replace_in(const struct dl_phdr_info *libc);
+/* ioctl.c: what takes the place of libc's own ioctl, for libraries that are opened with RTLD_DEEPBIND. */
+ioctl_fn ioctl_for_libc;
+extern void *_Atomic libc_ioctl;

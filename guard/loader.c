@@ -46,13 +46,13 @@ static volatile bool has_opened;
 static void *_Atomic libc_dlsym;
 
 /* For those who will bind to libc's own functions, past any that are preloaded. Before glibc 2.34, dlsym is
- * libdl's. */
+ * libdl's. The next definitions are looked up first, while they can still be found. */
 static void replace_in_libc(void)
 {
 	struct dl_phdr_info home;
-	if (libc_dlsym || !NEXT(dlsym) || !guarding() || !find_object("libc.so", &home))
+	if (libc_dlsym || !NEXT(dlsym) || !NEXT_ADDRESS(ioctl) || !guarding() || !find_object("libc.so", &home))
 		return;
-	ioctl_replace_in(&home);
+	redirect_symbol(&home, "ioctl", ioctl_for_libc, &libc_ioctl);
 	exec_replace_in(&home);
 	redirect_symbol(&home, "dlsym", dlsym_for_libc, &libc_dlsym);
 	if (find_object("libdl.so", &home))

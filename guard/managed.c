@@ -34,7 +34,7 @@ static CUresult take_managed(struct holding memory, cuda_fn *real, word *address
 		note_refusal(memory.gpu, size - reused, FINAL);
 	CUresult result = fits ? CALL(real, address, bytes, c, d) : CUDA_ERROR_OUT_OF_MEMORY;
 	memory.bytes = fits ? size : reused;
-	lock();
+	LOCK_FOR_SCOPE();
 	if (result == CUDA_SUCCESS) {
 		has_managed = true;
 		holdings_add(MANAGED, *address, memory);
@@ -45,7 +45,6 @@ static CUresult take_managed(struct holding memory, cuda_fn *real, word *address
 		release_to_pool(&memory, pool ? pool->bytes + reused : 0);
 		budget_exchange(memory.gpu, memory.bytes, 0);
 	}
-	unlock();
 	return result;
 }
 
@@ -81,105 +80,82 @@ CUresult pool_allocate(cuda_fn *real, word *address, size_t bytes, word pool, wo
 	return take_managed(memory, real, address, bytes, pool, stream);
 }
 
-CUresult managed_free(cuda_fn *real, word address, word stream)
+void memory_freed(uint64_t mark, word address)
 {
-	uint64_t mark = holdings_mark, threshold = 0;
-	CUresult result = CALL(real, address, stream);
-	if (result != CUDA_SUCCESS || !has_managed)
-		return result;
+	uint64_t threshold = 0;
+	if (!has_managed)
+		return;
 	lock();
 	struct holding *memory = holdings_find(MANAGED, address);
 	word pool = memory && holdings_find(POOLS, memory->owner) ? memory->owner : 0;
 	unlock();
 	if (pool)
 		DRIVER(cuMemPoolGetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
-	lock();
+	LOCK_FOR_SCOPE();
 	if ((memory = holdings_find(MANAGED, address)) && memory->serial <= mark)
 		release_to_pool(memory, threshold);
 	holdings_drop(MANAGED, memory, mark);
-	unlock();
-	return result;
 }
 
 /* A trim spares what was freed since the last synchronisation. */
-CUresult pool_trim(cuda_fn *real, word handle, size_t wanted)
+void pool_trimmed(uint64_t mark UNUSED, word handle)
 {
-	CUresult result = CALL(real, handle, wanted);
-	if (result != CUDA_SUCCESS || !has_managed)
-		return result;
 	uint64_t reserved = 0, used = 0;
+	if (!has_managed)
+		return;
 	DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved);
 	DRIVER(cuMemPoolGetAttribute, handle, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
 	uint64_t kept = minus(reserved, used);
-	lock();
+	LOCK_FOR_SCOPE();
 	struct holding *pool = holdings_find(POOLS, handle);
 	if (pool && pool->bytes > kept) {
 		budget_exchange(pool->gpu, pool->bytes - kept, 0);
 		pool->bytes = kept;
 	}
-	unlock();
-	return result;
 }
 
-CUresult pool_destroy(cuda_fn *real, word pool)
+void pool_destroyed(uint64_t mark, word pool)
 {
-	uint64_t mark = holdings_mark;
-	CUresult result = CALL(real, pool);
-	lock();
-	if (result == CUDA_SUCCESS)
-		holdings_drop(POOLS, holdings_find(POOLS, pool), mark);
-	unlock();
-	return result;
+	LOCK_FOR_SCOPE();
+	holdings_drop(POOLS, holdings_find(POOLS, pool), mark);
 }
 
 /* A pool that is located on the host is the host's memory. */
-static CUresult note_pool(CUresult result, const word *pool, const CUmemLocation *location, int type)
+void pool_found(uint64_t mark UNUSED, const word *pool, const CUmemLocation *location, int type)
 {
-	int place = result == CUDA_SUCCESS && location ? location->type : CU_MEM_LOCATION_TYPE_NONE;
+	int place = location ? location->type : CU_MEM_LOCATION_TYPE_NONE;
 	bool on_gpu = place == CU_MEM_LOCATION_TYPE_DEVICE || place == LOCALITY_DOMAIN_LOCATION;
-	if (result == CUDA_SUCCESS && type == CU_MEM_ALLOCATION_TYPE_MANAGED && (on_gpu || !place)) {
-		struct holding holding = {.gpu = on_gpu ? gpu_of(location->id & 0xff) : NULL};
-		lock();
-		has_managed = true;
+	if (type != CU_MEM_ALLOCATION_TYPE_MANAGED || (place && !on_gpu))
+		return;
+	struct holding holding = {.gpu = on_gpu ? gpu_of(location->id & 0xff) : NULL};
+	LOCK_FOR_SCOPE();
+	has_managed = true;
+	if (!holdings_find(POOLS, *pool))
 		holdings_add(POOLS, *pool, holding);
-		unlock();
-	}
-	return result;
 }
 
-CUresult pool_create(cuda_fn *real, word *pool, const CUmemPoolProps *properties)
+/* It may have the handle of a pool that another thread is still destroying. */
+void pool_created(uint64_t mark, const word *pool, const CUmemPoolProps *properties)
 {
-	CUresult result = CALL(real, pool, properties);
-	return result ?: note_pool(result, pool, &properties->location, properties->allocType);
-}
-
-CUresult pool_get(cuda_fn *real, word *pool, const CUmemLocation *location, int type)
-{
-	CUresult result = CALL(real, pool, location, type);
-	lock();
-	bool is_known = result == CUDA_SUCCESS && holdings_find(POOLS, *pool);
-	unlock();
-	return is_known ? result : note_pool(result, pool, location, type);
+	pool_destroyed(UINT64_MAX, *pool);
+	pool_found(mark, pool, &properties->location, properties->allocType);
 }
 
 /* A context takes its managed memory with it. */
 static void end_context(word context, uint64_t mark)
 {
-	lock();
+	LOCK_FOR_SCOPE();
 	if (context)
 		holdings_sweep(MANAGED, mark, has_same_owner, &(struct holding){.owner = context});
-	unlock();
 }
 
 /* After cuCtxDetach, a context that has other users is still current. */
-CUresult context_destroy(cuda_fn *real, word context)
+void context_destroyed(uint64_t mark, word context)
 {
-	word mark = holdings_mark, current = 0;
-	CUresult result = CALL(real, context);
+	word current = 0;
 	DRIVER(cuCtxGetCurrent, &current);
-	if (result == CUDA_SUCCESS && current != context)
+	if (current != context)
 		end_context(context, mark);
-	return result;
 }
 
 CUresult primary_retain(cuda_fn *real, word *context, int device)
@@ -191,24 +167,18 @@ CUresult primary_retain(cuda_fn *real, word *context, int device)
 	return result;
 }
 
-CUresult primary_reset(cuda_fn *real, int device)
+void primary_reset(uint64_t mark, int device)
 {
-	uint64_t mark = holdings_mark;
-	CUresult result = CALL(real, device);
-	if (result == CUDA_SUCCESS && gpu_of(device))
+	if (gpu_of(device))
 		end_context(primaries[device], mark);
-	return result;
 }
 
 /* Only the driver knows who else has retained the context. */
-CUresult primary_release(cuda_fn *real, int device)
+void primary_released(uint64_t mark, int device)
 {
-	uint64_t mark = holdings_mark;
-	CUresult result = CALL(real, device);
 	int flags, is_active = true;
-	if (result == CUDA_SUCCESS && has_managed && gpu_of(device))
+	if (has_managed && gpu_of(device))
 		DRIVER(cuDevicePrimaryCtxGetState, device, &flags, &is_active);
 	if (!is_active)
-		end_context(primaries[device], mark);
-	return result;
+		primary_reset(mark, device);
 }

@@ -29,7 +29,7 @@ static void close_channels(const struct holding *group)
 
 static void keep(const struct order *order, struct holding holding)
 {
-	lock();
+	LOCK_FOR_SCOPE();
 	if (order->class == CLASS_CHANNEL_GROUP) {
 		budget_exchange(holding.gpu, holding.bytes, holding.gpu->channel_groups++ ? 0 : CHANNELS_BYTES);
 		holding.end = close_channels;
@@ -39,7 +39,6 @@ static void keep(const struct order *order, struct holding holding)
 	holdings_add(OBJECTS, OBJECT_KEY(order->client, *order->handle), holding);
 	peak_check(holding.gpu);
 	note_grant(holding.bytes);
-	unlock();
 }
 
 COLD static int refuse(const struct order *order, struct gpu *gpu, uint64_t bytes)
@@ -166,13 +165,12 @@ int kernel_frees(const struct call *call, struct kernel_object object, const uin
 	int result = pass_on(call);
 	if (result || *status)
 		return result;
-	lock();
+	LOCK_FOR_SCOPE();
 	struct holding *holding = holdings_find(OBJECTS, OBJECT_KEY(object.client, object.handle));
 	bool has_children = object.handle == object.client || (holding && holding->class);
 	holdings_drop(OBJECTS, holding, mark);
 	if (has_children)
 		holdings_sweep(OBJECTS, mark, goes_with, &object);
-	unlock();
 	return result;
 }
 
@@ -182,21 +180,18 @@ static void end_twin(const struct holding *holding)
 }
 
 /* Memory of another process stays that process's charge. */
-COLD int kernel_duplicates(const struct call *call, const struct kernel_duplicate *request)
+COLD void object_duplicated(const struct kernel_duplicate *request)
 {
 	struct kernel_object object = request->object;
-	int result = pass_on(call);
-	lock();
+	LOCK_FOR_SCOPE();
 	struct holding *source = holdings_find(OBJECTS, OBJECT_KEY(request->source_client, request->source));
-	if (!result && !request->status && source && !source->class && source->end != close_channels) {
+	if (!request->status && source && !source->class && source->end != close_channels) {
 		const struct holding *device = device_of(object.client, object.parent);
 		source->owner = source->owner ?: source->serial;
 		source->end = end_twin;
 		struct holding twin = *source;
 		twin.parent = object.parent;
 		twin.device = device ? device->device : object.parent;
-		holdings_add(OBJECTS, OBJECT_KEY(object.client, request->object.handle), twin);
+		holdings_add(OBJECTS, OBJECT_KEY(object.client, object.handle), twin);
 	}
-	unlock();
-	return result;
 }

@@ -5,8 +5,6 @@ static struct ledger_summary *open_summary(struct gpu *gpu)
 {
 	struct ledger_summary *summary = ledger_summary(&gpu->entry);
 	const struct share *share = gpu->limits.share;
-	if (!summary)
-		return NULL;
 	raise_to(&summary->memory, share->memory ?: gpu->device.memory);
 	raise_to(&summary->total, share->total);
 	raise_to(&summary->shards, share->job);
@@ -26,24 +24,16 @@ COLD static void raise_peaks(struct gpu *gpu)
 {
 	struct ledger_entry *entry = &gpu->entry;
 	ledger_reap(entry);
-	struct ledger_tally *tally = entry->own_peak ? NULL : ledger_tally(entry);
-	if (tally)
-		tally->unfinished++;
+	if (!entry->own_peak)
+		ledger_tally(entry)->unfinished++;
 	struct ledger_summary *summary = open_summary(gpu);
-	if (!summary) {
-		entry->job_peak = entry->own_peak = entry->shared_peak = UINT64_MAX;
-		return;
-	}
+	struct holders holders = ledger_holders(entry, false);
 	gpu->others = ledger_others(entry);
-	raise_to(&summary->procs, ledger_holders(entry) + 1);
+	raise_to(&summary->procs, holders.count);
 	entry->job_peak = raise_to(&summary->peak, round_up(plus(entry->held, gpu->others.job), GPU_PAGE));
 	entry->own_peak = raise_to(&summary->process_peak, round_up(entry->held, GPU_PAGE));
-	if (is_shared(gpu) && (tally = ledger_tally(entry))) {
-		uint64_t other = 0; /* which may have taken its memory before this process came */
-		ledger_largest(entry, false, &other);
-		raise_to(&tally->shared_peak, round_up(other, GPU_PAGE));
-		entry->shared_peak = raise_to(&tally->shared_peak, round_up(entry->held, GPU_PAGE));
-	}
+	if (is_shared(gpu)) /* the largest may have taken its memory before this process came */
+		entry->shared_peak = raise_to(&ledger_tally(entry)->shared_peak, round_up(holders.most, GPU_PAGE));
 }
 
 void peak_check(struct gpu *gpu)
@@ -56,10 +46,7 @@ void peak_check(struct gpu *gpu)
 
 COLD void peak_flag(struct gpu *gpu, unsigned flags)
 {
-	lock();
+	LOCK_FOR_SCOPE();
 	ledger_verify(&gpu->entry);
-	struct ledger_summary *summary = open_summary(gpu);
-	if (summary)
-		summary->flags |= flags;
-	unlock();
+	open_summary(gpu)->flags |= flags;
 }

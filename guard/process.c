@@ -41,7 +41,7 @@ static bool read_plan(void)
 	const char *fault = plan_parse(given.plan, &plan);
 	if (fault)
 		say("the driver layer is off, because SHARDGUARD_PLAN is damaged: %s", fault);
-	ledger_locate(given.ledger);
+	ledger_path = kept_text("", given.ledger, LONGEST_STRING) ?: "";
 	return !fault;
 }
 
@@ -65,10 +65,9 @@ COLD static void decide(void)
 		next_definition("__register_atfork") ?: next_definition("pthread_atfork");
 	if (at_fork && !atomic_exchange(&watches_forks, true))
 		at_fork(NULL, NULL, start_child, NULL);
-	lock();
+	LOCK_FOR_SCOPE();
 	if (mode == UNDECIDED)
 		mode = read_plan() ? GUARDING : IDLE;
-	unlock();
 }
 
 bool guarding(void)
@@ -84,10 +83,9 @@ __attribute__((destructor)) static void finish(void)
 	if (!owner || owner != getpid() || !try_lock())
 		return;
 	owner = 0;
-	struct ledger_tally *tally;
 	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++)
-		if (gpu->entry.own_peak && (tally = ledger_tally(&gpu->entry)))
-			tally->unfinished--;
+		if (gpu->entry.own_peak)
+			ledger_tally(&gpu->entry)->unfinished--;
 	refusals_conclude();
 }
 
@@ -103,13 +101,12 @@ EXPORT void _exit(int status)
 
 void measure_context(bool is_made)
 {
-	lock();
+	LOCK_FOR_SCOPE();
 	for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++) {
 		if (is_made && gpu->entry.held > gpu->before_context)
 			gpu->context = gpu->entry.held - gpu->before_context;
 		gpu->before_context = gpu->entry.held;
 	}
-	unlock();
 }
 
 struct gpu *gpu_enter(const struct device *device)

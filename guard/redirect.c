@@ -64,13 +64,12 @@ static bool overwrite(const struct dl_phdr_info *object, const void *word, uintp
 {
 	uintptr_t size = getauxval(AT_PAGESZ), page = (uintptr_t)word & -size;
 	int usual = protection(object, page, size);
-	lock();
-	bool is_writable = !mprotect((void *)page, size, usual | PROT_WRITE);
-	if (is_writable)
-		*(_Atomic uintptr_t *)word = value;
+	LOCK_FOR_SCOPE();
+	if (mprotect((void *)page, size, usual | PROT_WRITE))
+		return false;
+	*(_Atomic uintptr_t *)word = value;
 	mprotect((void *)page, size, usual);
-	unlock();
-	return is_writable;
+	return true;
 }
 
 /* Threads may do this together: one that finds the replacement in place leaves the original as it was stored. */

@@ -73,19 +73,18 @@ static struct words remedy(const struct gpu *gpu, uint64_t needed, uint64_t held
 /* " (3.4 GiB in process 1234, python)", for another process that holds more than this one. Else "". */
 LOCKED static struct words larger_process(const struct gpu *gpu, bool in_step)
 {
-	uint64_t bytes = gpu->entry.held;
-	unsigned pid = ledger_largest(&gpu->entry, in_step, &bytes);
+	struct holders holders = ledger_holders(&gpu->entry, in_step);
 	struct words said = {""};
 	char path[32], name[16] = "";
-	if (!pid)
+	if (!holders.pid)
 		return said;
-	snprintf(path, sizeof path, "/proc/%u/comm", pid);
+	snprintf(path, sizeof path, "/proc/%u/comm", holders.pid);
 	long fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
 	for (long i = fd < 0 ? 0 : syscall(SYS_read, fd, name, sizeof name - 1); i-- > 0;)
 		name[i] = name[i] == '\n' ? '\0' : name[i] < ' ' || name[i] > '~' ? '?' : name[i];
 	if (fd >= 0)
 		syscall(SYS_close, fd);
-	snprintf(said.text, sizeof said.text, " (%.24s in process %u%s%s)", size_text(bytes).text, pid,
+	snprintf(said.text, sizeof said.text, " (%.24s in process %u%s%s)", size_text(holders.most).text, holders.pid,
 		 *name ? ", " : "", name);
 	return said;
 }
@@ -119,30 +118,30 @@ LOCKED static void describe_full_card(const struct gpu *gpu, uint64_t bytes)
 COLD void note_need(struct gpu *gpu, uint64_t need)
 {
 	peak_flag(gpu, RAN_OUT);
-	lock();
+	LOCK_FOR_SCOPE();
 	struct ledger_tally *tally = ledger_tally(&gpu->entry);
-	if (tally) {
-		tally->need = need;
-		tally->stuck += !stuck;
+	tally->need = need;
+	tally->stuck += !stuck;
+	if (gpu->entry.ledger) /* or else it would take back another process's count, once it has a ledger */
 		stuck = gpu;
-	}
-	unlock();
 }
 
 LOCKED COLD static void recover(void)
 {
 	struct ledger_tally *tally = ledger_tally(&stuck->entry);
-	if (tally && tally->stuck)
+	if (tally->stuck)
 		tally->stuck--;
 	stuck = NULL;
 }
 
-/* Called with the lock held, which it lets go. */
-static void conclude(struct gpu *gpu)
+void refusals_conclude(void)
 {
+	struct gpu *gpu = undecided;
 	char line[LONGEST_REFUSAL];
 	uint64_t need = latest_need;
 	unsigned kind = need ? RAN_OUT : CROWDED_OUT;
+	if (!gpu)
+		return unlock();
 	strcpy(line, told & kind ? "" : latest);
 	told |= kind;
 	undecided = NULL;
@@ -158,7 +157,7 @@ COLD void note_refusal(struct gpu *gpu, uint64_t bytes, enum refusal how)
 	lock();
 	(how == BY_CARD ? describe_full_card : describe)(gpu, bytes);
 	undecided = gpu;
-	awaited ? unlock() : conclude(gpu);
+	awaited ? unlock() : refusals_conclude();
 }
 
 void note_grant(uint64_t bytes)
@@ -173,24 +172,16 @@ void note_grant(uint64_t bytes)
 	awaited = 0;
 }
 
-/* For a library that does not ask twice. */
-void refusals_conclude(void)
-{
-	undecided ? conclude(undecided) : unlock();
-}
-
 /* For the Python hook, which adds it to the framework's exception: the latest refusal since the last call, or "".
  * The result is whether the process has told of any. */
 EXPORT int shardguard_refusal(char *line, size_t size)
 {
-	lock();
-	bool has_told = told;
-	if (has_told) {
-		snprintf(line, size, "%s", latest);
-		*latest = '\0';
-	}
-	unlock();
-	return has_told;
+	LOCK_FOR_SCOPE();
+	if (!told)
+		return false;
+	snprintf(line, size, "%s", latest);
+	*latest = '\0';
+	return true;
 }
 
 COLD void report_uncounted(void)

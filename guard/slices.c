@@ -67,22 +67,17 @@ void slices_renew(bool may_wait)
 
 /* libcuda sets the slice of one of a context's channel groups. Its call goes first and unchanged, so that a driver
  * which refuses another value leaves all as it was. An MPS client has no such group of its own. */
-COLD int kernel_sets_slice(const struct call *call, const struct kernel_control *request)
+COLD void slice_was_set(const struct call *call, const struct kernel_control *request)
 {
-	int result = pass_on(call);
 	const uint64_t *slice = request->parameters, key = OBJECT_KEY(request->client, request->handle);
-	if (result || request->status || !slice || request->size != sizeof *slice)
-		return result;
-	lock();
+	LOCK_FOR_SCOPE();
 	const struct holding *group = holdings_find(OBJECTS, key);
 	struct gpu *gpu = group ? group->gpu : NULL;
-	if (gpu && gpu->limits.share->slice) {
+	if (gpu && gpu->limits.share->slice && request->size == sizeof *slice) {
 		struct holding context = {.gpu = gpu, .end = end_slice, .owner = call->fd, .slice = (uint32_t)*slice};
 		count_contexts(gpu, 1);
 		holdings_add(CONTEXTS, key, context);
 		gpu->accepted_slice = *slice;
 		slices_ioctl = call->next;
 	}
-	unlock();
-	return result;
 }

@@ -43,3 +43,12 @@ void *keep_memory(size_t size)
 	size_t words = size / sizeof *arena + 1, start = atomic_fetch_add(&used, words);
 	return start + words <= sizeof arena / sizeof *arena ? arena + start : map_memory(size);
 }
+
+char *kept_text(const char *prefix, const char *text, size_t most)
+{
+	size_t length = text ? strnlen(text, most) : 0;
+	char *copy = text ? keep_memory(strlen(prefix) + length + 1) : NULL;
+	if (copy)
+		memcpy(stpcpy(copy, prefix), text, length);
+	return copy;
+}

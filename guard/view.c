@@ -26,13 +26,11 @@ static void lower(struct gpu *gpu, struct kernel_figure *figure)
 		figure->value = (uint32_t)(visible_total(gpu, bytes) >> 10);
 }
 
-int kernel_controls(const struct call *call, const struct kernel_control *request)
+void lower_figures(const struct call *call, const struct kernel_control *request)
 {
-	int result = pass_on(call);
-	bool is_first = request->command == CONTROL_FIGURES;
-	if (result || request->status || !plan.view || !(is_first || request->command == CONTROL_FIGURES_V2) ||
-	    !request->parameters || request->size < sizeof(struct kernel_figures))
-		return result;
+	bool is_first = request->command == CONTROL_FIGURES, is_second = request->command == CONTROL_FIGURES_V2;
+	if (!plan.view || !(is_first || is_second) || request->size < sizeof(struct kernel_figures))
+		return;
 	struct holding device = copy_of_device(request->client, request->handle);
 	if (!device.serial) { /* a child goes on using its parent's NVML */
 		open_subdevice(call, (struct kernel_object){request->client, request->handle, request->handle});
@@ -40,10 +38,9 @@ int kernel_controls(const struct call *call, const struct kernel_control *reques
 	}
 	/* NVML also opens the cards of other jobs. A GPU with unified memory reports sizes of 0. */
 	if (!device.gpu || !device.gpu->limits.is_named || device.gpu->device.is_unified)
-		return result;
+		return;
 	uint32_t *count = request->parameters, room = is_first ? *count : request->size / sizeof(struct kernel_figure);
 	struct kernel_figure *list = is_first ? ((struct kernel_figures *)count)->list : (void *)(count + 1);
 	for (uint32_t i = 0; i < *count && i < room; i++)
 		lower(device.gpu, &list[i]);
-	return result;
 }

@@ -12,7 +12,10 @@ from tests.guard.toolchain import GUARD, NATIVE, Toolchain
 from tests.helpers.simgpu.build import symbols
 
 HARDENED = ["-D_FORTIFY_SOURCE=2", "-fstack-protector-strong", "-fcf-protection", "-flto=auto", "-O3"]
-FEDORAS = ["CFLAGS=-O2 -Wp,-U_FORTIFY_SOURCE,-D_FORTIFY_SOURCE=3", "LDFLAGS=-Wl,-z,pack-relative-relocs"]
+FEDORAS = [
+    "CFLAGS=-O2 -fexceptions -Wp,-U_FORTIFY_SOURCE,-D_FORTIFY_SOURCE=3",
+    "LDFLAGS=-Wl,-z,pack-relative-relocs",
+]
 
 
 def needs(library):

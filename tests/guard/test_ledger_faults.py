@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+from shardguard.state import ledger
 from tests.guard import ways
 from tests.guard.job import ROOM
 
@@ -50,9 +51,13 @@ def test_without_a_ledger_a_process_holds_itself_to_the_budget_and_warns_once(jo
     assert_on_its_own(job.start(), reason)
 
 
-@pytest.mark.parametrize("path", [None, "", "/" + "x" * 100_000], ids=["unset", "empty", "100 kB"])
-def test_so_it_does_without_a_path(job, path):
-    assert_on_its_own(job.start(SHARDGUARD_LEDGER=path), "no path is set")
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [(None, "no path is set"), ("", "no path is set"), ("/" + "x" * 100_000, "name too long")],
+    ids=["unset", "empty", "100 kB"],
+)
+def test_so_it_does_without_a_path(job, path, reason):
+    assert_on_its_own(job.start(SHARDGUARD_LEDGER=path), reason)
 
 
 def test_the_path_stays_text_in_the_warning(job, tmp_path):
@@ -191,3 +196,14 @@ def test_a_process_out_of_file_descriptors_keeps_its_place(job):
     _, most = resource.prlimit(second.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(second.process.pid, resource.RLIMIT_NOFILE, (3, most))
     assert (second.fill(), warnings(second)) == (ROOM - 128 - 256, [])
+
+
+def test_a_process_that_was_refused_on_its_own_leaves_anothers_refusal_in_the_tally(job):
+    job.ledger.unlink()
+    early = job.start()
+    assert early.fill(2048) == 0
+    job.ledger.touch()
+    assert job.start().fill(2048) == 0
+    next_second()
+    early.allocate(64)
+    assert ledger.Tally(job.ledger.read_bytes()).stuck == 1

@@ -39,14 +39,14 @@ static void read_ledger(const uint8_t *content, size_t size)
 	char name[] = "/dev/shm/plan_fuzzer-XXXXXX";
 	int fd = mkstemp(name);
 	assert(fd >= 0 && write(fd, content, size) == (ssize_t)size);
-	ledger_locate(name);
+	ledger_path = name;
 	struct ledger_entry entry = {.gpu = 1, .step = 2, .held = 3};
 	ledger_check(&entry);
 	assert(entry.ledger);
 	ledger_publish(&entry, 5);
 	ledger_reap(&entry);
 	assert(entry.held == 5 && ledger_others(&entry).job == 0 && ledger_others(&entry).step == 0);
-	assert(!ledger_holders(&entry));
+	assert(ledger_holders(&entry, false).count == 1);
 	munmap(entry.ledger, 1 << 17);
 	close(fd);
 	unlink(name);

@@ -43,22 +43,22 @@ def test_constants_and_layouts_are_those_of_cuda_h(tmp_path):
 
 # The kinds of the arguments that a handler reads or passes on: pointers, and integers of 8 or 4 bytes.
 ARGUMENTS = {
-    "get_proc_address": ("pp48", "pp48p"),
-    "total_memory": ("p4",),
+    "address_found": ("pp48", "pp48p"),
+    "total_read": ("p4",),
     "memory_info": ("pp",),
     "context_create": ("p44", "pp444", "pp44"),
     "primary_retain": ("p4",),
-    "primary_release": ("4",),
+    "primary_released": ("4",),
     "primary_reset": ("4",),
-    "context_destroy": ("p",),
+    "context_destroyed": ("p",),
     "managed_allocate": ("p84",),
     "plain_allocate": ("p8", "p8p", "p8p8"),
-    "managed_free": ("8", "8p"),
+    "memory_freed": ("8", "8p"),
     "pool_allocate": ("p8pp",),
-    "pool_create": ("pp",),
-    "pool_get": ("pp4",),
-    "pool_trim": ("p8",),
-    "pool_destroy": ("p",),
+    "pool_created": ("pp",),
+    "pool_found": ("pp4",),
+    "pool_trimmed": ("p8",),
+    "pool_destroyed": ("p",),
     "awaits": ("", "p", "p88"),
 }
 
