@@ -1,8 +1,4 @@
 /* The environment of a new program: the one that its parent gives it, with the layers put back. */
-#include <fcntl.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-
 #include "carrying.h"
 
 enum { MOST_ON_STACK = 8192, ADDED = 4 };

@@ -2,8 +2,6 @@
  *
  * Our entries are hidden in a copy of `environ`. The kernel's array keeps them, for Go programs, which read that
  * one and start their children without libc. */
-#include <stdlib.h>
-
 #include "carrying.h"
 
 #define IN_PYTHON "Py_IsInitialized"

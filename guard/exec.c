@@ -1,8 +1,5 @@
 /* libc's ways to start a program. They do not call each other through the loader, so each is replaced. */
-#include <fcntl.h>
 #include <spawn.h>
-#include <stdarg.h>
-#include <stdlib.h>
 
 #include "carrying.h"
 

@@ -1,7 +1,5 @@
 /* The ways into the handlers of CUDA's calls: libcuda's own symbols, which linking and dlsym use, and
  * cuGetProcAddress. A library that wraps one of these calls sees it first, and then reaches the handler. */
-#include <dlfcn.h>
-
 #include "libcuda.h"
 
 /* The handlers are known here only by their symbols, and all with one type. The pointer is volatile, so that the

@@ -6,10 +6,6 @@
  *
  * The file is the job's own, and anything may be in it. There is no header to get wrong: a slot counts if it
  * names this GPU, until it proves to be unlocked, and a process that finds its own spoilt takes a new one. */
-#include <fcntl.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-
 #include "accounts.h"
 
 /* Linux 3.15 has these. The headers of glibc 2.17 do not. */

@@ -2,8 +2,6 @@
  *
  * What RTLD_NEXT means, and where dlopen searches, depends on the caller, whom libc knows by the return address.
  * So each stub jumps to the function that its route gives, and leaves no frame of its own. */
-#include <dlfcn.h>
-
 #include "carrying.h"
 
 #if defined(__x86_64__)

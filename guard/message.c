@@ -1,6 +1,5 @@
 /* Lines on the program's standard error. */
 #include <signal.h>
-#include <stdarg.h>
 
 #include "base.h"
 

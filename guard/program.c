@@ -1,8 +1,6 @@
 /* Looks at the file that is about to be executed. System calls are made directly, past other preloaded libraries
  * and with no cancellation point. In doubt, a program is taken to be of this library's kind. */
-#include <fcntl.h>
 #include <limits.h>
-#include <sys/stat.h>
 
 #include "carrying.h"
 

@@ -1,6 +1,4 @@
 /* What the user is told of memory that the budget or a full card refuses, or that cannot be counted. */
-#include <fcntl.h>
-
 #include "accounts.h"
 
 enum { LONGEST_REFUSAL = 640 };
