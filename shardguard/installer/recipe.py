@@ -105,16 +105,12 @@ def _own_paths(installation: Installation) -> list[Path]:
 
 @contextlib.contextmanager
 def _changing_files(action: str) -> Iterator[None]:
-    """New folders are open to all users, whatever the caller's umask."""
-    umask = os.umask(0o022)
     try:
         yield
     except OSError as error:
         denied = isinstance(error, PermissionError) and os.geteuid()
         advice = "; run this as root, or choose another prefix" if denied else ""
         raise SetupError(f"cannot {action}: {error}{advice}") from None
-    finally:
-        os.umask(umask)
 
 
 def install(options: Options, work: Path) -> str:

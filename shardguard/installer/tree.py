@@ -27,16 +27,24 @@ finally:
 """
 
 
+def _make_folder(folder: Path) -> None:
+    """Makes what is missing of it, open to all users whatever the umask or a default ACL says."""
+    for part in reversed([folder, *folder.parents]):
+        if not part.exists():
+            part.mkdir()
+            part.chmod(0o755)
+
+
 def write(path: Path, text: str) -> None:
     """A script is made executable, since an archive may have lost the mode of its source."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(path.parent)
     path.write_bytes(os.fsencode(text))
     path.chmod(0o755 if text.startswith("#!") else 0o644)
 
 
 def place(source: Path, target: Path) -> None:
     """A running program keeps the old file, and one that starts gets the old or the new one, whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(target.parent)
     draft = target.with_name(f".{target.name}.new")
     try:
         shutil.copyfile(source, draft)

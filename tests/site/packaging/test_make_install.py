@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import struct
 import subprocess
 
 import pytest
@@ -12,8 +13,14 @@ from tests.helpers.quick import slow
 from tests.site.packaging.contents import assert_caps_a_job, assert_complete, files_under, slurm_releases
 
 
-def test_an_installation_needs_no_checkout_and_ignores_a_tight_umask(disposable_checkout, public_path):
+@pytest.mark.parametrize("has_acl", [False, True], ids=["umask", "default ACL"])
+def test_an_installation_needs_no_checkout_and_ignores_tight_defaults(
+    disposable_checkout, public_path, has_acl
+):
     prefix = public_path / "new/prefix"
+    if has_acl:  # user::rwx, group::rwx, other::---
+        entries = struct.pack("<I" + "HHi" * 3, 2, 1, 7, -1, 4, 7, -1, 32, 0, -1)
+        os.setxattr(public_path, "system.posix_acl_default", entries)
     disposable_checkout.make("install", f"PREFIX={prefix}", umask=0o077)
     disposable_checkout.remove()
     assert_complete(prefix)
