@@ -53,7 +53,7 @@ if [ -e "$own/{entry}" ]; then
 {archive}END
 		touch "$copy/in-use"
 	fi
-	cp -p "$copy/entry" "$own/{entry}.new"
+	install -m644 "$copy/entry" "$own/{entry}.new"
 	mv -f "$own/{entry}.new" "$own/{entry}"
 	sleep {seconds}
 fi
