@@ -51,12 +51,12 @@ class Server:
         if not posix.access(self._files.library, posix.X_OK):  # root has loaded the policy from there
             raise SetupError(f"the job's user cannot read {self._files.library}; run `shardguard check`")
         self._settings = settings = Settings(facts.words)
-        place = settings.state_dir, facts.node, facts.daemon_uid
-        kept = inventory.load(*place)  # while the controller is being asked
-        self._inventory, is_current = kept or inventory.Inventory([], {}), kept and kept.is_current()
         self._job, self._silence = self._prepared.record()
-        if not is_current and self._needs_inventory():
+        place = settings.state_dir, facts.node, facts.daemon_uid
+        if self._needs_inventory():
             self._inventory = devices.for_launch(*place, facts.stepd, facts.deadline(0.9))
+        else:
+            self._inventory = inventory.load(*place) or inventory.Inventory([], {})
 
     def _needs_inventory(self) -> bool:
         given = self._settings.shards_per_gpu
