@@ -39,9 +39,9 @@ def _pyxis(site: Site, findings: Findings) -> None:
         findings.ok("layers", "enroot has the hook that takes the layers into pyxis's containers")
         return
     danger = "without the enroot hook, only the variables hold a pyxis container"
-    remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
-    if not enroot and not site.find_node(None, site.settings()):
-        remedy = "this machine has no enroot, so run `check` on a GPU node"
+    remedy = "this machine has no enroot, so run `check` on a GPU node"
+    if enroot or site.find_node(None, site.settings()):
+        remedy = f"link {site.installation().prefix / ENROOT_HOOK} into /etc/enroot/hooks.d/"
     findings.warn("layers", f"{danger}; {remedy}")
 
 

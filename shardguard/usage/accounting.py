@@ -105,8 +105,7 @@ def _in_full(jobs: list[JobRow], timeout: float) -> Iterator[JobRow]:
 def ended(start: int, end: int, timeout: float) -> Iterator[JobRow]:
     """The runs on GPUs that ended after `start`, and by `end`."""
     count, seen = 0, bytearray(1 << 24)  # by job id; where two ids share a byte, it costs only a query
-    periods = days(start, end, "sacct", lambda: count)
-    for first, last in periods:
+    for first, last in days(start, end, "sacct", lambda: count):  # noqa: B023
         again = []
         for job in sacct.jobs(timeout, *selection(first, last)):
             if not first < job.end <= last:

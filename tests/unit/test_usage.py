@@ -376,3 +376,11 @@ def test_the_manual_has_every_key_and_every_cause_of_no_advice():
     manual = (CHECKOUT / "docs/compatibility.md").read_text()
     names = (*rows.RUN, *array_summary([]), *DOUBTS, *(question.key for question in QUESTIONS))
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_the_progress_line_is_gone_before_an_error_is_printed(mocker, capsys):
+    mocker.patch("sys.stderr.isatty", return_value=True)
+    mocker.patch.object(sacct, "jobs", side_effect=SlurmError("sacct did not answer"))
+    with pytest.raises(SlurmError) as failure:  # which keeps the frames, as the command does while it prints
+        list(accounting.ended(0, 3600, 1))
+    assert capsys.readouterr().err.endswith("of the period\x1b[K\r\x1b[K"), failure
