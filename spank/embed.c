@@ -6,7 +6,6 @@
 #include <Python.h>
 #include <fcntl.h>
 #include <marshal.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 
 #include "policy.h"
@@ -34,22 +33,11 @@ static const char *python_failure(void)
 	return failure;
 }
 
-/* One call that maps all of an arena's pages is cheaper than a fault for each. */
-static void *map_arena(void *Py_UNUSED(context), size_t size)
-{
-	void *arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-	return arena == MAP_FAILED ? NULL : arena;
-}
-
 static PyStatus start_interpreter(void)
 {
-	PyObjectArenaAllocator arenas;
 	PyPreConfig early;
 	PyConfig config;
 
-	PyObject_GetArenaAllocator(&arenas);
-	arenas.alloc = map_arena;
-	PyObject_SetArenaAllocator(&arenas);
 	PyPreConfig_InitIsolatedConfig(&early);
 	early.utf8_mode = 1;
 	PyStatus status = Py_PreInitialize(&early);
