@@ -29,7 +29,8 @@ REWRITES = (
     "export LD_PRELOAD=libm.so.6 PYTHONPATH=/x; exec",
     "unset LD_PRELOAD PYTHONPATH;",
     "env -i PATH=$PATH SLURM_JOB_ID=$SLURM_JOB_ID SLURMD_NODENAME=$SLURMD_NODENAME "
-    "SHARDGUARD_LIMIT_MB=$SHARDGUARD_LIMIT_MB",
+    # No device cgroup hides the other GPUs here, so without the second the task would use a neighbour's.
+    "SHARDGUARD_LIMIT_MB=$SHARDGUARD_LIMIT_MB CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES",
 )
 # One of n2's shards is too little for it.
 GROWING = """out=$(mktemp -p .)
