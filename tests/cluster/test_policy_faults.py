@@ -31,6 +31,11 @@ def replace(path, data):
     path.write_bytes(data)
 
 
+def wide(text):
+    """As C stores a wchar_t string."""
+    return text.encode("utf-32-le")
+
+
 def inject(installed, code):
     """Makes the policy run `code` where it would import difflib, which it does for a misspelt setting."""
     replace(installed.policy, installed.policy.read_bytes().replace(b"difflib", b"planted"))
@@ -60,7 +65,7 @@ FAULTS = {
         "cannot load the Python interpreter: libabsent3",
     ),
     "has no standard library": (
-        lambda at: replace(at.policy, at.policy.read_bytes().replace(b"/python3.", b"/absent3.")),
+        lambda at: replace(at.policy, at.policy.read_bytes().replace(wide("/python3."), wide("/absent3."))),
         ("cannot start the Python interpreter", "ModuleNotFoundError"),
     ),
     "has no policy.so": (lambda at: at.policy.unlink(), "policy.so: cannot open"),

@@ -129,8 +129,8 @@ def test_a_slurmdbd_that_refuses_gets_ever_fewer_requests_however_many_jobs_end(
     for second in range(3600):
         (tmp_path / f"recent/{second // 10}.1").write_text(account.Account(job=second // 10).encode())
         agent.tend(str(tmp_path))
-        if agent._call:
-            wait_for(agent._call.has_ended)
+        if agent._helper.answers:
+            wait_for(agent._helper.has_ended)
     assert 12 <= len(tries.read_text()) <= 20 and said == {"Connection refused"}
 
 
