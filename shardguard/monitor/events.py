@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from ..text import quote
 
 MOST_WAITING = 1000
+GRACE = 1.0  # seconds that a running command still gets when the service stops
 LAST_WORDS = 4096  # bytes of its output, in which to find the last line
 
 
@@ -39,7 +40,7 @@ class EventCommand:
         self._waiting.join()
 
     def close(self) -> None:
-        """Kills the command, and logs the events that it will not get."""
+        """Kills a command that does not end soon, and logs the events that it will not get."""
         self._closed.set()
         self.finish()
 
@@ -70,12 +71,15 @@ class EventCommand:
             )
             deadline = time.monotonic() + self._timeout
             while process.poll() is None:
-                if self._closed.wait(0.02) or time.monotonic() > deadline:
+                if self._closed.is_set():
+                    deadline = min(deadline, time.monotonic() + GRACE)
+                if time.monotonic() > deadline:
                     with contextlib.suppress(OSError, subprocess.TimeoutExpired):  # as on a dead file server
                         os.killpg(process.pid, signal.SIGKILL)  # with its children
                         process.wait(1)
                     late = f"did not end within {self._timeout:g} s, and was killed"
                     return "was killed, since the service is stopping" if self._closed.is_set() else late
+                time.sleep(0.02)
             start = max(os.fstat(output.fileno()).st_size - LAST_WORDS, 0)
             last = os.fsdecode(os.pread(output.fileno(), LAST_WORDS, start)).strip().rpartition("\n")[2]
         said = f": {quote(last)}" if last else ""

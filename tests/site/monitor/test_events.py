@@ -46,3 +46,13 @@ def test_a_backlog_is_bounded_and_what_is_lost_is_logged(tmp_path, monkeypatch):
     command.close()
     assert [line.split()[1] for line in lines] == ["job=3", "job=1", "job=2"]
     assert "dropped" in lines[0] and "the service is stopping" in lines[2] and not is_running(pid_file)
+
+
+def test_a_command_that_is_about_to_end_when_the_service_stops_delivers_its_event(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "GRACE", 60)
+    lines = []
+    command = EventCommand(f"cd {tmp_path}; touch started; sleep 0.5; cat > got", 600, lines.append)
+    command.send({"job": 1})
+    wait_for((tmp_path / "started").exists)
+    command.close()
+    assert (json.loads((tmp_path / "got").read_text()), lines) == ({"job": 1}, [])
