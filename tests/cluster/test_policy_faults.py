@@ -149,12 +149,13 @@ def test_a_signal_that_would_end_the_program_ends_the_waiting_task(cluster, dama
 
 
 def test_the_policy_runs_as_the_jobs_user_who_cannot_read_its_memory(cluster, damaged):
-    inject(damaged, HANG)
+    """It starts as root, so this looks once it has come to the settings."""
+    reached = cluster.work / "reached"
+    inject(damaged, f"open('{reached}', 'w')\n{HANG}")
     configure(cluster, "timeout=3000")
     step = cluster.popen("srun", "--gres=shard:1", "id", "-u")
-    wait_for(lambda: cluster.named("shardguard-wait"))
+    wait_for(lambda: cluster.named("shardguard-wait") and reached.exists())
     policy = cluster.the_one_named("shardguard")
-    wait_for(lambda: "libpython" in Path(f"/proc/{policy}/maps").read_text() if os.geteuid() == 0 else True)
     uids = next(
         line for line in Path(f"/proc/{policy}/status").read_text().splitlines() if line[:4] == "Uid:"
     )
