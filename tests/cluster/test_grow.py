@@ -131,7 +131,7 @@ def cannot(reason):
 
 
 G = f"{ONE} {GROW}"
-SECOND_RUN = '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }'
+SECOND_RUN = '[ "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; exit; }'
 # The flags, the script, the shards of each run, the last state, and what the output says of growing.
 CASES = {
     "grows": (f"{G} --comment=mine --gres=nic:2,shard", f"{FILL} 2000", [1, 4], "COMPLETED", requeued(4)),

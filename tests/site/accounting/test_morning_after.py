@@ -10,8 +10,9 @@ from tests.helpers.clusters import OTHER_USER, parse_env, wait_for
 from tests.site.accounting.cluster import AccountingCluster, hold
 from tests.site.accounting.workload import a100, release, step
 
+# Slurm may signal `sleep` before its shell, which then goes on for a moment.
 REQUEUED = """
-    if [ -z "$SLURM_RESTART_COUNT" ]; then {}; scontrol requeue $SLURM_JOB_ID; sleep 30; fi
+    if [ -z "$SLURM_RESTART_COUNT" ]; then {}; scontrol requeue $SLURM_JOB_ID; sleep 30; exit; fi
     take-gpu-memory 1000
 """
 SHRUNK = f"""

@@ -22,7 +22,7 @@ MANY_STEPS = f"""
     sleep 1; {step(2000, "-n1")}
 """
 REQUEUED = f"""
-    if [ -z "$SLURM_RESTART_COUNT" ]; then {hold(6000, 6)}; scontrol requeue $SLURM_JOB_ID; sleep 30; fi
+    if [ -z "$SLURM_RESTART_COUNT" ]; then {hold(6000, 6)}; scontrol requeue $SLURM_JOB_ID; sleep 30; exit; fi
     {hold(2000)}
 """
 JOBS = {
