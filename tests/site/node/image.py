@@ -1,4 +1,4 @@
-"""The disk of a production-like node: Debian 13, Slurm 24.11 and two simulated GPUs, with the debs to try."""
+"""The disk of a production-like node: Debian 13, Slurm 24.11 and two simulated GPUs, with two releases."""
 
 import os
 import shutil
@@ -45,25 +45,31 @@ printf '127.0.0.1 localhost\\n127.0.0.2 n1\\n' >/etc/hosts
 systemctl -q enable test-shell loopback
 systemctl -q mask munge apt-daily.timer apt-daily-upgrade.timer
 """
-BUILD_DEB = """
+BUILD = """
 command -v make >/dev/null || apt-get install -y -qq make >/dev/null
-cd /srv/shardguard && tools/setup.sh binutils dpkg-dev
-cd {folder} && make -s deb DIST=/srv/debs/{name} BUILD={folder}/build-deb >/dev/null
+cd /srv/node/present && tools/setup.sh binutils dpkg-dev
+rm -rf /srv/node/built && mkdir /srv/node/built
+for name in released present; do
+    cd /srv/node/$name
+    make -s deb DIST=/srv/node/built >/dev/null
+    mv /srv/node/built/shardguard_*.deb /srv/node/built/$name.deb
+    make -s install DESTDIR=/srv/node/built/$name >/dev/null
+done
 """
 
 
-def _build_debs(target):
-    """Outside the machine, which is too slow to compile."""
+def _build(target):
+    """Each of `released` and `present`, as a deb and as a tree for /usr/local.
+
+    The machine is too slow to compile, so a chroot does.
+    """
     root = chroots.make("trixie")
-    shutil.rmtree(root / "srv/debs", ignore_errors=True)
-    if not (root / "srv/released").exists():
-        shutil.copytree(
-            released.source(released.FIRST), root / "srv/released", ignore=shutil.ignore_patterns("build")
-        )
-    for name, folder in (("present", chroots.copy_checkout(root)), ("released", "/srv/released")):
-        chroots.run(root, BUILD_DEB.format(name=name, folder=folder), check=True)
-        (deb,) = (root / "srv/debs" / name).glob("*.deb")
-        shutil.copy(deb, target / f"{name}.deb")
+    shutil.rmtree(root / "srv/node/released", ignore_errors=True)
+    shutil.copytree(released.source(), root / "srv/node/released", ignore=shutil.ignore_patterns("build"))
+    chroots.copy_checkout(root, "/srv/node/present")
+    chroots.run(root, BUILD, check=True)
+    shutil.rmtree(target)
+    shutil.move(root / "srv/node/built", target)
 
 
 def _add_gpus(folder):
@@ -82,7 +88,7 @@ def make(disk):
         for path in filter(Path.is_file, FILES.rglob("*")):
             (root / path.relative_to(FILES)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, root / path.relative_to(FILES))
-        _build_debs(root / "srv")
+        _build(root / "srv")
         _add_gpus(root / "var/lib/simgpu")
         chroots.run(root, CONFIGURE, check=True)
     finally:

@@ -1,4 +1,7 @@
-"""The rollout of docs/installing.md on one production-like node. The tests run in order and share it."""
+"""The changelog's upgrade from the last release, and then the rollout of docs/installing.md.
+
+The tests run in order, and share one production-like node.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ from tests.site.node.machine import Machine
 USER = "trainer"
 PLUGSTACK = "/etc/slurm-controller/plugstack.conf"
 LOG = "/var/log/slurm/slurmd.log"
-AGENT = "pgrep -f 'agent[.]main'"
+VIEW = 4096 - 900  # the MiB of the card that CUDA shows to a job of one shard
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def node(machine):
     yield machine
     machine.sh(f"scancel -u {USER}")
     machine.wait_for('[ -z "$(squeue -h)" ]')
-    assert machine.sh("sinfo -h -R") == ""
+    assert machine.sh("sinfo -h -R; grep DRAIN /var/log/slurm/slurmctld.log || true") == ""
     assert machine.sh("systemctl is-active slurmd") == "active"
 
 
@@ -48,7 +51,8 @@ def assert_healthy(node):
     await_agent(node)
     assert "\n0 faults, 0 warnings" in node.sh("shardguard check")
     assert node.sh("shardguard check --health") == ""
-    assert len(node.sh(AGENT).split()) == 1
+    parents = dict(map(str.split, node.sh("ps -o pid=,ppid= $(pgrep -f 'agent[.]main')").splitlines()))
+    assert sum(parent not in parents for parent in parents.values()) == 1  # the others are the agent's forks
     # On one host, clients would fall back to the controller's socket, and so hide the loss of this one.
     assert "slurmd" in node.sh("ss -Hxlp src /run/slurm/sack.socket")
     node.sh("python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"/run/slurm/sack.socket\")'")
@@ -73,6 +77,47 @@ def output(node, job):
     return node.sh(f"cat {job}.out", USER)
 
 
+# Holds 2000 MiB. Whenever the file `go` appears, it starts a step that fits beside that, and a larger one.
+ACROSS = (
+    "until [ -e done ]; do sleep 1; done | take-gpu-memory --hold 2000 & "
+    "until [ -e done ]; do sleep 1; [ -e go ] || continue; "
+    'for mib in 1000 2500; do srun take-gpu-memory $mib; echo "$mib gave $?"; done; rm go; done; '
+    "wait $!"
+)
+
+
+def assert_budget_lasts(node, *changes):
+    """One job runs through all of `changes`, and tries its budget after each."""
+    node.sh("rm -f done", USER)
+    job = start(node, ACROSS)
+    node.wait_for(f"grep -q MiB ~{USER}/{job}.out")
+    for change in changes:
+        change()
+        node.sh("touch go", USER)
+        node.wait_for(f"test ! -e ~{USER}/go")
+    node.sh("touch done", USER)
+    text = output(node, job)
+    assert re.findall(r"\d+ gave \d+", text) == ["1000 gave 0", "2500 gave 1"] * len(changes), text
+    assert "shardguard: job=" not in text
+    node.wait_for(f"sacct -nXj {job} -o state | grep -q COMPLETED")
+
+
+def processes(node, *units):
+    """Changes whenever one of the units starts again."""
+    return node.sh(f"systemctl show -p MainPID,NRestarts,ActiveState {' '.join(units)}")
+
+
+def await_metrics(node, job):
+    node.wait_for(f"curl -s 127.0.0.1:9874/metrics | grep -q 'job_id=.{job}.*[1-9]'")
+    assert node.sh("curl -s 127.0.0.1:9874/metrics | grep -c '^shardguard_source_up.* 0' || true") == "0"
+
+
+def assert_nothing_is_left(node):
+    assert greedy(node) == (16384, True, "")
+    assert node.sh("find /etc /usr /var/lib -iname '*shardguard*'") == ""
+    assert node.sh("pgrep -af 'shard[g]uard' || true") == ""
+
+
 def test_the_node_is_as_sites_run_it(node):
     assert node.sh("stat -fc %T /sys/fs/cgroup") == "cgroup2fs"
     assert node.sh("ls /sys/class/net") == "lo"
@@ -80,6 +125,80 @@ def test_the_node_is_as_sites_run_it(node):
     assert len(node.sh("srun --gres=shard:1 nvidia-smi -L", USER).splitlines()) == 1
     assert node.sh("touch /tmp/of-the-host; srun ls /tmp", USER) == ""
     assert greedy(node)[:2] == (16384, True)
+
+
+def test_the_last_release_caps_jobs_with_the_line_of_its_setup(node):
+    node.sh("cp -a /srv/released/usr/local /usr/")
+    line = json.loads(node.sh("shardguard setup --json"))["line"]
+    assert "layers=env,python,driver,view" in line and "shard_layouts=" not in line
+    node.sh(f"echo {line} >>{PLUGSTACK}")
+    reconfigure(node)
+    node.sh("systemctl restart slurmd; systemctl enable -q --now shardguard-watch")
+    await_agent(node)
+    assert greedy(node)[:2] == (4096, False)
+
+
+# What `make install` does once it has compiled.
+INSTALL = """
+PYTHONPATH=/srv/present/usr/local/lib/shardguard/python python3 -B <<END
+from pathlib import Path
+from shardguard.installation import Installation
+from shardguard.installer import recipe, tree
+installed, built = Installation(Path("/usr/local")), Installation(Path("/srv/present/usr/local"))
+tree.replace(installed, built, recipe._own_paths(installed))
+END
+"""
+
+
+def test_running_jobs_keep_their_budgets_through_the_changelogs_upgrade(node):
+    """The steps for a site that has all four layers and wants the notes."""
+    stepping = start(
+        node, 'srun sh -c "until [ -e upgraded ]; do sleep 1; done | take-gpu-memory --hold 3000"'
+    )
+    await_metrics(node, stepping)
+
+    def install():
+        before = processes(node, "slurmd", "shardguard-watch")
+        node.sh(INSTALL)
+        assert processes(node, "slurmd", "shardguard-watch") == before
+
+    def restart():
+        await_metrics(node, stepping)  # from the released monitor
+        node.sh("systemctl restart slurmd shardguard-watch")
+        await_agent(node)
+
+    def check_and_set_up():
+        before = processes(node, "slurmd", "shardguard-watch")
+        assert "\n0 faults" in node.sh("shardguard check")
+        assert "\n0 faults, 0 warnings" in node.sh("shardguard check --job", USER)
+        node.sh(f"shardguard setup --write --plugstack {PLUGSTACK}")
+        assert "shard_layouts=a100:4+4" in node.sh(f"cat {PLUGSTACK}")
+        assert processes(node, "slurmd", "shardguard-watch") == before
+        edit_line(node, " layers=env,python,driver,view", "")
+
+    assert_budget_lasts(node, install, restart, check_and_set_up)
+    await_metrics(node, stepping)
+    assert "3300 MiB" in node.sh(f"shardguard status {stepping}")
+    node.sh("touch upgraded", USER)
+    assert "error" not in output(node, stepping)
+    node.wait_for(f"sacct -nXj {stepping} -o state | grep -q COMPLETED")
+
+
+def test_after_the_upgrade_jobs_get_receipts_and_notes_and_the_monitor_names_an_escape(node):
+    assert_healthy(node)
+    seen, got_it, told = greedy(node)
+    assert (seen, got_it) == (VIEW, False) and "the job ran into its cap" in told
+    node.wait_for("sacct -anXP -o SystemComment | tail -1 | grep -q refused=yes")
+    job = start(node, "sleep 600 | env SHARDGUARD_WROTE= take-gpu-memory --hold 6000")
+    node.wait_for(f"grep -q 'over its budget of 4096 MiB' ~{USER}/{job}.out")
+    await_metrics(node, job)
+
+
+def test_uninstalling_leaves_nothing_of_either_release(node):
+    node.sh(f"systemctl disable -q --now shardguard-watch; sed -i /shardguard/d {PLUGSTACK}")
+    reconfigure(node)
+    node.sh("systemctl restart slurmd; shardguard uninstall; rm -r /run/shardguard")
+    assert_nothing_is_left(node)
 
 
 def test_installing_the_deb_enables_nothing(node):
@@ -90,7 +209,7 @@ def test_installing_the_deb_enables_nothing(node):
 
 def test_setup_finds_the_size_and_check_passes_its_line(node):
     line = json.loads(node.sh("shardguard setup --json"))["line"]
-    assert line == "optional /usr/lib/slurm/spank_shardguard.so gpu_memory=a100:16384M"
+    assert line == "optional /usr/lib/slurm/spank_shardguard.so gpu_memory=a100:16384M shard_layouts=a100:4+4"
     node.sh(f"echo {line} mode=report >draft.conf; shardguard check --plugstack draft.conf")
     node.sh(f"cat draft.conf >>{PLUGSTACK}")
     reconfigure(node)
@@ -116,10 +235,10 @@ def test_report_mode_caps_nothing_and_the_monitor_and_usage_name_the_job(node):
 def test_one_partition_is_enforced_and_then_all(node):
     edit_line(node, "mode=report", "partitions=debug")
     assert greedy(node) == (16384, True, "")
-    assert greedy(node, "-p debug")[:2] == (4096, False)
+    assert greedy(node, "-p debug")[:2] == (VIEW, False)
     edit_line(node, " partitions=debug", "")
     seen, got_it, told = greedy(node)
-    assert (seen, got_it) == (4096, False) and "the job ran into its cap" in told
+    assert (seen, got_it) == (VIEW, False) and "the job ran into its cap" in told
     assert node.sh("srun --shard-mem=6G printenv SHARDGUARD_LIMIT_MB", USER) == "7680"
 
 
@@ -138,7 +257,7 @@ def test_an_ssh_login_shares_its_jobs_budget(node):
     start(node, "sleep 600 | take-gpu-memory --hold 2000")
     node.wait_for("shardguard status | grep -q '2300 MiB'")
     login = "ssh n1 \"bash -lc 'take-gpu-memory {}'\""
-    assert f"{4096 - 900} MiB" in node.sh(login.format(1000), USER)
+    assert f"{VIEW} MiB" in node.sh(login.format(1000), USER)
     assert "refused" in node.run(login.format(2000), USER).stderr
     node.sh("echo text >sent; scp sent n1:received; cmp sent received", USER)
 
@@ -160,25 +279,6 @@ def test_the_hardened_unit_cancels_only_the_job_that_left_its_cap(node):
     assert node.sh(f"squeue -h -j {neighbour} -o %T") == "RUNNING"
 
 
-# Holds 2000 MiB, and once the file `go` exists starts a step that fits beside that, and one that does not.
-ACROSS = (
-    "until [ -e done ]; do sleep 1; done | take-gpu-memory --hold 2000 & "
-    "until [ -e go ]; do sleep 1; done; "
-    'for mib in 1000 2500; do srun take-gpu-memory $mib; echo "$mib gave $?"; done; '
-    "touch done; wait; rm go done"
-)
-
-
-def assert_budget_lasts(node, change):
-    job = start(node, ACROSS)
-    node.wait_for(f"grep -q MiB ~{USER}/{job}.out")
-    change()
-    node.sh("touch go", USER)
-    text = output(node, job)
-    assert re.findall(r"\d+ gave \d+", text) == ["1000 gave 0", "2500 gave 1"], text
-    assert "shardguard: job=" not in text
-
-
 def test_a_job_keeps_its_budget_across_a_reconfigure_and_a_restart_of_slurmd(node):
     assert_budget_lasts(node, lambda: (reconfigure(node), node.sh("systemctl restart slurmd")))
     assert_healthy(node)
@@ -187,18 +287,20 @@ def test_a_job_keeps_its_budget_across_a_reconfigure_and_a_restart_of_slurmd(nod
 def test_all_comes_back_after_a_reboot(node):
     node.reboot()
     assert_healthy(node)
-    assert greedy(node)[:2] == (4096, False)
+    assert greedy(node)[:2] == (VIEW, False)
     node.wait_for("curl -s 127.0.0.1:9874/metrics | grep -q 'launches_total.outcome=.capped.. 1'")
     assert node.sh("curl -s 127.0.0.1:9874/metrics | grep -c '^shardguard_source_up.* 0' || true") == "0"
 
 
-def test_a_job_keeps_its_budget_across_an_upgrade_from_the_last_release(node):
+def test_a_job_keeps_its_budget_across_a_debs_upgrade_from_the_last_release(node):
     node.sh("rm /etc/default/shardguard-watch")
-    edit_line(node, ",view", "")
-    node.sh("apt-get install -y -qq --allow-downgrades /srv/released.deb; systemctl restart slurmd")
-    assert node.sh("shardguard --version").endswith("0.1.0")
+    edit_line(node, " shard_layouts=[^ ]*", " layers=env,python,driver")
+    node.sh(
+        "apt-get install -y -qq --reinstall --allow-downgrades /srv/released.deb; systemctl restart slurmd"
+    )
+    assert node.sh("shardguard --version").endswith("0.2.0")
     assert_budget_lasts(
-        node, lambda: node.sh("apt-get install -y -qq /srv/present.deb; systemctl restart slurmd")
+        node, lambda: node.sh("apt-get install -y -qq --reinstall /srv/present.deb; systemctl restart slurmd")
     )
     assert_healthy(node)
     assert node.sh("systemctl is-active shardguard-watch") == "active"
@@ -212,10 +314,4 @@ def test_removal_leaves_nothing(node):
     node.sh("rm /etc/profile.d/shardguard.sh")
     reconfigure(node)
     node.sh("systemctl restart slurmd; apt-get purge -y -qq shardguard")
-    assert greedy(node) == (16384, True, "")
-    assert (
-        node.sh(
-            "find /etc /usr /var/lib -iname '*shardguard*'; pgrep -af 'shard[g]uard' | grep -v find || true"
-        )
-        == ""
-    )
+    assert_nothing_is_left(node)
