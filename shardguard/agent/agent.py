@@ -69,14 +69,9 @@ class Agent:
             self._say(NO_WARM_POLICY, error)
 
     def _tend_notes(self) -> None:
-        conf = self._site and self._site.conf
+        site = self._site
         with contextlib.suppress(ShardguardError):  # a broken line writes none
-            if (
-                self._site
-                and conf
-                and "slurmdbd" in conf.get("AccountingStorageType")
-                and self._site.settings().note
-            ):
+            if site and site.conf and site.conf.has_slurmdbd and site.settings().note:
                 self._notes.tend(f"{self._state_dir}/{self._slurmd.node}")
 
     def _installed(self) -> Installation:

@@ -51,7 +51,7 @@ def examine(site: Site, settings: Settings, findings: Findings) -> None:
     keys = " and ".join(effects)
     if not keys or not site.conf:
         return
-    if "slurmdbd" not in site.conf.get("AccountingStorageType"):
+    if not site.conf.has_slurmdbd:
         findings.warn("settings", f"{keys} cannot work without slurmdbd: {', and '.join(effects.values())}")
         return
     try:

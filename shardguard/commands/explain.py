@@ -163,8 +163,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         job = Caller(site).find(args.job, args.node, os.environ, only_here=False)
     except JobEnded:
-        has_accounting = site.conf and "slurmdbd" in site.conf.get("AccountingStorageType")
-        if args.exports or not (args.job and has_accounting):
+        if args.exports or not (args.job and site.conf and site.conf.has_slurmdbd):
             raise
         from . import usage  # which a running job does not need
 

@@ -7,6 +7,7 @@ import os
 from functools import cached_property
 
 from ..plan import MIB
+from ..sizing.advice import CONTEXT_EXCESS
 from ..slurm import processes
 from ..text import word
 from . import causes
@@ -14,8 +15,6 @@ from .poll import Snapshot
 from .usage import Use, total
 
 MOST_NAMED = 8  # processes in a message
-# A process that obeys its cap still passes its part where its CUDA context is larger than the headroom.
-CONTEXT_EXCESS = 256 << 20
 MOST_EXCUSED = 8  # processes
 PTS_MAJOR = 136
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..errors import ShardguardError
+from ..sizing.advice import CONTEXT_EXCESS
 from ..slurm import processes
 from ..slurm.api import Api
 from ..slurm.controller import Controller
 from ..state import marks
 from ..text import word
-from .charge import CONTEXT_EXCESS, MOST_NAMED, facts, mib
+from .charge import MOST_NAMED, facts, mib
 from .overruns import Attempt
 from .poll import Snapshot
 from .usage import GpuUse, Use

@@ -85,6 +85,7 @@ class SlurmConf:
         empty = [] if self._values else [f"{path} has no settings; restore it, or correct SLURM_CONF"]
         self.flaws = [*self._garbled, *missing] or empty  # why Slurm cannot use it
         self.plugstack = path.parent / (self.get("PlugStackConfig") or "plugstack.conf")
+        self.has_slurmdbd = "slurmdbd" in self.get("AccountingStorageType")
         # Whether users may see only their own jobs. Like Slurm, this looks for parts of words.
         self.hides_jobs = any(word in self.get("PrivateData").lower() for word in ("job", "all"))
 

@@ -28,7 +28,7 @@ def lacks_for_jobs(conf: SlurmConf) -> list[str]:
     tres = {name.partition(":")[0] for name in conf.get("AccountingStorageTRES").lower().split(",")}
     wanted = {f"gres/{name}" for name in ("gpu", "shard") if name in conf.get("GresTypes").lower().split(",")}
     needs = {
-        "AccountingStorageType=accounting_storage/slurmdbd": "slurmdbd" in conf.get("AccountingStorageType"),
+        "AccountingStorageType=accounting_storage/slurmdbd": conf.has_slurmdbd,
         f"AccountingStorageTRES={','.join(sorted(wanted or ['gres/gpu']))}": bool(wanted) and wanted <= tres,
     }
     return [need for need, met in needs.items() if not met]

@@ -34,7 +34,7 @@ class Source:
         self._conf, self._timeout = site.conf, site.timeout
         self._server = Prometheus(url, site.timeout) if url else None
         self._has_jobs = not url or not accounting.lacks_for_jobs(site.conf)
-        if not url and "slurmdbd" not in site.conf.get("AccountingStorageType"):
+        if not url and not site.conf.has_slurmdbd:
             raise SetupError(
                 "Slurm keeps no record of ended jobs here. It needs:"
                 + "".join(f"\n  {need}" for need in accounting.lacks_for_jobs(site.conf))
