@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ..errors import ShardguardError
 from ..text import plain
 from . import arguments
-from .exits import FAILED, INTERRUPTED
+from .exits import FAILED, INTERRUPTED, exit_on
 from .parser import parser
 
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(parser(), sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
+    exit_on(signal.SIGTERM, 128 + signal.SIGTERM)
     try:
         status: int = importlib.import_module(f".{args.command}", __package__).run(args)
         sys.stdout.flush()

@@ -24,7 +24,7 @@ from ..monitor.service import Service
 from ..slurm.site import Site
 from ..state import marks
 from ..text import plain
-from .exits import FAILED, OK
+from .exits import FAILED, OK, exit_on
 
 LOOPBACK = ("127.0.0.1", 9874)
 POLLS_PER_QUERY = 6  # while the same jobs have processes on the GPUs
@@ -70,7 +70,7 @@ def _keep_polling(service: Watch, node: str, args: argparse.Namespace) -> NoRetu
             cause = getattr(error, "strerror", error)
             raise SetupError(f"cannot listen on {listen}: {cause}; choose another with --listen") from None
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(OK))
+        exit_on(number, OK)
     cancel = f"{args.cancel_after:g}" if args.cancel_after else "never"
     log(f"event=start node={node} interval={args.interval:g} cancel_after={cancel} listen={listen}")
     atexit.register(marks.drop, service.poller.node_dir, marks.WATCHED)  # the agent takes over at once

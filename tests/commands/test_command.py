@@ -152,3 +152,23 @@ def test_build_renews_the_installation_that_it_belongs_to(installation, public_p
     result = run(stale.command, "build")
     assert result.returncode == 0 and stale.plugstack_line() in result.stdout, result.stderr
     assert start_cluster(installation=stale).srun("--gres=shard:1").env["SHARDGUARD_FRACTION"] == "0.25"
+
+
+HALF_MADE = """
+import signal, sys
+from shardguard.commands.exits import exit_on
+class Stream:
+    def __init__(self):
+        signal.raise_signal(signal.SIGTERM)
+        self.socket = None
+    def __del__(self):
+        self.socket
+{}
+Stream()
+"""
+
+
+def test_a_command_that_is_stopped_inside_a_constructor_prints_no_traceback():
+    handlers = "exit_on(signal.SIGTERM, 7)", "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"
+    ours, control = (run(sys.executable, "-c", HALF_MADE.format(one), cwd=CHECKOUT) for one in handlers)
+    assert (ours.returncode, ours.stderr) == (7, "") and "Traceback" in control.stderr
