@@ -50,7 +50,9 @@ def measure(facts: Facts, job: Job | None, data: bytes, seen: Readings, is_ungua
     refused = [part for part in counted if part.flags & ledger.RAN_OUT]
 
     doubts = {name for name, flag in FLAGS.items() if any(part.flags & flag for part in counted)}
-    if has_missed and is_countable:
+    if not counted and any(data[8 * ledger.FIRST_SUMMARY :]):  # the job has damaged its ledger
+        doubts.add("lost")
+    elif has_missed and is_countable:
         doubts.add("uncounted")
     if not seen.suffice(alone=not counted and has_missed):
         doubts.add("unread")

@@ -146,6 +146,16 @@ def test_the_peak_includes_what_the_library_never_saw(cluster, launcher):
     ]
 
 
+def test_a_damaged_ledger_counts_as_lost_and_blames_no_program(cluster):
+    damage = "head -c 135168 /dev/urandom >$SHARDGUARD_LEDGER"
+    job, output = submit(cluster, f"{TAKE} +1648 wait=go >first; {damage}")
+    await_readings(cluster, job)
+    (cluster.work / "go").touch()
+    account = last_account(cluster)
+    assert (account.peak // MIB, account.sampled, account.is_whole) == (2048, True, False)
+    assert "lost" in account.doubts and receipts(output.read_text()) == []
+
+
 def test_in_report_mode_the_readings_alone_make_the_account(cluster):
     cluster.configure("mode=report")
     ends = cluster.ends()
