@@ -79,7 +79,6 @@ def test_a_job_with_shards_to_spare_is_told_what_would_do_and_that_request_does(
         (f"sh -c '{TAKE} 1648; exit 3' || true", []),
         (f"--shardguard=quiet {TAKE} 1648 20000", []),
         (f"--shardguard=off {TAKE} 1648", []),
-        (f"--shardguard=layers=env+python {TAKE} 1648", []),
         (f"--export=ALL,SHARDGUARD=quiet {TAKE} 1648", []),
         # Each of two tasks gets half of any budget, and the first needs all of this.
         (
@@ -93,6 +92,12 @@ def test_a_job_with_shards_to_spare_is_told_what_would_do_and_that_request_does(
 def test_srun_has_a_receipt_only_with_something_to_say(cluster, command, expected):
     assert receipts(shell(cluster, f"srun {THREE} {command}")) == expected
     assert "no receipt" not in cluster.logged()[-1]
+
+
+def test_without_the_driver_layer_only_the_readings_can_give_a_peak(cluster):
+    output = shell(cluster, f"srun {THREE} --shardguard=layers=env+python {TAKE} 1648")
+    assert [line for line in receipts(output) if not line.startswith("sampled ")] == []
+    assert last_account(cluster).sampled
 
 
 def test_a_share_of_compute_leaves_the_advice_alone(cluster):
