@@ -229,8 +229,10 @@ def test_its_child_is_the_jobs_user_before_it_reads_the_jobs_environment_or_file
 
     as_root, dropped, as_user = wait_for(trace_a_step, timeout=60).partition("setresuid(")
     assert dropped and "of-the-job" in as_user
-    assert [word for word in ("of-the-job", str(cluster.work), "exec") if word in as_root] == []
     policy = [line for line in as_root.splitlines() if line.split()[0] == as_root.split()[0]]  # not its child
+    # The controller's answer to that child has the job's folder, and can come this early.
+    seen = "\n".join(line for line in as_root.splitlines() if line in policy or "recvfrom" not in line)
+    assert [word for word in ("of-the-job", str(cluster.work), "exec") if word in seen] == []
     opened = re.findall(r'open\w*\(.*?"(.*?)"', "\n".join(policy))
     allowed = ("jobs/", "recent/", "/proc/self/stat")  # from 3.12 on, Python's fork counts its threads there
     assert opened and [path for path in opened if not path.startswith(allowed)] == []
