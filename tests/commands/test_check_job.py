@@ -298,7 +298,8 @@ def test_a_cluster_without_shards_gets_no_job(start_cluster):
 
 
 def test_a_job_that_is_cancelled_midway_is_no_success(cluster, public_path):
-    found = check(cluster, status=1, env=fake_smi(cluster, public_path, "scancel $SLURM_JOB_ID; sleep 600"))
+    script = "sleep 3; scancel $SLURM_JOB_ID; sleep 600"  # srun drops the output that is still on its way
+    found = check(cluster, status=1, env=fake_smi(cluster, public_path, script))
     assert "total memory" in found["ok"] and "the job ended early" in found["fault"]["job"]
 
 
