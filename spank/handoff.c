@@ -11,6 +11,11 @@
 
 #define AGENT_SOCKET "agent"
 #define AGENT_PATIENCE_MS 50
+/*
+ * How long a tracked fork waits for a task. If the step fails before it has any, Slurm 25.05 and later call no
+ * hook and do not kill the fork. They wait for it, and drain the node after UnkillableStepTimeout.
+ */
+#define TASK_PATIENCE ((struct timeval){ .tv_sec = 6 })
 
 /* Gives its length, or 0 where there can be none. */
 static size_t write_request(char *request, const struct step *step)
@@ -56,6 +61,8 @@ static int fork_policy(const struct step *step, int *channels)
 	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
 		return -1;
 	channels[TASKS] = ends[1];
+	if (step->is_tracked)
+		setsockopt(ends[1], SOL_SOCKET, SO_RCVTIMEO, &TASK_PATIENCE, sizeof TASK_PATIENCE);
 
 	pid_t policy = fork_detached();
 	if (policy == 0) {
@@ -81,6 +88,7 @@ bool handoff(struct step *step, bool may_be_warm)
 	};
 	step->policy_fd = may_be_warm ? ask_agent(step, channels) : -1;
 	step->is_warm = step->policy_fd >= 0;
+	step->is_tracked = !step->is_warm && strstr(own_cgroups(), "/slurm\n");
 	if (!step->is_warm)
 		step->policy_fd = fork_policy(step, channels);
 	step->lifeline_fd = lifeline[1];

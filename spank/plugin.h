@@ -57,6 +57,8 @@ enum { TAKE, POST }; /* the mailbox's ends */
 struct step {
 	struct config config;
 	bool has_shards, has_policy, is_warm, has_ended, may_grow;
+	bool is_tracked; /* under cgroup v2, Slurm takes slurmstepd's forks for the step's own processes */
+	pid_t stepd;
 	uint32_t job_id, tasks, exited;
 	int latest, status; /* the task that exited last, and the status of the first that failed */
 	char name[16];
@@ -71,7 +73,7 @@ void stepd_begin(struct step *step, spank_t spank, const char *flag);
 void stepd_task_exit(struct step *step, spank_t spank);
 void stepd_exit(struct step *step);
 
-/* handoff.c: sets policy_fd, lifeline_fd and is_warm */
+/* handoff.c: sets policy_fd, lifeline_fd, is_warm and is_tracked */
 bool handoff(struct step *step, bool may_be_warm);
 
 /* task.c: each task, just before it is executed */

@@ -86,6 +86,8 @@ void policy_run(const char *library, const char *facts, size_t length, const int
 			 "cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
 	else if (failure)
 		snprintf(page->last_words, sizeof page->last_words, "%s", failure);
-	close(channels[TASKS]); /* which tells slurmstepd sooner than exiting does */
+	/* This tells slurmstepd sooner than exiting does. But Slurm sleeps a second if its fork is still in the cgroup. */
+	if (parent)
+		close(channels[TASKS]);
 	_exit(!policy || failure);
 }

@@ -39,6 +39,7 @@ struct shared {
 /* system.c */
 const char *library_dir(void);
 long long now_ms(void);
+const char *own_cgroups(void);
 pid_t fork_detached(void);
 void leave_slurm(const int *keep, int count);
 void close_fd(int *fd);

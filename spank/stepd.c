@@ -102,6 +102,7 @@ void stepd_begin(struct step *step, spank_t spank, const char *flag)
 	if (!step->has_policy)
 		return;
 
+	step->stepd = getpid();
 	step->policy_fd = step->lifeline_fd = step->node_fd = -1;
 	spank_get_item(spank, S_JOB_ID, &step->job_id);
 	spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &step->tasks);
@@ -187,7 +188,10 @@ static bool await_ending(struct step *step)
 	return ended && !step->shared->last_words[0];
 }
 
-/* srun waits for this hook. So the ending of a step that has nothing to tell runs beside Slurm's own. */
+/*
+ * srun waits for this hook. So the ending of a step that has nothing to tell runs beside Slurm's own, unless Slurm
+ * would kill it. Under SlurmdParameters=contain_spank, the hook has a process of its own, whose descriptors end with it.
+ */
 void stepd_task_exit(struct step *step, spank_t spank)
 {
 	int task = -1, status = -1;
@@ -207,7 +211,8 @@ void stepd_task_exit(struct step *step, spank_t spank)
 	int first_lifeline = step->lifeline_fd; /* that process keeps a terminal open for the receipt */
 
 	start_ending(step, may_have_receipt);
-	if ((may_have_receipt || step->status) && !await_ending(step) && may_have_receipt)
+	bool must_wait = may_have_receipt || step->status || step->is_tracked || getpid() != step->stepd;
+	if (must_wait && !await_ending(step) && may_have_receipt)
 		slurm_info("shardguard: job=%u step=%s has no receipt: the policy failed or took more than %d ms",
 			   step->job_id, step->name, ENDING_PATIENCE_MS);
 	close_fd(&first_lifeline);

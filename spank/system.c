@@ -40,6 +40,17 @@ long long now_ms(void)
 	return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
+const char *own_cgroups(void)
+{
+	static char text[8192];
+	int fd = open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC);
+	ssize_t length = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
+
+	close_fd(&fd);
+	text[length < 0 ? 0 : length] = '\0';
+	return text;
+}
+
 /* Like fork(), but the new process is nobody's child here, and the parent gets 1 for its id. */
 pid_t fork_detached(void)
 {

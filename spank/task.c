@@ -4,7 +4,6 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -116,25 +115,15 @@ static bool receive(struct exchange *exchange)
 	return true;
 }
 
-/* The policy process is in another cgroup, and hidepid= can keep it from reading this one's. */
-static bool send_cgroups(const struct exchange *exchange)
-{
-	char text[8192];
-	int fd = open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC);
-	ssize_t length = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
-
-	close_fd(&fd);
-	text[length < 0 ? 0 : length] = '\0';
-	return send_all(exchange, text, strlen(text) + 1);
-}
-
 static bool ask(struct exchange *exchange, const struct step *step, spank_t spank)
 {
 	if (!connect_to_policy(exchange, step) || !send_request(exchange, spank))
 		return false;
 	while (receive(exchange)) {
+		/* The policy process is in another cgroup, and hidepid= can keep it from reading this one's. */
 		if (exchange->reply[0] == 'G') {
-			if (!send_cgroups(exchange))
+			const char *cgroups = own_cgroups();
+			if (!send_all(exchange, cgroups, strlen(cgroups) + 1))
 				return false;
 			continue;
 		}
@@ -153,14 +142,14 @@ static bool has_ended(int error)
 }
 
 /*
- * The agent's child can be killed with slurmd's cgroup, which a step outlives. It can also crash where a new
- * process would not, once a library that it has mapped is replaced over NFS. The task then embeds its own.
+ * A task embeds its own policy if the step's has gone. The agent's child can be killed with slurmd's cgroup, or
+ * crash once a library that it has mapped is replaced over NFS. slurmstepd's fork may have stopped waiting.
  */
 static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t spank)
 {
 	if (ask(exchange, step, spank))
 		return true;
-	if (!step->is_warm || !has_ended(errno))
+	if (!has_ended(errno))
 		return false;
 	close_fd(&exchange->fd);
 	return handoff(step, false) && ask(exchange, step, spank);

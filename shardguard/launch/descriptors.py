@@ -19,7 +19,7 @@ def send(channel: int, data: bytes, fd: int) -> None:
 
 
 def receive(channel: int) -> tuple[bytes, list[int]]:
-    """Both are empty at the channel's end, and where one that does not block has nothing."""
+    """Both are empty at the channel's end, and where nothing has come in the time that it blocks."""
     end = _socket.socket(fileno=channel)
     try:
         data, control, _, _ = end.recvmsg(16, _socket.CMSG_SPACE(4 * MOST), _socket.MSG_CMSG_CLOEXEC)

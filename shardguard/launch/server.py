@@ -137,7 +137,7 @@ def answer_tasks(facts: Facts, answer: Callable[[int], None]) -> None:
     for _ in range(facts.step.tasks):
         query.set_alarm(0)  # a task may be long in coming: another plugin may be fetching its container
         pid, fds = descriptors.receive(facts.tasks_fd)
-        if not fds:  # slurmstepd and its tasks have gone
+        if not fds:  # slurmstepd and its tasks have gone, or TASK_PATIENCE of spank/handoff.c has passed
             return
         query.set_alarm(facts.timeout)
         answer(fds[0])

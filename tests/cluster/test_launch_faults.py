@@ -1,11 +1,9 @@
 """Faults around the plugin, injected into slurmstepd: in another plugin, in the C library and in Slurm."""
 
-import subprocess
-
 import pytest
 
 from tests.cluster.shorthand import ONE, on_terminal, ours, said
-from tests.helpers.clusters import TestCluster, wait_for
+from tests.helpers.clusters import TestCluster, compiled, wait_for
 
 FAILING_PLUGIN = """
 #include <slurm/spank.h>
@@ -45,12 +43,6 @@ spank_err_t spank_setenv(spank_t spank, const char *name, const char *value, int
     return strcmp(name, refused) == 0 ? ESPANK_ERROR : NEXT(spank_setenv)(spank, name, value, overwrite);
 }
 """
-
-
-def compiled(source, library):
-    command = ["cc", "-shared", "-fPIC", f'-DFOLDER="{library.parent}"', "-o", library, "-xc", "-", "-ldl"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return library
 
 
 @pytest.fixture(scope="module")

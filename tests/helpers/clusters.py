@@ -43,6 +43,12 @@ def install_checkout():
     return Installation(prefix)
 
 
+def compiled(source, library):
+    command = ["cc", "-shared", "-fPIC", f'-DFOLDER="{library.parent}"', "-o", library, "-xc", "-", "-ldl"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return library
+
+
 def wait_for(condition, timeout=30):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
