@@ -216,6 +216,8 @@ void stepd_task_exit(struct step *step, spank_t spank)
 		slurm_info("shardguard: job=%u step=%s has no receipt: the policy failed or took more than %d ms",
 			   step->job_id, step->name, ENDING_PATIENCE_MS);
 	close_fd(&first_lifeline);
+	if (step->is_tracked) /* for the policy's processes to leave the cgroup, or Slurm would sleep a second */
+		usleep(1000);
 }
 
 /* Slurm skips stepd_task_exit for a step that never ran, and after a required plugin's task_exit has failed. */
