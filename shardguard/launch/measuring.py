@@ -50,7 +50,7 @@ def measure(facts: Facts, job: Job | None, data: bytes, seen: Readings, is_ungua
     refused = [part for part in counted if part.flags & ledger.RAN_OUT]
 
     doubts = {name for name, flag in FLAGS.items() if any(part.flags & flag for part in counted)}
-    if not counted and any(data[8 * ledger.FIRST_SUMMARY :]):  # the job has damaged its ledger
+    if ledger.is_damaged(data):
         doubts.add("lost")
     elif has_missed and is_countable:
         doubts.add("uncounted")

@@ -65,3 +65,8 @@ def summaries(data: bytes) -> "list[Summary]":
             return []
         found.append(Summary(Gpu("", "", memory, total, shards, shards, procs), peak, process_peak, flags))
     return found
+
+
+def is_damaged(data: bytes) -> bool:
+    """Whether the job has resized or overwritten it. An unused one is empty, or has only empty summaries."""
+    return len(data) not in (0, SIZE) or (any(data[8 * FIRST_SUMMARY :]) and not summaries(data))

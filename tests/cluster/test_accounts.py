@@ -146,9 +146,9 @@ def test_the_peak_includes_what_the_library_never_saw(cluster, launcher):
     ]
 
 
-def test_a_damaged_ledger_counts_as_lost_and_blames_no_program(cluster):
-    damage = "head -c 135168 /dev/urandom >$SHARDGUARD_LEDGER"
-    job, output = submit(cluster, f"{TAKE} +1648 wait=go >first; {damage}")
+@pytest.mark.parametrize("damage", ["head -c 135168 /dev/urandom >", "truncate -s 4096"])
+def test_a_damaged_ledger_counts_as_lost_and_blames_no_program(cluster, damage):
+    job, output = submit(cluster, f"{TAKE} +1648 wait=go >first; {damage} $SHARDGUARD_LEDGER")
     await_readings(cluster, job)
     (cluster.work / "go").touch()
     account = last_account(cluster)
