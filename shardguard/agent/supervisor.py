@@ -24,19 +24,28 @@ from pathlib import Path
 NAME = "shardguard-tend"
 AGENT = "import sys; sys.path.insert(0, sys.argv[1]); from shardguard.agent import agent; agent.main()"
 SLURMD = 0  # the descriptor
-FIRST_PATIENCE, LAST_PATIENCE, LONGEST_PAUSE = 255, 2, 64  # seconds
+FIRST_PATIENCE, LAST_PATIENCE, LONGEST_PAUSE, RESTART = 255, 2, 64, 2  # seconds
 
 
 def _has_input(file: int | socket.socket, seconds: float) -> bool:
     return bool(select.select([file], [], [], seconds)[0])
 
 
-def _hangs(agent: socket.socket) -> bool:
+def _outwait_restart(group: int) -> None:
+    """A reconfiguring slurmd 24.11 in a container moves its cgroup's processes, and exits if one ends."""
+    if os.path.exists("/sys/fs/cgroup/cgroup.type"):  # which the machine's root cgroup lacks
+        os.killpg(group, signal.SIGSTOP)  # or it would compete with the next agent
+        time.sleep(RESTART)
+        os.killpg(group, signal.SIGCONT)
+
+
+def _hangs(agent: socket.socket, group: int) -> bool:
     """Returns once the agent or slurmd has ended, or the agent has missed a heartbeat."""
     patience = FIRST_PATIENCE
     while ready := select.select([SLURMD, agent.fileno()], [], [], patience)[0]:
         if SLURMD in ready:
             with contextlib.suppress(OSError):
+                _outwait_restart(group)
                 agent.send(b"\0")
                 while _has_input(agent, LAST_PATIENCE) and agent.recv(4096):
                     pass  # it may be removing the folder of its `slurmd -G`
@@ -54,7 +63,7 @@ def _run_agent() -> str:
     with ours, theirs, open(os.memfd_create("errors"), "r+", errors="replace") as errors:
         agent = subprocess.Popen(command, stdin=theirs.fileno(), stderr=errors, start_new_session=True)
         theirs.close()
-        hangs = _hangs(ours)
+        hangs = _hangs(ours, agent.pid)
         os.killpg(agent.pid, signal.SIGKILL)  # before it is reaped, while the id is still its own
         if hangs:
             return "it missed its heartbeat"

@@ -14,7 +14,7 @@ from shardguard.inventory.slurmd import Slurmd
 from shardguard.sandbox.cluster import find_program
 from shardguard.sandbox.config import Layout
 from tests.cluster.shorthand import SHOW, caps, slurm_release
-from tests.helpers.cgroups import CGROUPS
+from tests.helpers.cgroups import CGROUPS, UnifiedCluster
 from tests.helpers.clusters import TestCluster, wait_for
 from tests.helpers.simgpu import SimulatedGpus
 
@@ -339,3 +339,17 @@ def test_a_dynamic_node_has_an_inventory(installation, gpus, conf, defaults):
     conf, defaults = (text.format(hardware=own_hardware()) for text in (conf, defaults))
     with UnlistedNode(installation, gpus, ["-Z", "-Nn1", f"--conf={conf}"], defaults) as cluster:
         assert limit(cluster) == "3584"
+
+
+@pytest.mark.root
+@pytest.mark.skipif(slurm_release() < (23, 11), reason="slurmd executes itself anew from Slurm 23.11")
+def test_a_slurmd_in_a_container_outlasts_its_reconfigurations(installation):
+    """Slurm 24.11 exits if a process of slurmd's cgroup ends just then, as the agent's would."""
+    with UnifiedCluster(installation, "gpu_memory=16G", embedded=False) as cluster:
+        for _ in range(4):
+            old, starts = set(cluster.agent().values()), cluster.log().count("slurmd started on")
+            assert cluster.run("scontrol", "reconfigure", user="root").returncode == 0
+            wait_for(lambda: not old.intersection(cluster.processes()))  # noqa: B023
+            wait_for(lambda: cluster.log().count("slurmd started on") > starts)  # noqa: B023
+            cluster.wait_for_agents()
+        assert limit(cluster) and cluster.launches()["warm"] == 1

@@ -75,14 +75,15 @@ int open64(const char *path, int flags, mode_t mode) __attribute__((alias("open"
 """
 ENTER_V2 = """
 echo $$ >"$0/cgroup.procs"
-exec unshare -Cm sh -c 'mount -t cgroup2 none "$0" && mkdir -p "$0/system.slice" && exec "$@"' "$@"
+exec unshare --cgroup --mount sh -ec '
+    umount --lazy "$0"; mount -t cgroup2 none "$0"; mkdir -p "$0/system.slice"; exec "$@"' /sys/fs/cgroup "$@"
 """
 
 
 class UnifiedCluster(TestCluster):
     """One node under proctrack/cgroup and cgroup v2, where slurmstepd and its forks are in the step's cgroup.
 
-    A new cgroup stands for the machine's root. It has no controllers, which tracking does not need.
+    As in a container, slurmd sees a new cgroup as the root. That needs no controllers for tracking.
     """
 
     def __init__(self, *arguments, slurm_conf=(), **options):
@@ -90,16 +91,14 @@ class UnifiedCluster(TestCluster):
         self._own = None
         super().__init__(*arguments, slurm_conf=conf, **options)
         self._shim = compiled(ONLY_V2, self.folder / "only_v2.so")
-        (self.folder / "cgroup").mkdir()
-        lines = f"CgroupPlugin=cgroup/v2\nCgroupMountpoint={self.folder}/cgroup\nIgnoreSystemd=yes\n"
-        (self.etc / "cgroup.conf").write_text(lines)
+        (self.etc / "cgroup.conf").write_text("CgroupPlugin=cgroup/v2\nIgnoreSystemd=yes\n")
         self._own = (UNIFIED if UNIFIED.exists() else CGROUPS) / self.folder.name
         self._own.mkdir()
 
     def _spawn(self, name, command, extra):
         if name in self.nodes:
-            command = ["sh", "-ec", ENTER_V2, str(self._own), f"{self.folder}/cgroup", *command]
-            extra = {**extra, "LD_PRELOAD": f"{self.loopback}:{self._shim}"}
+            command = ["sh", "-ec", ENTER_V2, str(self._own), *command]
+            extra = {**extra, "LD_PRELOAD": f"{extra.get('LD_PRELOAD', self.loopback)}:{self._shim}"}
         super()._spawn(name, command, extra)
 
     def stop(self):
