@@ -38,7 +38,7 @@ void client_after_options(const char *option, int options_given)
 {
 	/* Slurm keeps these in a job that has whole GPUs, where they are no longer true. */
 	unsetenv(SHARDS_VARIABLE);
-	unsetenv(SLURM_LIMIT_VARIABLE);
+	unsetenv("SLURM_SHARD_MEM_PER_GPU");
 
 	if (twin_in_carrier) {
 		/* What srun was given is for its own step, not for the steps inside it. */

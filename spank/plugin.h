@@ -13,7 +13,6 @@
 #include "policy.h"
 
 #define SHARDS_VARIABLE "SLURM_SHARDS_ON_NODE"
-#define SLURM_LIMIT_VARIABLE "SLURM_SHARD_MEM_PER_GPU"
 #define ASKED_VARIABLE "SLURM_SHARDGUARD_ASKED" /* what --shard-mem promised */
 #define TWIN_VARIABLE "SHARDGUARD"
 /* How Slurm hands an option from sbatch or salloc to the job's own srun commands. */

@@ -30,15 +30,14 @@ bool policy_identity(char *identity, const char *library)
 	return true;
 }
 
-/* Gives NULL with dlerror() set. The agent's child keeps the copy that its parent has loaded. */
+/* Gives NULL with dlerror() set. By its name, the agent's child gets the copy that its parent has loaded. */
 const struct policy *policy_load(const char *library)
 {
-	static void *loaded;
 	char path[PATH_MAX + 16];
 
 	snprintf(path, sizeof path, "%s/policy.so", library);
 	/* Global, or Python's extension modules cannot find libpython's symbols. */
-	loaded = loaded ? loaded : dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
+	void *loaded = dlopen(path, RTLD_LAZY | RTLD_GLOBAL);
 	return loaded ? dlsym(loaded, POLICY_SYMBOL_NAME) : NULL;
 }
 
@@ -86,8 +85,5 @@ void policy_run(const char *library, const char *facts, size_t length, const int
 			 "cannot load the Python interpreter: %s; run `shardguard check`", dlerror());
 	else if (failure)
 		snprintf(page->last_words, sizeof page->last_words, "%s", failure);
-	/* This tells slurmstepd sooner than exiting does. But Slurm sleeps a second if its fork is still in the cgroup. */
-	if (parent)
-		close(channels[TASKS]);
-	_exit(!policy || failure);
+	_exit(!policy || failure); /* only this closes TASKS: Slurm sleeps a second if a fork is still in its cgroup */
 }

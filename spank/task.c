@@ -297,8 +297,6 @@ void task_apply_policy(struct step *step, spank_t spank)
 	else if ((refused = obey(spank, &exchange)))
 		fault(step, "Slurm did not set the variable %s", refused);
 
-	close_fd(&exchange.fd);
-	free(exchange.request);
-	free(exchange.reply);
+	close_fd(&exchange.fd); /* the exec frees its memory */
 	restore(&inherited);
 }
