@@ -2,7 +2,7 @@
 
 Each pair is one launch with the plugin and one without, on the same sandbox, in alternating order. Each
 launch is a job of its own, so it includes root's query. The GPUs are simulated, and `state_dir` is on a
-tmpfs, as the default one in /run is.
+tmpfs, as the default one in /run is. Slurm tracks by proctrack/linuxproc, and for root also by cgroup v2.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from pathlib import Path
 
 from shardguard.sandbox.cluster import find_program, public_folder
 from tests.bench._report import Report
+from tests.helpers.cgroups import UnifiedCluster
 from tests.helpers.clusters import TestCluster, install_checkout, wait_for
 from tests.helpers.simgpu import SimulatedGpus
 
@@ -25,10 +26,10 @@ SETTINGS = "on_error=fail"
 
 
 @contextlib.contextmanager
-def sandbox(installation, settings, gpus, embedded=False):
+def sandbox(installation, settings, gpus, embedded=False, kind=TestCluster):
     with tempfile.TemporaryDirectory(prefix="shardguard-state-", dir="/dev/shm") as state_dir:
         os.chmod(state_dir, 0o755)
-        cluster = TestCluster(installation, settings, gpus, embedded=embedded)
+        cluster = kind(installation, settings, gpus, embedded=embedded)
         cluster.state_dir = Path(state_dir)
         cluster.configure(settings)
         with cluster:
@@ -103,6 +104,7 @@ def against_plain(cluster, report, count, name, gres, most):
     timings = pairs(cluster, count, f"--gres={gres}")
     plain = 1000 * statistics.median(plain for _, plain in timings)
     report.at_most(f"{name}, over {plain:.0f} ms without the plugin", ratio(timings), most)
+    return timings
 
 
 def with_agent(installation, gpus, report, count):
@@ -127,6 +129,14 @@ def without_agent(installation, gpus, report, count):
         assert not cluster.launches()["warm"]
 
 
+def under_cgroup_v2(installation, gpus, report, count):
+    """There Slurm kills what slurmstepd has forked, and sleeps a second if it has found anything."""
+    for embedded, name, most in ((False, "a shard step", 1.12), (True, "the same without the agent", 1.40)):
+        with sandbox(installation, SETTINGS, gpus, embedded, UnifiedCluster) as cluster:
+            timings = against_plain(cluster, report, count, f"cgroup v2: {name}", "shard:1", most)
+            report.at_most("of those steps took a second", sum(took > 1 for took, _ in timings) / count, 0.02)
+
+
 def main(count):
     report = Report()
     installation, folder = install_checkout(), public_folder("shardguard-bench-")
@@ -134,6 +144,8 @@ def main(count):
         gpus = SimulatedGpus(folder / "gpus", [16384] * 2)
         with_agent(installation, gpus, report, count)
         without_agent(installation, gpus, report, count)
+        if os.geteuid() == 0:
+            under_cgroup_v2(installation, gpus, report, count)
     finally:
         shutil.rmtree(installation.prefix)
         shutil.rmtree(folder)
