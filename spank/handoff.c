@@ -67,7 +67,7 @@ static int fork_policy(const struct step *step, int *channels)
 	pid_t policy = fork_detached();
 	if (policy == 0) {
 		leave_slurm(channels, CHANNELS);
-		policy_run(library_dir(), step->facts, step->facts_length, channels, step->shared, 0);
+		policy_run(NULL, step->facts, step->facts_length, channels, step->shared, 0);
 	}
 	close(ends[1]);
 	if (policy < 0)
@@ -79,7 +79,7 @@ bool handoff(struct step *step, bool may_be_warm)
 {
 	int lifeline[2];
 
-	if (fflush(step->fact_writer) != 0 || pipe2(lifeline, O_CLOEXEC) != 0)
+	if (fflush(step->fact_writer) != 0 || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, lifeline) != 0)
 		return false;
 
 	int channels[CHANNELS] = {

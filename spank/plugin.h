@@ -2,11 +2,8 @@
 #ifndef SHARDGUARD_PLUGIN_H
 #define SHARDGUARD_PLUGIN_H
 
-#include <limits.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <sys/types.h>
 
 #include <slurm/spank.h>
 
@@ -68,6 +65,8 @@ struct step {
 	int policy_fd, lifeline_fd, page_fd, node_fd, mailbox[2];
 	char fault[256]; /* why the policy process was not started */
 };
+/* For shardguard/launch/facts.py. A later fact replaces an earlier one of the same key. */
+#define FACT(format, ...) fprintf(step->fact_writer, format "%c", __VA_ARGS__, '\0')
 void stepd_begin(struct step *step, spank_t spank, const char *flag);
 void stepd_task_exit(struct step *step, spank_t spank);
 void stepd_exit(struct step *step);

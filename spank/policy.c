@@ -56,14 +56,14 @@ static void on_signal(int number)
 	_exit(1);
 }
 
-/* The kernel kills this process and its children, however stuck, when the other end of `lifeline` is closed. */
+/* The kernel kills this process and its children, however stuck, when the other end of `lifeline` is shut. */
 static void end_with(int lifeline)
 {
 	if (fcntl(lifeline, F_SETOWN, -own_pid) == 0 && fcntl(lifeline, F_SETSIG, SIGKILL) == 0)
 		fcntl(lifeline, F_SETFL, O_ASYNC);
 }
 
-/* The caller leads a process group. `parent` is the warm policy, or 0. */
+/* The caller leads a process group. Only the warm policy's child has a `library` and a `parent`. */
 void policy_run(const char *library, const char *facts, size_t length, const int *channels, struct shared *page,
 		pid_t parent)
 {
@@ -73,6 +73,7 @@ void policy_run(const char *library, const char *facts, size_t length, const int
 	own_pid = getpid();
 	warm_parent = parent;
 	end_with(channels[LIFELINE]);
+	library = library ?: library_dir(); /* only now, since its file server may be dead */
 	prctl(PR_SET_NAME, "shardguard");
 	for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)
 		signal(fatal[i], on_signal);

@@ -16,9 +16,6 @@
 /* Growing must finish before the controller hears of the failure, and well within UnkillableStepTimeout. */
 #define ENDING_PATIENCE_MS (step->may_grow && step->status ? 30000 : 1000)
 
-/* For shardguard/launch/facts.py. A later fact replaces an earlier one of the same key. */
-#define FACT(format, ...) fprintf(step->fact_writer, format "%c", __VA_ARGS__, '\0')
-
 /* All that root's part of the policy learns of the job's environment. It gets none that is longer than an option. */
 static const char *const VARIABLES[] = { SHARDS_VARIABLE, TWIN_VARIABLE, CARRIER_VARIABLE, INHERITED_VARIABLE,
 	INNER_VARIABLE, ASKED_VARIABLE, "SLURM_JOB_ID", "SLURM_JOB_GPUS", "SLURM_RESTART_COUNT", "SLURM_SUBMIT_HOST" };
@@ -215,7 +212,7 @@ void stepd_task_exit(struct step *step, spank_t spank)
 	if (must_wait && !await_ending(step) && may_have_receipt)
 		slurm_info("shardguard: job=%u step=%s has no receipt: the policy failed or took more than %d ms",
 			   step->job_id, step->name, ENDING_PATIENCE_MS);
-	close_fd(&first_lifeline);
+	shutdown(first_lifeline, SHUT_RDWR); /* under contain_spank, closing would leave slurmstepd's copy */
 	if (step->is_tracked) /* for the policy's processes to leave the cgroup, or Slurm would sleep a second */
 		usleep(1000);
 }

@@ -152,6 +152,7 @@ static bool ask_any_policy(struct exchange *exchange, struct step *step, spank_t
 	if (!has_ended(errno))
 		return false;
 	close_fd(&exchange->fd);
+	FACT("task_started_ms=%lld", exchange->deadline_ms - step->config.timeout_ms);
 	return handoff(step, false) && ask(exchange, step, spank);
 }
 

@@ -69,7 +69,7 @@ def prepare(facts: Facts, reserve: Callable[[int, int], int]) -> Prepared:
         return Prepared("", "", lambda: (None, ""))
     state = JobState(facts.node_fd, facts.step.job_id)
     ledger, error = f"{facts.node_dir}/{state.path}/ledger", ""
-    if posix.geteuid() != facts.daemon_uid:  # a task has started this process, in place of a killed one
+    if facts.is_of_task:
         record = state.record(facts.uid)
         found = (ledger, "") if state.has("ledger") else ("", "the policy was killed")
         return Prepared(*found, lambda: (record, ""))

@@ -41,7 +41,8 @@ class Facts:
         self.flag = _flag(facts["flag"], self.variables, self.step)
         self.request = option.parse(self.flag) or option.Request()
         self.timeout = int(facts["timeout_ms"]) / 1000
-        self._started = int(facts["started_ms"]) / 1000
+        self.is_of_task = "task_started_ms" in facts  # which has started this process, in place of the step's
+        self._started = int(facts.get("task_started_ms", facts["started_ms"])) / 1000
         # Whether its srun made the job. One with --jobid does not set SLURM_SUBMIT_HOST.
         self.made_job = INNER not in self.variables and "SLURM_SUBMIT_HOST" in self.variables
         self.has_ended, self.has_faulted = "status" in facts, facts.get("faulted") == "1"

@@ -77,9 +77,15 @@ def test_a_step_that_fails_before_it_has_a_task_drains_no_node(cluster):
 
 
 def test_tasks_that_another_plugin_holds_up_are_still_capped_by_the_jobs_record(cluster, public_path):
+    """The agent has left no inventory in this state_dir, so before Slurm 23.11 a launch runs `slurmd -G`."""
+    cluster.configure(f"gpu_memory=16G state_dir={public_path}/state")
     conf = cluster.etc / "plugstack.conf"
     conf.write_text(f"{conf.read_text()}required {compiled(SLOW_PLUGIN, public_path / 'slow.so')}\n")
-    output = shell(cluster, f"srun --gres=shard:1 -n2 --shardguard=procs=1 {SHOW}")
-    assert caps(output) == [ONE, ONE] and "error" not in output
-    assert "silent" not in cluster.logged()[-1]
-    assert last_account(cluster).doubts == set()
+    lines, accounts = len(cluster.logged()), len(cluster.accounts())
+    command = f"srun --gres=shard:1 -n2 --shardguard=procs=1 {SHOW}"
+    for step in [cluster.popen("sh", "-c", command, user=user) for user in (cluster.user, "root")]:
+        output, errors = step.communicate(timeout=60)
+        assert caps(output) == [ONE, ONE] and "error" not in errors
+    cluster.wait_until_empty()
+    assert "silent" not in "".join(cluster.logged()[lines:])
+    assert [each.doubts for each in cluster.accounts()[accounts:]] == [set(), set()]
