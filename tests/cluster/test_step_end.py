@@ -54,7 +54,7 @@ def test_every_job_that_used_no_gpu_has_its_account(cluster):
         shell(cluster, "srun --gres=shard:1 true")
     cluster.wait_until_empty()
     assert [(each.used, each.doubts) for each in cluster.accounts()[before:]] == [("no", set())] * 5
-    assert not list((cluster.state_dir / "n1/jobs").iterdir())
+    assert not list(cluster.state_dir.glob("n1/jobs/*/ledger"))  # a late reading can keep a folder itself
 
 
 def test_a_step_that_used_no_gpu_costs_its_job_no_advice(cluster):
