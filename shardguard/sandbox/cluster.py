@@ -64,13 +64,16 @@ def public_folder(prefix: str) -> Path:
     return folder
 
 
-def free_ports(count: int) -> list[int]:
-    """Below the range that the kernel hands out, so that no connection takes one in the meantime."""
+def free_ports(count: int, held: contextlib.ExitStack | None = None) -> list[int]:
+    """Below the range that the kernel hands out. No other sandbox gets them while `held` is open."""
     ports: list[int] = []
     for port in random.SystemRandom().sample(range(20000, 32000), 1000):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             ports.append(port)
+            if held:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a daemon may bind, but no probe
+                held.enter_context(probe.dup())
         if len(ports) == count:
             return ports
     raise SetupError("the sandbox finds no free port on 127.0.0.1")
@@ -113,7 +116,8 @@ class Cluster:
         self.auth, self.configless = auth, configless
         self._has_private_run = auth != "munge" or configless
         self._daemon_env = dict(daemon_env or {})
-        self._ports = free_ports(1 + len(layouts))
+        self._held = contextlib.ExitStack()
+        self._ports = free_ports(1 + len(layouts), self._held)
         self._clients: set[subprocess.Popen[Any]] = set()
 
         self.folder = public_folder("shardguard-")
@@ -337,3 +341,4 @@ class Cluster:
             self._end(client)
         if self._supervisor.returncode is None:
             self._supervisor.communicate()
+        self._held.close()

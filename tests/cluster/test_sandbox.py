@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from shardguard.errors import SetupError
+from shardguard.sandbox.cluster import Cluster, free_ports
 from shardguard.sandbox.config import Layout
 from tests.helpers.clusters import OTHER_USER, PYTHON, wait_for
 
@@ -53,7 +54,7 @@ OWNER = """
 import sys
 from pathlib import Path
 from shardguard.installation import Installation
-from shardguard.sandbox.cluster import Cluster
+from shardguard.sandbox.cluster import Cluster, free_ports
 
 with Cluster(Installation(Path(sys.argv[1])), "gpu_memory=16G") as cluster:
     print(cluster.run("srun", "--gres=shard:1", "printenv", "XLA_PYTHON_CLIENT_MEM_FRACTION").stdout.strip())
@@ -95,3 +96,10 @@ def test_a_wait_for_the_job_before_is_all_that_tests_do_not_see_of_stderr(start_
         wait_for(lambda: cluster.run("squeue", "-h", "-t", "PD").stdout)
         go.touch()
     assert queued.result().stderr == at_once.stderr
+
+
+def test_a_sandbox_that_has_not_yet_started_keeps_its_ports_from_the_next(installation, mocker):
+    mocker.patch("random.SystemRandom.sample", return_value=free_ports(50))
+    first, second = Cluster(installation), Cluster(installation)
+    with first, second:
+        assert [each.run("srun", "true").returncode for each in (first, second)] == [0, 0]
