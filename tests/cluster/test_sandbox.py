@@ -54,7 +54,7 @@ OWNER = """
 import sys
 from pathlib import Path
 from shardguard.installation import Installation
-from shardguard.sandbox.cluster import Cluster, free_ports
+from shardguard.sandbox.cluster import Cluster
 
 with Cluster(Installation(Path(sys.argv[1])), "gpu_memory=16G") as cluster:
     print(cluster.run("srun", "--gres=shard:1", "printenv", "XLA_PYTHON_CLIENT_MEM_FRACTION").stdout.strip())

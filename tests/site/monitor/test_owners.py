@@ -9,6 +9,7 @@ import pytest
 
 from shardguard.slurm.controller import Controller
 from shardguard.slurm.owners import Owner, Owners, from_cgroups
+from tests.helpers.cgroups import remove
 from tests.helpers.clusters import TestCluster, wait_for
 from tests.site.monitor.actors import Holder
 
@@ -80,5 +81,4 @@ def test_a_process_that_has_left_its_parent_is_found_by_its_real_cgroup(installa
             job, pid = map(int, cluster.popen("srun", "sh", "-c", script).stdout.readline().split())
             assert Owners(daemon_uid=-1).of([pid]) == {pid: Owner(job)}  # no slurmstepd has that user
     finally:
-        for path, _, _ in os.walk(own, topdown=False):
-            os.rmdir(path)
+        remove(own)
